@@ -1,0 +1,49 @@
+"""Faster `generate()` and fill-mask for Hugging Face transformers. Importing this package changes nothing."""
+
+from hf_fastgen.config import FastGenerationConfig
+from hf_fastgen.explanation import explain
+from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
+from hf_fastgen.plugin import install, uninstall
+from hf_fastgen.processors.bans import FastNoBadWordsLogitsProcessor, FastSequenceBiasLogitsProcessor
+from hf_fastgen.processors.repetition import (
+    FastEncoderNoRepeatNGramLogitsProcessor,
+    FastNoRepeatNGramLogitsProcessor,
+    FastRepetitionPenaltyLogitsProcessor,
+)
+from hf_fastgen.processors.suppression import (
+    FastMinLengthLogitsProcessor,
+    FastMinNewTokensLengthLogitsProcessor,
+    FastSuppressTokensAtBeginLogitsProcessor,
+    FastSuppressTokensLogitsProcessor,
+)
+from hf_fastgen.processors.truncation import (
+    FastMinPLogitsWarper,
+    FastTopKLogitsWarper,
+    FastTopPLogitsWarper,
+    FastTypicalLogitsWarper,
+)
+from hf_fastgen.stopping.eos import FastEosTokenCriteria
+from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+
+__all__ = [
+    "FastEncoderNoRepeatNGramLogitsProcessor",
+    "FastEosTokenCriteria",
+    "FastFillMaskPipeline",
+    "FastGenerationConfig",
+    "FastMinLengthLogitsProcessor",
+    "FastMinNewTokensLengthLogitsProcessor",
+    "FastMinPLogitsWarper",
+    "FastNoBadWordsLogitsProcessor",
+    "FastNoRepeatNGramLogitsProcessor",
+    "FastRepetitionPenaltyLogitsProcessor",
+    "FastSequenceBiasLogitsProcessor",
+    "FastStopStringCriteria",
+    "FastSuppressTokensAtBeginLogitsProcessor",
+    "FastSuppressTokensLogitsProcessor",
+    "FastTopKLogitsWarper",
+    "FastTopPLogitsWarper",
+    "FastTypicalLogitsWarper",
+    "explain",
+    "install",
+    "uninstall",
+]

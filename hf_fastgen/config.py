@@ -1,0 +1,59 @@
+"""`FastGenerationConfig`."""
+
+import copy
+import warnings
+from typing import Any
+
+from transformers import GenerationConfig
+
+from hf_fastgen import plugin
+from hf_fastgen.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, check, unshared
+
+
+class FastGenerationConfig(GenerationConfig):
+    """A `GenerationConfig` that turns hf_fastgen on for the calls that use it, and holds the new options.
+
+    `fastgen` is True (the default), "processors" or False.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "FastGenerationConfig":
+        plugin.attach(permanently=True)  # here, so that unpickling in a new process attaches too
+        return super().__new__(cls)
+
+    def __init__(self, **kwargs: Any) -> None:
+        for name, default in {FORMAT: CURRENT_FORMAT, LEVEL: True, **dict.fromkeys(OPTIONS)}.items():
+            setattr(self, name, kwargs.pop(name, default))
+        super().__init__(**kwargs)
+        # While this is true, transformers drops every entry that it does not know when it loads the saved config.
+        self._from_model_config = False
+
+    def validate(self, *args: Any, **kwargs: Any) -> None:
+        check(vars(self))
+        super().validate(*args, **kwargs)
+
+    def _objects(self) -> dict[str, Any]:
+        """The options that JSON cannot hold."""
+        values = {name: vars(self).get(name) for name in OPTIONS}
+        return {name: value for name, value in values.items() if not isinstance(value, int | float | str | None)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FastGenerationConfig":
+        # Pipelines copy the config for every call, and a copied `torch.Generator` would never move on.
+        memo.update({id(value): value for value in self._objects().values()})
+        duplicate = copy.copy(self)
+        duplicate.__dict__.update(copy.deepcopy(vars(self), memo))
+        return duplicate
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in super().to_diff_dict().items() if name not in OPTIONS or value is not None
+        }
+
+    def to_json_string(self, *args: Any, **kwargs: Any) -> str:
+        storable = copy.copy(self)
+        storable.__dict__.update(dict.fromkeys(self._objects()))
+        return GenerationConfig.to_json_string(storable, *args, **kwargs)
+
+    def to_json_file(self, *args: Any, **kwargs: Any) -> None:
+        if left_out := [name for name, value in self._objects().items() if unshared(value) is not None]:
+            warnings.warn(f"These options are Python objects, and are not saved: {', '.join(left_out)}.", stacklevel=3)
+        super().to_json_file(*args, **kwargs)

@@ -1,0 +1,150 @@
+"""`install` and `uninstall`: the only code that patches transformers."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import GenerationMixin, TextGenerationPipeline
+from transformers.pipelines import PIPELINE_REGISTRY
+
+from hf_fastgen import compat, hooks, preparation
+from hf_fastgen.call import Defaults
+from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
+from hf_fastgen.options import Level, check_level
+
+
+@dataclass
+class _Patch:
+    """Patches go on classes: the decoding method is looked up on the type, and PEFT passes an instance's by."""
+
+    owner: type
+    name: str
+    hook: Callable
+    parameters: str  # what the function has to take first, after `self`
+    wrapper: Any = None
+
+    def check(self) -> None:
+        stock = getattr(self.owner, self.name, None)
+        expected = self.parameters.split()
+        found = list(inspect.signature(stock).parameters)[1:] if callable(stock) else None
+        if found is None or found[: len(expected)] != expected:
+            change = "is missing" if found is None else f"takes {found}, where {expected} is expected"
+            raise RuntimeError(
+                f"hf_fastgen cannot attach to transformers {compat.installed_version()}: "
+                f"`{self.owner.__name__}.{self.name}` {change}. Nothing was patched. Upgrade hf_fastgen, or install "
+                f"transformers {compat.OLDEST_TESTED} to {compat.NEWEST_TESTED}."
+            )
+
+    def apply(self) -> None:
+        if self.wrapper is None:
+            stock = getattr(self.owner, self.name)
+
+            @functools.wraps(stock)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                return self.hook(stock, *args, **kwargs)
+
+            self.wrapper = wrapper
+            setattr(self.owner, self.name, wrapper)
+
+    def revert(self) -> None:
+        # Under somebody else's later patch ours has to stay, and then passes every call through.
+        if self.wrapper is not None and getattr(self.owner, self.name) is self.wrapper:
+            setattr(self.owner, self.name, self.wrapper.__wrapped__)
+            self.wrapper = None
+
+
+_PATCHES = [
+    _Patch(GenerationMixin, "generate", hooks.generate, "inputs generation_config"),
+    _Patch(GenerationMixin, "_prepare_generation_config", preparation.prepare_config, "generation_config"),
+    _Patch(
+        GenerationMixin,
+        "_get_logits_processor",
+        hooks.get_logits_processor,
+        "generation_config input_ids_seq_length encoder_input_ids prefix_allowed_tokens_fn logits_processor",
+    ),
+    _Patch(
+        GenerationMixin,
+        "_get_stopping_criteria",
+        hooks.get_stopping_criteria,
+        "generation_config stopping_criteria tokenizer",
+    ),
+    _Patch(GenerationMixin, "_merge_criteria_processor_list", hooks.merge_lists, "default_list custom_list"),
+    _Patch(TextGenerationPipeline, "_forward", hooks.pipeline_forward, "model_inputs"),
+]
+
+
+class _State:
+    lock = threading.RLock()
+    is_permanent = False  # a `FastGenerationConfig` may be alive, and has to outlast `uninstall`
+    stock_fill_mask: dict[str, Any] | None = None
+
+
+def is_attached() -> bool:
+    return all(patch.wrapper is not None for patch in _PATCHES)
+
+
+def attach(permanently: bool = False) -> None:
+    """Attach the hooks, all or none. They change only the calls that ask for hf_fastgen."""
+    with _State.lock:
+        if not is_attached():
+            for patch in _PATCHES:
+                patch.check()
+            if "impl" not in PIPELINE_REGISTRY.supported_tasks.get("fill-mask", {}):
+                raise RuntimeError("hf_fastgen cannot find the fill-mask task in transformers. Nothing was patched.")
+        compat.warn_if_untested(compat.installed_version())
+        for patch in _PATCHES:
+            patch.apply()
+        _State.is_permanent |= permanently
+
+
+def _set_default(level: Level | None) -> None:
+    with _State.lock:
+        if level is not None:
+            attach()
+        elif not _State.is_permanent:
+            for patch in _PATCHES:
+                patch.revert()
+        Defaults.level = level
+        # Not `register_pipeline`: that drops the default model, and saved pipelines would ask for remote code.
+        tasks = PIPELINE_REGISTRY.supported_tasks
+        if level and _State.stock_fill_mask is None:
+            _State.stock_fill_mask = tasks["fill-mask"]
+            tasks["fill-mask"] = {**tasks["fill-mask"], "impl": FastFillMaskPipeline}
+        elif not level and _State.stock_fill_mask is not None:
+            if tasks["fill-mask"]["impl"] is FastFillMaskPipeline:
+                tasks["fill-mask"] = _State.stock_fill_mask
+            _State.stock_fill_mask = None
+
+
+@dataclass(frozen=True)
+class _Installation:
+    level_before: Level | None
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exception: object) -> None:
+        _set_default(self.level_before)
+
+    def __repr__(self) -> str:
+        return "<hf_fastgen installed>"
+
+
+def install(fastgen: Level = True) -> _Installation:
+    """Speed up every `generate` call and every new fill-mask pipeline in this process.
+
+    `fastgen` is the level of the calls that name none. As a context manager, it restores the state before it on exit.
+    """
+    check_level(fastgen)
+    with _State.lock:
+        installation = _Installation(Defaults.level)
+        _set_default(fastgen)
+    return installation
+
+
+def uninstall() -> None:
+    """Undo `install`. A `FastGenerationConfig`, and a pipeline that is already made, keep working."""
+    _set_default(None)

@@ -1,0 +1,75 @@
+"""Prepares a call's config: takes out our keywords, and spares long word lists their deep copies."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hf_fastgen.call import Defaults
+from hf_fastgen.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, Settings, Shared, entries_of, unshared
+
+_WORD_LISTS = ("bad_words_ids", "sequence_bias")
+_LONG = 64
+
+
+def requested(model: Any, config: Any, keywords: dict[str, Any]) -> tuple[Settings | None, list[dict[str, Any]]]:
+    """A call's settings, and their sources from weakest to strongest. The last one is our keywords."""
+    ours = {
+        name: keywords[name]
+        for name in (LEVEL, *OPTIONS)
+        if name in keywords and name not in inspect.signature(model.forward).parameters
+    }
+    sources = [entries_of(getattr(model, "generation_config", None)), entries_of(config), ours]
+    return Settings.resolve(Defaults.level, *sources), sources
+
+
+def prepare_config(stock: Callable, model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict]:
+    """The result is a marked config that holds the call's settings, so it may be prepared again, as Whisper's is."""
+    settings, sources = requested(model, generation_config, kwargs)
+    if settings is None:
+        kwargs.pop(LEVEL, None)
+        return stock(model, generation_config, *args, **kwargs)
+
+    kwargs = {name: value for name, value in kwargs.items() if name not in sources[-1]}
+    model_config = _lightened(model.generation_config)
+    view = model if model_config is model.generation_config else _WithConfig(model, model_config)
+    prepared, model_kwargs = stock(view, _lightened(generation_config), *args, **kwargs)
+    for name in _WORD_LISTS:
+        setattr(prepared, name, unshared(getattr(prepared, name)))
+
+    # The level of `install` is not written: a pipeline may keep this config for longer than that lasts.
+    if any(sources):
+        for name in (LEVEL, *OPTIONS):
+            vars(prepared).pop(name, None)
+        setattr(prepared, FORMAT, CURRENT_FORMAT)
+        if any(source.get(LEVEL) is not None for source in sources):
+            setattr(prepared, LEVEL, settings.level)
+        for name in OPTIONS:
+            if any(name in source for source in sources):
+                value = settings.options.get(name)
+                setattr(prepared, name, value if isinstance(value, int | float | str) else Shared(value))
+    return prepared, model_kwargs
+
+
+def _lightened(config: Any) -> Any:
+    """`config`, or a shallow copy of it whose long word lists are not copied any further."""
+    long_lists = {
+        name: Shared(value)
+        for name in _WORD_LISTS
+        if isinstance(value := getattr(config, name, None), list | dict) and len(value) > _LONG
+    }
+    if not long_lists:
+        return config
+    light = copy.copy(config)
+    vars(light).update(long_lists, _from_model_config=False)
+    return light
+
+
+class _WithConfig:
+    """A model as it would be with another generation config. Other threads may be using the real one."""
+
+    def __init__(self, model: Any, generation_config: Any) -> None:
+        self._model, self.generation_config = model, generation_config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

@@ -1,0 +1,17 @@
+"""Stopping on an end-of-sequence token."""
+
+from typing import Any
+
+import torch
+from transformers import EosTokenCriteria
+
+
+class FastEosTokenCriteria(EosTokenCriteria):
+    """`EosTokenCriteria` by plain comparison: `isin` is slower on a few ids, and unreliable on mps."""
+
+    eos_token_id: torch.Tensor
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, new_token_length: int = 1, **kwargs: Any) -> torch.Tensor:
+        self.eos_token_id = self.eos_token_id.to(input_ids.device)
+        is_eos = input_ids[:, -new_token_length:, ..., None] == self.eos_token_id.reshape(-1)
+        return is_eos.any(-1).any(1)

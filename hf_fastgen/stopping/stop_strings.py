@@ -1,0 +1,75 @@
+"""Stopping on text."""
+
+import reprlib
+from typing import Any
+
+import torch
+from transformers import StopStringCriteria
+
+from hf_fastgen.device import is_host
+from hf_fastgen.stopping.stop_set import DeviceStopSets, StopSet, as_strings
+from hf_fastgen.tables.token_text import TokenText
+
+
+class FastStopStringCriteria(StopStringCriteria):
+    """`StopStringCriteria` that reads the last tokens' bytes, so new stop strings need no pass over the vocabulary.
+
+    A row stops when a stop string ends inside its last token. No match may begin in the first `prompt_length` tokens.
+    """
+
+    def __init__(self, tokenizer: Any, stop_strings: str | list[str], prompt_length: int = 0) -> None:
+        self.stop_strings = as_strings(stop_strings)
+        self._prepare(tokenizer, [self.stop_strings], prompt_length)
+        if not self._can_match():
+            raise ValueError(
+                f"No token of the tokenizer can end any of the `stop_strings` {reprlib.repr(list(self.stop_strings))}. "
+                "Give at least one string that it can write."
+            )
+
+    def _prepare(self, tokenizer: Any, string_sets: list[tuple[str, ...]], prompt_length: int) -> None:
+        if not isinstance(prompt_length, int) or prompt_length < 0:
+            raise ValueError(f"`prompt_length` has to be a non-negative integer, but is {prompt_length!r}.")
+        self.prompt_length = prompt_length
+        self.token_text = TokenText(tokenizer)
+        self._sets = [StopSet(strings) for strings in string_sets]
+        # As in stock, a match spans at most this many tokens. It shows only where tokens have no text.
+        if self.token_text.splits_characters:
+            self.maximum_token_len = max(stops.longest for stops in self._sets)
+        else:
+            self.maximum_token_len = max((len(string) for strings in string_sets for string in strings), default=0)
+        self._on_device: dict[torch.device, DeviceStopSets] = {}
+
+    def _can_match(self) -> bool:
+        strings = self._sets[0].strings
+
+        def can_end(texts: list[bytes], string: bytes) -> bool:
+            endings = tuple(string[start:] for start in range(len(string)))
+            return any(string in text or text.startswith(endings) for text in texts)
+
+        # A string's own tokens nearly always settle it.
+        tokenizer = self.token_text.tokenizer
+        for string in self.stop_strings:
+            ids = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(string))
+            if not string or can_end([self.token_text[index] for index in ids], string.encode()):
+                return True
+        texts = self.token_text.of_all_tokens() if strings else []
+        return any(can_end(texts, string) for string in strings)
+
+    def set_of(self, row: int) -> StopSet:
+        return self._sets[row % len(self._sets)]
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+        device = input_ids.device
+        recent = input_ids[:, max(self.prompt_length, input_ids.shape[1] - max(self.maximum_token_len, 1)) :]
+        if recent.shape[1] == 0:
+            return torch.zeros(len(input_ids), dtype=torch.bool, device=device)
+        if is_host(device):
+            stopped = [self._stops(row, ids) for row, ids in enumerate(recent.tolist())]
+            return torch.tensor(stopped, dtype=torch.bool, device=device)
+        if device not in self._on_device:
+            self._on_device[device] = DeviceStopSets(self._sets, self.token_text.on(device))
+        return self._on_device[device](recent)
+
+    def _stops(self, row: int, ids: list[int]) -> bool:
+        text = b"".join(map(self.token_text.__getitem__, ids))
+        return self.set_of(row).find(text, len(text) - len(self.token_text[ids[-1]])) is not None
