@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Runs ruff, mypy, and pytest on each supported transformers version. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python3 -m venv .venv-tox
+.venv-tox/bin/pip install --quiet tox
+.venv-tox/bin/tox run-parallel --parallel all --parallel-no-spinner -- "$@"

@@ -1,0 +1,51 @@
+import logging
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import hf_fastgen
+from hf_fastgen import device as device_paths
+from hf_fastgen import plugin
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the models are tiny, and tox runs several suites at once
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests that need no download run")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture(params=["host", "accelerator"])
+def either_path(request, monkeypatch):
+    """Runs a test with the CPU's shortcuts, and again as an accelerator would."""
+    if request.param == "accelerator":
+        monkeypatch.setattr(device_paths, "HOST_TYPES", set())
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def pristine_transformers():
+    torch.manual_seed(0)
+    yield
+    plugin._State.is_permanent = False
+    hf_fastgen.uninstall()
+
+
+@pytest.fixture
+def logged_warnings():
+    """The messages that reach transformers' logger, which does not propagate to pytest's."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("transformers").addHandler(handler)
+    yield messages
+    logging.getLogger("transformers").removeHandler(handler)

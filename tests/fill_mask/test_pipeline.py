@@ -1,0 +1,233 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForMaskedLM, FillMaskPipeline, pipeline
+from transformers.pipelines import PipelineException
+from transformers.pipelines.pt_utils import KeyDataset
+
+import hf_fastgen
+from hf_fastgen import FastFillMaskPipeline
+from hf_fastgen.fill_mask import targets
+from hf_fastgen.fill_mask.heads import HEADS
+from tests.support.spies import calls_to
+from tests.support.tokenizers import tokenizer_of
+
+TEXTS = [
+    "the <mask> sat",
+    "the cat sat on the <mask> and the dog ran to the end",
+    "<mask> stops <mask>",
+    "<mask>",
+    "the dog ran to the <mask>",
+]
+TESTED = [
+    *[
+        (name, {})
+        for name in ["albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"]
+    ],
+    *[(name, {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}) for name in ("deberta", "deberta-v2")],
+    ("deberta-v2", {"legacy": False, "conv_kernel_size": 3, "embedding_size": 32, "tie_word_embeddings": False}),
+    ("modernbert", {"local_attention": 4, "num_hidden_layers": 3, "reference_compile": False}),
+]
+
+
+def pipelines(model_type="bert", device="cpu", family="wordpiece", **overrides):
+    tokenizer = tokenizer_of(family)
+    sizes = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48, hidden_dim=48)
+    settings = {**sizes, "vocab_size": len(tokenizer), "pad_token_id": 0, "initializer_range": 0.2, **overrides}
+    model = AutoModelForMaskedLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
+    return FillMaskPipeline(model, tokenizer, device=device), FastFillMaskPipeline(model, tokenizer, device=device)
+
+
+def assert_same(fast, stock):
+    assert type(fast) is type(stock)
+    if isinstance(stock, list):
+        for pair in zip(fast, stock, strict=True):
+            assert_same(*pair)
+    else:
+        assert list(fast) == list(stock) and type(fast["token"]) is int
+        assert fast == {**stock, "score": pytest.approx(stock["score"], abs=1e-5)}
+
+
+def encoded_shapes(fast, *args, **kwargs):
+    shapes = []
+    hook = fast.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: shapes.append(tuple(ids[0].shape))
+    )
+    fast(*args, **kwargs)
+    hook.remove()
+    return shapes
+
+
+@pytest.mark.parametrize(("model_type", "overrides"), TESTED)
+def test_tested_models_are_padded_and_run_the_head_at_the_masks(device, model_type, overrides):
+    stock, fast = pipelines(model_type, device, **overrides)
+    with calls_to(type(fast.model), "forward") as whole_model:
+        answers = fast(TEXTS)
+    assert not whole_model and encoded_shapes(fast, TEXTS) == [(5, 13)]
+    assert_same(answers, stock(TEXTS))
+
+
+def test_every_listed_model_is_tested():
+    assert {type(pipelines(name, **overrides)[0].model).__name__ for name, overrides in TESTED} == set(HEADS)
+
+
+@pytest.mark.parametrize("model_type", ["convbert", "fnet", "nystromformer", "roformer"])
+def test_other_models_are_batched_at_equal_lengths(device, model_type):
+    stock, fast = pipelines(model_type, device, embedding_size=32)
+    assert_same(fast(TEXTS), stock(TEXTS))
+    assert encoded_shapes(fast, TEXTS) == [(1, 13), (1, 6), (2, 3), (1, 1)]
+    assert "not among the tested" in hf_fastgen.explain(fast).stock["padding"]
+
+
+@pytest.mark.parametrize("family", ["wordpiece", "byte_level", "sentencepiece"])
+@pytest.mark.parametrize(
+    "inputs", [TEXTS[0], TEXTS[2], TEXTS[:1], TEXTS], ids=["text", "two masks", "list of 1", "list"]
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"top_k": 1},
+        {"top_k": 0},
+        {"targets": "cat"},
+        {"targets": ["cat", " dog", "stopping", "", "cat", "banana bread", "Ω"], "top_k": 20},
+        {"tokenizer_kwargs": {"padding": "max_length", "max_length": 40}},
+    ],
+    ids=str,
+)
+def test_equals_stock(device, family, inputs, options):
+    stock, fast = pipelines(device=device, family=family)
+    assert_same(fast(inputs, **options), stock(inputs, **options))
+
+
+def test_a_long_list_keeps_its_order_under_the_token_budget():
+    stock, fast = pipelines()
+    texts = [f"{'the cat ' * (index * 7 % 23)}<mask>{' <mask>' * (index % 3)}" for index in range(150)]
+    assert_same(fast(texts, top_k=1), stock(texts, top_k=1))
+    shapes = encoded_shapes(fast, texts)
+    assert len(shapes) < 15 and all(rows * length <= 1024 for rows, length in shapes)
+
+
+def test_batch_size_is_obeyed_and_left_padding_changes_nothing():
+    stock, fast = pipelines()
+    fast.tokenizer.padding_side = "left"
+    assert_same(fast(TEXTS, batch_size=2), stock(TEXTS))
+    assert [rows for rows, _ in encoded_shapes(fast, TEXTS, batch_size=2)] == [2, 2, 1]
+    built_with_size = FastFillMaskPipeline(fast.model, fast.tokenizer, batch_size=3, device="cpu")
+    assert [rows for rows, _ in encoded_shapes(built_with_size, TEXTS)] == [3, 2]
+    with pytest.raises(ValueError, match="`batch_size`.*-1"):
+        fast(TEXTS, batch_size=-1)
+
+
+def test_an_empty_list_gives_an_empty_list():
+    assert pipelines()[1]([]) == []
+
+
+def test_a_generator_stays_lazy():
+    stock, fast = pipelines()
+    taken = []
+    answers = iter(fast(taken.append(text) or text for text in TEXTS))
+    assert_same(next(answers), stock(TEXTS[0]))
+    assert taken == TEXTS[:1]
+    assert_same([next(answers) for _ in TEXTS[1:]], stock(TEXTS[1:]))
+
+
+def test_a_dataset_stays_lazy_and_loses_nothing_before_a_bad_text():
+    stock, fast = pipelines()
+    dataset = KeyDataset([{"text": text} for text in [*TEXTS * 40, "no mask"]], "text")
+    with calls_to(FastFillMaskPipeline, "preprocess") as read:
+        answers = fast(dataset)
+        assert len(answers) == 201 and next(iter(answers)) and len(read) == 128
+    served = []
+    with pytest.raises(PipelineException, match="No mask_token"):
+        for answer in answers:
+            served.append(answer)
+    assert len(served) == 200
+    assert_same(served[-5:], stock(TEXTS))
+
+
+def test_workers_give_the_same_answers():
+    stock, fast = pipelines()
+    assert_same(fast(TEXTS, num_workers=1), stock(TEXTS))
+
+
+def test_targets_are_resolved_once_with_one_warning(logged_warnings):
+    _, fast = pipelines()
+    words = ["cat", "catab", "dogab", ""]
+    with calls_to(targets, "_resolve") as resolutions:
+        assert fast(TEXTS[0], targets=words) == fast(TEXTS[0], targets=list(words))
+    assert len(resolutions) == 1
+    assert (
+        len(logged_warnings) == 1
+        and "3 of the 4 targets" in logged_warnings[0]
+        and "'catab' is 'cat'" in logged_warnings[0]
+    )
+
+
+def test_an_edited_tokenizer_resolves_targets_anew():
+    stock, fast = pipelines(vocab_size=200)
+    assert fast(TEXTS[0], targets=["catab"])[0]["token_str"] == "cat"
+    fast.tokenizer.add_tokens(["catab"])
+    assert fast(TEXTS[0], targets=["catab"])[0]["token_str"] == "catab"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"targets": []}, "At least one target"),
+        ({"targets": [""]}, "At least one target"),
+        ({"targets": ["cat", 5]}, "`targets`.*entry 1 is 5"),
+        ({"targets": 5}, "`targets`.*5"),
+        ({"top_k": 9999}, "`top_k`.*9999"),
+    ],
+)
+def test_malformed_arguments_raise_stocks_type(options, message):
+    stock, fast = pipelines()
+    with pytest.raises((ValueError, TypeError, RuntimeError)) as expected:
+        stock(TEXTS[0], **options)
+    with pytest.raises(expected.type, match=message):
+        fast(TEXTS[0], **options)
+
+
+def test_a_hook_on_the_model_still_runs():
+    stock, fast = pipelines()
+    fast.model.register_forward_hook(lambda model, args, output: type(output)(logits=output.logits.flip(-1)))
+    assert_same(fast(TEXTS), stock(TEXTS))
+
+
+def test_a_subclass_gets_stocks_model_outputs():
+    class Shapes(FastFillMaskPipeline):
+        def postprocess(self, model_outputs):
+            return model_outputs["logits"].shape[1]
+
+    stock, _ = pipelines()
+    assert Shapes(stock.model, stock.tokenizer, device="cpu")(TEXTS) == [3, 13, 3, 1, 6]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dynamically_quantized_model_gives_stocks_answers():
+    stock, _ = pipelines()
+    model = torch.ao.quantization.quantize_dynamic(stock.model)
+    stock, fast = (kind(model, stock.tokenizer, device="cpu") for kind in (FillMaskPipeline, FastFillMaskPipeline))
+    assert_same(fast(TEXTS), stock(TEXTS))
+
+
+def test_install_and_pipeline_class_both_give_the_fast_pipeline(tmp_path):
+    stock, _ = pipelines()
+    parts = dict(model=stock.model, tokenizer=stock.tokenizer)
+    assert type(pipeline("fill-mask", **parts, pipeline_class=FastFillMaskPipeline)) is FastFillMaskPipeline
+    with hf_fastgen.install():
+        fast = pipeline("fill-mask", **parts)
+        fast.save_pretrained(tmp_path)
+    assert type(fast) is FastFillMaskPipeline
+    assert type(pipeline("fill-mask", model=str(tmp_path))) is FillMaskPipeline
+    assert "custom_pipelines" not in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.checkpoint
+def test_a_real_model():
+    stock = pipeline("fill-mask", model="distilbert/distilbert-base-uncased")
+    fast = FastFillMaskPipeline(stock.model, stock.tokenizer)
+    texts = ["Paris is the [MASK] of France.", "[MASK] a [MASK]!", "She poured a cup of [MASK] and sat by the window."]
+    assert fast(texts[0])[0]["token_str"] == "capital"
+    for options in ({}, {"targets": ["tea", "Capital", "snowplough"]}):
+        assert_same(fast(texts, **options), stock(texts, **options))

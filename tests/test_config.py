@@ -1,0 +1,75 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoModelForCausalLM, GenerationConfig, pipeline
+
+import hf_fastgen
+from hf_fastgen import FastGenerationConfig, FastNoBadWordsLogitsProcessor
+from tests.support.models import tiny_model
+from tests.support.spies import calls_to
+from tests.support.tokenizers import tokenizer_of
+from tests.test_plugin import is_fast
+
+
+def test_works_without_install_and_after_uninstall_and_leaves_other_calls_alone():
+    model, config = tiny_model("gpt2"), FastGenerationConfig()
+    assert is_fast(model, generation_config=config) and not is_fast(model)
+    hf_fastgen.install()
+    hf_fastgen.uninstall()
+    assert is_fast(model, generation_config=config) and not is_fast(model)
+    model.generation_config = config
+    assert is_fast(model)
+
+
+@pytest.mark.parametrize("place", ["model", "constructor", "call"])
+def test_reaches_through_the_text_generation_pipeline(place):
+    model = tiny_model("gpt2", vocab_size=300)
+    config = FastGenerationConfig(bad_words_ids=[[9]], max_new_tokens=2, pad_token_id=0)
+    given = {place: {"generation_config": config}}
+    if place == "model":
+        model.generation_config = config
+    generator = pipeline("text-generation", model, tokenizer=tokenizer_of("byte_level"), **given.get("constructor", {}))
+    with calls_to(FastNoBadWordsLogitsProcessor) as steps:
+        generator("the cat", max_new_tokens=2, **given.get("call", {}))
+    assert steps
+
+
+def test_a_saved_model_loads_with_and_without_hf_fastgen(tmp_path):
+    model = tiny_model("gpt2")
+    assert model.generation_config._from_model_config  # under which stock drops unknown entries on load
+    model.generation_config = FastGenerationConfig(**model.generation_config.to_dict(), fastgen="processors")
+    model.save_pretrained(tmp_path)
+    assert FastGenerationConfig.from_pretrained(tmp_path) == model.generation_config
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    with hf_fastgen.install(False):
+        assert is_fast(loaded)
+    script = (
+        "import sys, torch, transformers; model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]);"
+        "model.generate(torch.tensor([[5]]), max_new_tokens=1); assert 'hf_fastgen' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0
+
+
+def test_loads_a_plain_config(tmp_path):
+    GenerationConfig(num_beams=3).save_pretrained(tmp_path)
+    config = FastGenerationConfig.from_pretrained(tmp_path)
+    assert (config.num_beams, config.fastgen) == (3, True)
+
+
+def test_unpickling_attaches_the_hooks():
+    saved = pickle.dumps(FastGenerationConfig())
+    hf_fastgen.plugin._State.is_permanent = False
+    hf_fastgen.uninstall()
+    assert is_fast(tiny_model("gpt2"), generation_config=pickle.loads(saved))
+
+
+def test_reads_format_1_and_refuses_a_later_one(tmp_path):
+    path = tmp_path / "generation_config.json"
+    path.write_text(json.dumps({"fastgen": "processors", "fastgen_format": 1, "num_beams": 2}))
+    assert FastGenerationConfig.from_pretrained(tmp_path).fastgen == "processors"
+    path.write_text(json.dumps({"fastgen_format": 99}))
+    with pytest.raises(ValueError, match="Upgrade hf_fastgen"):
+        FastGenerationConfig.from_pretrained(tmp_path)

@@ -1,0 +1,86 @@
+import pytest
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from transformers import LogitsProcessor, StoppingCriteria
+
+import hf_fastgen as fast
+from tests.support.device_checks import check, watching
+from tests.support.tokenizers import tokenizer_of
+
+
+def sequences(count):
+    return [[index, *range(index % 5)] for index in range(count)]
+
+
+BUILDERS = {
+    "FastNoBadWordsLogitsProcessor": lambda n, ids: (sequences(n), [1]),
+    "FastSequenceBiasLogitsProcessor": lambda n, ids: ([[sequence, 1.0] for sequence in sequences(n)],),
+    "FastSuppressTokensLogitsProcessor": lambda n, ids: (range(n), ids.device),
+    "FastSuppressTokensAtBeginLogitsProcessor": lambda n, ids: (range(n), ids.shape[1], ids.device),
+    "FastMinLengthLogitsProcessor": lambda n, ids: (99, list(range(n)), ids.device),
+    "FastMinNewTokensLengthLogitsProcessor": lambda n, ids: (2, 99, list(range(n)), ids.device),
+    "FastRepetitionPenaltyLogitsProcessor": lambda n, ids: (1.2,),
+    "FastNoRepeatNGramLogitsProcessor": lambda n, ids: (3,),
+    "FastEncoderNoRepeatNGramLogitsProcessor": lambda n, ids: (3, ids.new_zeros(len(ids), n)),
+    "FastTopKLogitsWarper": lambda n, ids: (n,),
+    "FastTopPLogitsWarper": lambda n, ids: (0.9, -torch.inf, n),
+    "FastMinPLogitsWarper": lambda n, ids: (0.1, -torch.inf, n),
+    "FastTypicalLogitsWarper": lambda n, ids: (0.9, -torch.inf, n),
+    "FastEosTokenCriteria": lambda n, ids: (list(range(n)),),
+    "FastStopStringCriteria": lambda n, ids: (tokenizer_of("byte_level"), [f"end {index}" for index in range(n)]),
+}
+
+
+def test_every_processor_and_criterion_is_checked():
+    classes = {name: getattr(fast, name) for name in fast.__all__ if isinstance(getattr(fast, name), type)}
+    assert {name for name, kind in classes.items() if issubclass(kind, LogitsProcessor | StoppingCriteria)} == set(
+        BUILDERS
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", BUILDERS)
+def test_is_fit_for_accelerators(name, dtype):
+    check(lambda entries, ids: getattr(fast, name)(*BUILDERS[name](entries, ids)), dtype)
+
+
+def transfer_each(entries, ids):
+    for index in range(min(entries, 50)):
+        torch.tensor([index]).to(ids.device)
+    return lambda ids, scores: scores
+
+
+def stepping(step):
+    return lambda entries, ids: step
+
+
+UNREADABLE = (DataDependentOutputException, DynamicOutputShapeException, AssertionError)
+FAULTS = {
+    "host tensor": (stepping(lambda ids, scores: scores + torch.zeros(60_000)), RuntimeError, "device"),
+    "host result": (stepping(lambda ids, scores: torch.zeros(2)), AssertionError, "on the host"),
+    "item": (stepping(lambda ids, scores: scores + ids.max().item()), UNREADABLE, "local_scalar"),
+    "tolist": (stepping(lambda ids, scores: scores + len(ids.tolist())), UNREADABLE, "local_scalar|tolist"),
+    "cpu": (stepping(lambda ids, scores: scores + len(ids.cpu())), AssertionError, "host reads"),
+    "mask index": (stepping(lambda ids, scores: scores[scores > 0]), UNREADABLE, "nonzero|index"),
+    "float64": (stepping(lambda ids, scores: scores.double().float()), AssertionError, "float64"),
+    "take": (stepping(lambda ids, scores: scores.take(ids)), AssertionError, "not on mps"),
+    "isin": (stepping(lambda ids, scores: torch.isin(ids, ids)), AssertionError, "not on mps"),
+    "row loop": (stepping(lambda ids, scores: torch.stack([row + 1 for row in scores])), AssertionError, "over rows"),
+    "step transfer": (stepping(lambda ids, scores: torch.ones(2).to(ids.device)), AssertionError, "in a step"),
+    "entry loop": (lambda n, ids: lambda ids, scores: sum([scores] * min(n, 500)), AssertionError, "over entries"),
+    "transfer per entry": (transfer_each, AssertionError, "grow with the list"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault):
+    build, error, message = FAULTS[fault]
+    with pytest.raises(error, match=message):
+        check(build)
+
+
+def test_reads_of_real_tensors_are_counted():
+    tensor = torch.ones(3)
+    with watching("cpu") as watch:
+        assert tensor.sum().item() == len(tensor.tolist()) == len(tensor.nonzero())
+    assert len(watch.reads) == 3
