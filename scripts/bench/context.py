@@ -1,0 +1,38 @@
+"""The texts and models that workloads run on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+DEFAULT_TEXT = Path(__file__).with_name("text.txt")
+
+
+@dataclass
+class Context:
+    device: torch.device
+    text: str  # a sentence a line, and a blank line between articles
+
+    def sentences(self, count: int) -> list[str]:
+        lines = [line.strip() for line in self.text.splitlines() if line.strip()]
+        if not lines:
+            raise SystemExit("The file given as --text holds no text.")
+        return [lines[index % len(lines)] for index in range(count)]
+
+    def articles(self, tokenizer: Any, count: int, length: int) -> Any:
+        """The longest articles, cut to `length` tokens. One that is too short runs on into the next ones."""
+        articles = sorted((" ".join(article.split()) for article in self.text.split("\n\n")), key=len, reverse=True)
+        texts = [" ".join((articles * (count + length))[first : first + length // 8 + 1]) for first in range(count)]
+        return tokenizer(texts, truncation=True, max_length=length, return_tensors="pt").to(self.device)
+
+    def load(self, name: str) -> tuple[Any, Any]:
+        is_seq2seq = AutoConfig.from_pretrained(name).is_encoder_decoder
+        auto = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
+        model = auto.from_pretrained(name, dtype=torch.float32).to(self.device)
+        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right" if is_seq2seq else "left")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+            model.generation_config.pad_token_id = tokenizer.eos_token_id
+        return model, tokenizer

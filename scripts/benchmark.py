@@ -1,0 +1,73 @@
+"""Times hf_fastgen against stock transformers, after checking that their answers agree."""
+
+import argparse
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from bench import fill_mask, generation, steps
+from bench.context import DEFAULT_TEXT, Context
+from bench.measure import measure
+from tqdm import tqdm
+
+WORKLOADS = {**steps.WORKLOADS, **generation.WORKLOADS, **fill_mask.WORKLOADS}
+
+
+def report(name: str, result: dict[str, Any]) -> str:
+    lines = [name]
+    for variant, figures in result["variants"].items():
+        median, low, high, first = (1000 * figures[key] for key in ("median_s", "min_s", "max_s", "first_s"))
+        peak = "" if figures["peak_bytes"] is None else f", peak {figures['peak_bytes'] / 2**20:.1f} MiB"
+        lines.append(f"  {variant:16}{median:10.2f} ms  ({low:.2f} to {high:.2f}; first call {first:.2f}){peak}")
+    for target in result["targets"]:
+        bound = f"at least {target['at_least']}" if target["at_most"] is None else f"at most {target['at_most']}"
+        lines.append(
+            f"  {target['over']} / {target['under']}{', memory' if target['memory'] else ''}: {target['ratio']:.2f}x "
+            f"({bound}: {'met' if target['met'] else 'MISSED'})"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--runs", type=int, default=5, help="timed runs of each variant (default: 5)")
+    parser.add_argument(
+        "--text", type=Path, default=DEFAULT_TEXT, help="a sentence a line, articles a blank line apart"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+        parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if arguments.runs < 1:
+        parser.error("--runs has to be at least 1")
+    if not arguments.text.is_file():
+        parser.error(f"--text: {arguments.text} is not a file")
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    device = arguments.device
+    context = Context(device, arguments.text.read_text(encoding="utf-8-sig"))
+    setup = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})",
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    print(", ".join(f"{name} {value}" for name, value in setup.items()))
+    names, results = arguments.workloads or list(WORKLOADS), {}
+    with tqdm(total=len(names) * arguments.runs, unit="run", disable=None) as bar:
+        for name in names:
+            bar.set_description(name)
+            results[name] = measure(WORKLOADS[name](context), arguments.runs, device, bar.update)
+            bar.write(report(name, results[name]))
+            if arguments.json:
+                arguments.json.write_text(json.dumps({**setup, "workloads": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
