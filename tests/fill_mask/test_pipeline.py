@@ -19,10 +19,8 @@ TEXTS = [
     "the dog ran to the <mask>",
 ]
 TESTED = [
-    *[
-        (name, {})
-        for name in ["albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"]
-    ],
+    *[(name, {}) for name in ("albert", "bert", "distilbert", "electra", "mpnet")],
+    *[(name, {}) for name in ("camembert", "roberta", "xlm-roberta")],
     *[(name, {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}) for name in ("deberta", "deberta-v2")],
     ("deberta-v2", {"legacy": False, "conv_kernel_size": 3, "embedding_size": 32, "tie_word_embeddings": False}),
     ("modernbert", {"local_attention": 4, "num_hidden_layers": 3, "reference_compile": False}),
@@ -31,6 +29,8 @@ TESTED = [
 
 def pipelines(model_type="bert", device="cpu", family="wordpiece", **overrides):
     tokenizer = tokenizer_of(family)
+    if model_type == "fnet":
+        tokenizer.model_input_names = ["input_ids"]
     sizes = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48, hidden_dim=48)
     settings = {**sizes, "vocab_size": len(tokenizer), "pad_token_id": 0, "initializer_range": 0.2, **overrides}
     model = AutoModelForMaskedLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
@@ -152,6 +152,7 @@ def test_workers_give_the_same_answers():
 
 def test_targets_are_resolved_once_with_one_warning(logged_warnings):
     _, fast = pipelines()
+    logged_warnings.clear()
     words = ["cat", "catab", "dogab", ""]
     with calls_to(targets, "_resolve") as resolutions:
         assert fast(TEXTS[0], targets=words) == fast(TEXTS[0], targets=list(words))
