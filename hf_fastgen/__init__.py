@@ -1,6 +1,9 @@
 """Faster `generate()` and fill-mask for Hugging Face transformers. Importing this package changes nothing."""
 
 from hf_fastgen.config import FastGenerationConfig
+from hf_fastgen.decoding.beam_state import BeamResult, BeamState
+from hf_fastgen.decoding.merging import PrefixMerger
+from hf_fastgen.decoding.scorer import FastBeamScorer
 from hf_fastgen.explanation import explain
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.plugin import install, uninstall
@@ -24,8 +27,12 @@ from hf_fastgen.processors.truncation import (
 )
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+from hf_fastgen.streaming import stream
 
 __all__ = [
+    "BeamResult",
+    "BeamState",
+    "FastBeamScorer",
     "FastEncoderNoRepeatNGramLogitsProcessor",
     "FastEosTokenCriteria",
     "FastFillMaskPipeline",
@@ -43,7 +50,9 @@ __all__ = [
     "FastTopKLogitsWarper",
     "FastTopPLogitsWarper",
     "FastTypicalLogitsWarper",
+    "PrefixMerger",
     "explain",
     "install",
+    "stream",
     "uninstall",
 ]

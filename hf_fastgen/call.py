@@ -4,20 +4,33 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_fastgen.options import Level, Settings, entries_of
+from hf_fastgen.options import Level, PerRow, Settings, entries_of
 
 
 class Defaults:
     level: Level | None = None  # set by `install`
 
 
-@dataclass
+@dataclass(frozen=True)
+class Purpose:
+    """Why `explain` or `stream` makes a call."""
+
+    is_dry_run: bool = False
+    listener: Any = None
+
+
+@dataclass(eq=False)
 class Call:
     model: Any
     arguments: dict[str, Any]  # of `generate`, by name
-    is_dry_run: bool = False
+    purpose: Purpose
     # Each part of the work, with why it takes stock's path, or None where it takes ours.
     paths: dict[str, str | None] = field(default_factory=dict)
+    # The hooks fill in the rest, in this order.
+    given_max_length: int | None = None  # before `generate` adds the prompt's length to it
+    processor_arguments: dict[str, Any] = field(default_factory=dict)
+    per_row: PerRow = PerRow([])
+    loop_obstacle: str | None = "the model builds its processors itself"
 
 
 class DryRunEnded(BaseException):
@@ -28,7 +41,8 @@ class DryRunEnded(BaseException):
 
 
 CURRENT: ContextVar[Call | None] = ContextVar("hf_fastgen_call", default=None)
-IS_EXPLAINING: ContextVar[bool] = ContextVar("hf_fastgen_is_explaining", default=False)
+PURPOSE: ContextVar[Purpose | None] = ContextVar("hf_fastgen_purpose", default=None)
+RUNNING: set[Call] = set()  # in any thread
 
 
 def call_on(model: Any) -> Call | None:

@@ -1,12 +1,16 @@
 """The only code that knows how transformers versions differ."""
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
-from transformers import SequenceBiasLogitsProcessor
+from transformers import GenerationMixin, SequenceBiasLogitsProcessor
+from transformers.generation import utils as generation
 
 OLDEST_TESTED, NEWEST_TESTED = "4.57.6", "5.27.1"
 
@@ -33,3 +37,33 @@ def _bias_matches_whole_input() -> bool:
 
 # Older versions skip a biased sequence whose prefix is all of `input_ids`.
 BIAS_MATCHES_WHOLE_INPUT = _bias_matches_whole_input()
+
+# The keyword that `generate` passes a cache by, which is also its key in the output, and then the older ones.
+CACHE_NAMES: list[str] = generation.ALL_CACHE_NAMES
+CACHE = CACHE_NAMES[0]
+_HAS_PREFILL = hasattr(GenerationMixin, "_prefill")
+STREAMS_BEFORE_CRITERIA = not hasattr(generation, "StopCheck")
+# Whether beam sampling ranks its candidates by score. Older versions keep them in the order drawn.
+SORTS_BEAM_SAMPLES = "sort" in GenerationMixin._get_top_k_continuations.__code__.co_names
+RUN_ENCODER = "_prepare_text_encoder_decoder_kwargs_for_generation"
+if not hasattr(GenerationMixin, RUN_ENCODER):
+    RUN_ENCODER = "_prepare_encoder_decoder_kwargs_for_generation"
+
+
+def first_forward(model: Any, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """Run the prompt. May add to `model_kwargs`."""
+    if _HAS_PREFILL:
+        return model._prefill(input_ids, config, model_kwargs)
+    model._get_initial_cache_position(input_ids.shape[1], input_ids.device, model_kwargs)
+    return model(**model.prepare_inputs_for_generation(input_ids, **model_kwargs), return_dict=True)
+
+
+def next_forward(model: Any, forward: Callable, input_ids: torch.Tensor, model_kwargs: dict[str, Any]) -> Any:
+    """Run the last token of `input_ids`, or all of them if there is no cache."""
+    length = {"next_sequence_length": 1 if model_kwargs["use_cache"] else None} if _HAS_PREFILL else {}
+    return forward(**model.prepare_inputs_for_generation(input_ids, **length, **model_kwargs), return_dict=True)
+
+
+def decoding_context(model: Any) -> contextlib.AbstractContextManager:
+    """What stock's sampling loop enters after the prompt."""
+    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()

@@ -29,6 +29,8 @@ class FastGenerationConfig(GenerationConfig):
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
         check(vars(self))
+        if isinstance(vars(self).get("per_row"), list | tuple):
+            raise ValueError("`per_row` belongs to one batch. Pass it to `generate`, not to a config.")
         super().validate(*args, **kwargs)
 
     def _objects(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import FillMaskPipeline
 
 from hf_fastgen import plugin
-from hf_fastgen.call import IS_EXPLAINING, DryRunEnded
+from hf_fastgen.call import PURPOSE, DryRunEnded, Purpose
 from hf_fastgen.fill_mask.heads import limits_of
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.preparation import requested
@@ -46,13 +46,13 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
         return Explanation.of({"everything": "`custom_generate` names code that replaces `generate`"})
     if kwargs.get("streamer") is not None:
         kwargs["streamer"] = _SilentStreamer()
-    token = IS_EXPLAINING.set(True)
+    token = PURPOSE.set(Purpose(is_dry_run=True))
     try:
         model.generate(*args, **kwargs)
     except DryRunEnded as ended:
         return Explanation.of(ended.call.paths)
     finally:
-        IS_EXPLAINING.reset(token)
+        PURPOSE.reset(token)
     return Explanation.of({"decoding loop": f"{type(model).__name__} has a `generate` of its own"})
 
 

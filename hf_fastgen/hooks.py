@@ -5,9 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from hf_fastgen.call import CURRENT, IS_EXPLAINING, Call, Defaults, DryRunEnded, call_on, settings_of
-from hf_fastgen.plan import note_classes
-from hf_fastgen.processors.replacements import fast_processors, with_own_in_place
+from hf_fastgen import loops, plan
+from hf_fastgen.call import CURRENT, PURPOSE, RUNNING, Call, Defaults, DryRunEnded, Purpose, call_on, settings_of
+from hf_fastgen.decoding.attention import SEATING, attend
+from hf_fastgen.decoding.encoder import encode_distinct
+from hf_fastgen.options import PerRow
+from hf_fastgen.preparation import requested
+from hf_fastgen.processors.options import processors_for
+from hf_fastgen.processors.replacements import with_own_in_place
 from hf_fastgen.stopping.replacements import fast_criteria
 
 
@@ -21,20 +26,53 @@ def _by_name(stock: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, 
 
 
 def generate(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
-    call = Call(model, _by_name(stock, args, kwargs), is_dry_run=IS_EXPLAINING.get() and CURRENT.get() is None)
+    is_outermost = CURRENT.get() is None
+    call = Call(model, _by_name(stock, args, kwargs), (is_outermost and PURPOSE.get()) or Purpose())
+    if isinstance(kwargs.get("custom_generate"), str):  # none of the other hooks need run
+        settings, _ = requested(model, call.arguments.get("generation_config"), kwargs)
+        if settings is not None and settings.options:
+            raise ValueError(f"Cannot use `{next(iter(settings.options))}`: `custom_generate` replaces `generate`.")
     token = CURRENT.set(call)
     try:
+        RUNNING.add(call)
         return stock(model, *args, **kwargs)
     finally:
+        RUNNING.discard(call)
         CURRENT.reset(token)
+
+
+def run_encoder(
+    stock: Callable, model: Any, inputs_tensor: Any, model_kwargs: dict, model_input_name: str, generation_config: Any
+) -> dict:
+    def encode(inputs: Any, kwargs: dict) -> dict:
+        return stock(model, inputs, kwargs, model_input_name, generation_config)
+
+    call, config = call_on(model), generation_config
+    given = {name: value for name, value in model_kwargs.items() if name != "decoder_input_ids"}
+    if (
+        plan.loop_obstacle(model, call, config, settings_of(config))
+        or len(inputs_tensor) < 2
+        or model.config.model_type not in plan.SHARING_MODEL_TYPES
+        or plan.inputs_obstacle(model, given, len(inputs_tensor))
+        or plan.model_obstacle(model, config)
+    ):
+        return encode(inputs_tensor, model_kwargs)
+    return encode_distinct(encode, inputs_tensor, model_kwargs)
 
 
 def get_logits_processor(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> list:
     arguments = _by_name(stock, args, kwargs)
-    settings = settings_of(arguments["generation_config"])
+    config, call, per_row = arguments["generation_config"], call_on(model), PerRow([])
+    settings = settings_of(config)
+    obstacle = plan.loop_obstacle(model, call, config, settings)
+    plan.refuse_conflicts(model, call, config, settings, obstacle)
+    if call is not None:
+        if "per_row" in settings.options:
+            per_row = PerRow.of(settings, len(arguments["encoder_input_ids"]), config.num_return_sequences)
+        call.processor_arguments, call.per_row, call.loop_obstacle = arguments, per_row, obstacle
     build = functools.partial(stock, model)
-    processors = fast_processors(build, arguments) if settings.level else build(**arguments)
-    note_classes(call_on(model), processors, arguments.get("logits_processor"), settings)
+    processors = processors_for(build, arguments, settings, per_row) if settings.level else build(**arguments)
+    plan.note_classes(call, processors, arguments.get("logits_processor"), settings)
     return processors
 
 
@@ -42,11 +80,41 @@ def get_stopping_criteria(stock: Callable, model: Any, *args: Any, **kwargs: Any
     arguments = _by_name(stock, args, kwargs)
     settings, call = settings_of(arguments["generation_config"]), call_on(model)
     build = functools.partial(stock, model)
-    criteria = fast_criteria(build, arguments) if settings.level else build(**arguments)
-    note_classes(call, criteria, arguments.get("stopping_criteria"), settings)
-    if call is not None and call.is_dry_run:
-        raise DryRunEnded(call)
+    if call is None:
+        return fast_criteria(build, arguments, PerRow([]), 0) if settings.level else build(**arguments)
+    is_scoped = settings.options.get("stop_scope") == "generated"
+    unread_length = call.processor_arguments["input_ids_seq_length"] if is_scoped else 0
+    criteria = fast_criteria(build, arguments, call.per_row, unread_length) if settings.level else build(**arguments)
+    plan.note_classes(call, criteria, arguments.get("stopping_criteria"), settings)
+    if call.loop_obstacle:
+        _leave_to_stock(call, call.loop_obstacle)
     return criteria
+
+
+def _leave_to_stock(call: Call, obstacle: str) -> None:
+    call.paths[plan.LOOP] = obstacle
+    if call.purpose.is_dry_run:
+        raise DryRunEnded(call)
+
+
+def decode(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """For both `_sample` and `_beam_search`."""
+    call = call_on(model)
+    if call is None or call.loop_obstacle:
+        return stock(model, *args, **kwargs)
+    rest = _by_name(stock, args, kwargs)
+    input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
+    if obstacle := plan.late_loop_obstacle(input_ids, rest.get("synced_gpus", False)):
+        plan.refuse_conflicts(model, call, config, settings_of(config), obstacle)
+        _leave_to_stock(call, obstacle)
+        return stock(model, *args, **kwargs)
+    return loops.run(call, input_ids, processors, criteria, config, rest)
+
+
+def sdpa(stock: Callable, module: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+    if (seating := getattr(key, SEATING, None)) is None:
+        return stock(module, query, key, *args, **kwargs)
+    return attend(seating, query, key, *args, **kwargs)
 
 
 def merge_lists(stock: Callable, model: Any, default_list: list, custom_list: list) -> list:
@@ -57,8 +125,10 @@ def pipeline_forward(stock: Callable, pipeline: Any, model_inputs: Any, **kwargs
     """Under `install`, the text-generation pipeline supplies its tokenizer to a call that works on text."""
     configs = kwargs.get("generation_config"), vars(pipeline).get("generation_config"), pipeline.model.generation_config
     given = {**getattr(pipeline, "_generate_kwargs", {}), **kwargs}
-    if Defaults.level and (
-        given.get("stop_strings") or given.get("per_row") or any(getattr(c, "stop_strings", None) for c in configs)
-    ):
+    needs_text = any(
+        source.get("stop_strings") or source.get("per_row") or source.get("beam_merge") == "text"
+        for source in (given, *(vars(config) for config in configs if config is not None))
+    )
+    if Defaults.level and needs_text:
         kwargs.setdefault("tokenizer", pipeline.tokenizer)
     return stock(pipeline, model_inputs, **kwargs)

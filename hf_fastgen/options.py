@@ -1,8 +1,13 @@
 """The `fastgen` level and each new option: declared, checked and resolved once."""
 
+import math
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any, Literal
+
+import torch
 
 Level = bool | Literal["processors"]
 
@@ -15,9 +20,78 @@ FORMAT, CURRENT_FORMAT = "fastgen_format", 1
 class Option:
     expected: str
     is_valid: Callable[[Any], bool]
+    # What serves it: our processors and criteria in any loop, either of our loops, or one of them.
+    needs: Literal["processors", "loop", "sampling", "beams"] = "processors"
+
+    def check(self, name: str, value: Any) -> None:
+        if value is not None and not self.is_valid(value):
+            raise ValueError(f"`{name}` has to be {self.expected}, but is {reprlib.repr(value)}.")
 
 
-OPTIONS: dict[str, Option] = {}
+def _one_of(*choices: str, needs: Any) -> Option:
+    expected = " or ".join(f'"{choice}"' for choice in choices)
+    return Option(expected, lambda value: isinstance(value, str) and value in choices, needs)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _descends_from(kind: Any, name: str) -> bool:
+    # By name, because those classes sit above this module.
+    return isinstance(kind, type) and any(
+        base.__name__ == name and base.__module__.startswith("hf_fastgen.") for base in kind.__mro__
+    )
+
+
+_POSITIVE = Option("a number above 0", lambda value: _is_number(value) and value > 0)
+_FRACTION = Option("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
+_PENALTY = Option("a number from -2 to 2", lambda value: _is_number(value) and -2 <= value <= 2)
+
+OPTIONS: dict[str, Option] = {
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "stop_scope": _one_of("all", "generated", needs="processors"),
+    "seed": Option(
+        "an integer or a torch.Generator",
+        lambda value: _is_integer(value) or isinstance(value, torch.Generator),
+        "loop",
+    ),
+    "per_row": Option("a list with one dict per prompt", lambda value: isinstance(value, list | tuple), "sampling"),
+    "output_logprobs": _one_of("raw", "processed", needs="loop"),
+    "beam_scorer": Option(
+        "a subclass of FastBeamScorer", lambda value: _descends_from(value, "FastBeamScorer"), "beams"
+    ),
+    "brevity_penalty": _one_of("hf", "t5", needs="beams"),
+    "beam_merge": Option(
+        '"text" or a PrefixMerger',
+        lambda value: value == "text" or _descends_from(type(value), "PrefixMerger"),
+        "beams",
+    ),
+    "beam_finish": _one_of("top_k", "all", needs="beams"),
+}
+
+# What an entry of `per_row` may override.
+ROW_OPTIONS: dict[str, Option] = {
+    "do_sample": Option("True or False", lambda value: isinstance(value, bool)),
+    "temperature": Option("a number above 0 (for greedy search, set `do_sample` to False)", _POSITIVE.is_valid),
+    "top_k": Option("an integer, 0 for no cut", lambda value: _is_integer(value) and value >= 0),
+    "top_p": _FRACTION,
+    "min_p": _FRACTION,
+    "repetition_penalty": _POSITIVE,
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "max_new_tokens": Option("an integer above 0", lambda value: _is_integer(value) and value > 0),
+    "stop_strings": Option(
+        "a string or a list of strings",
+        lambda value: isinstance(value, str | list | tuple) and all(isinstance(entry, str) for entry in value),
+    ),
+    "seed": OPTIONS["seed"],
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +126,16 @@ def check(entries: Mapping[str, Any]) -> None:
             "Upgrade hf_fastgen."
         )
     for name, option in OPTIONS.items():
-        if (value := unshared(entries.get(name))) is not None and not option.is_valid(value):
-            raise ValueError(f"`{name}` has to be {option.expected}, but is {value!r}.")
+        option.check(name, unshared(entries.get(name)))
+    for row, overrides in enumerate(unshared(entries.get("per_row")) or ()):
+        if not isinstance(overrides, Mapping | None):
+            raise ValueError(f"Row {row} of `per_row` has to be a dict, but is {reprlib.repr(overrides)}.")
+        for name, value in (overrides or {}).items():
+            if name not in ROW_OPTIONS:
+                raise ValueError(
+                    f"Row {row} of `per_row` has the unknown key {name!r}. Known: {', '.join(ROW_OPTIONS)}."
+                )
+            ROW_OPTIONS[name].check(f"per_row[{row}][{name!r}]", value)
 
 
 def entries_of(config: Any) -> dict[str, Any]:
@@ -82,3 +164,29 @@ class Settings:
             return None
         check(merged)
         return cls(level, {name: merged[name] for name in OPTIONS if merged.get(name) is not None})
+
+
+@dataclass(frozen=True)
+class PerRow:
+    """`per_row`, with each prompt's entry repeated for its samples."""
+
+    rows: list[Mapping[str, Any]]
+
+    @classmethod
+    def of(cls, settings: Settings, prompts: int, samples: int) -> "PerRow":
+        entries = settings.options.get("per_row")
+        if entries is None:
+            return cls([])
+        if len(entries) != prompts:
+            fault = f"row {len(entries)} has no entry" if len(entries) < prompts else f"row {prompts} has no prompt"
+            raise ValueError(
+                f"`per_row` has {len(entries)} entries, but the batch has {prompts} prompts: {fault}. "
+                "In a pipeline, set `batch_size` to the number of prompts."
+            )
+        return cls([entry or {} for entry in entries for _ in range(samples)])
+
+    def values(self, name: str, default: Any) -> list[Any] | None:
+        """Each row's value, or None if no row has its own."""
+        if all(row.get(name) is None for row in self.rows):
+            return None
+        return [default if row.get(name) is None else row[name] for row in self.rows]

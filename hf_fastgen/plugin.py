@@ -1,17 +1,18 @@
 """`install` and `uninstall`: the only code that patches transformers."""
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import GenerationMixin, TextGenerationPipeline
+from transformers import AttentionInterface, GenerationMixin, TextGenerationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from hf_fastgen import compat, hooks, preparation
-from hf_fastgen.call import Defaults
+from hf_fastgen import compat, hooks, plan, preparation
+from hf_fastgen.call import RUNNING, Defaults
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.options import Level, check_level
 
@@ -20,7 +21,7 @@ from hf_fastgen.options import Level, check_level
 class _Patch:
     """Patches go on classes: the decoding method is looked up on the type, and PEFT passes an instance's by."""
 
-    owner: type
+    owner: Any
     name: str
     hook: Callable
     parameters: str  # what the function has to take first, after `self`
@@ -46,6 +47,7 @@ class _Patch:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 return self.hook(stock, *args, **kwargs)
 
+            setattr(wrapper, plan.HOOK_MARK, True)
             self.wrapper = wrapper
             setattr(self.owner, self.name, wrapper)
 
@@ -56,7 +58,29 @@ class _Patch:
             self.wrapper = None
 
 
+class _Kernels:
+    """The registered attention functions, as attributes. A model's own choice is in its config, which threads share."""
+
+    __name__ = "AttentionInterface"
+
+    def __getattr__(self, name: str) -> Any:
+        return AttentionInterface().get(name)
+
+    def __setattr__(self, name: str, function: Callable) -> None:
+        AttentionInterface.register(name, function)
+
+
+_LOOP_PARAMETERS = "input_ids logits_processor stopping_criteria generation_config synced_gpus"
 _PATCHES = [
+    _Patch(GenerationMixin, "_sample", hooks.decode, _LOOP_PARAMETERS),
+    _Patch(GenerationMixin, "_beam_search", hooks.decode, _LOOP_PARAMETERS),
+    _Patch(
+        GenerationMixin,
+        compat.RUN_ENCODER,
+        hooks.run_encoder,
+        "inputs_tensor model_kwargs model_input_name generation_config",
+    ),
+    _Patch(_Kernels(), "sdpa", hooks.sdpa, "query key value attention_mask"),
     _Patch(GenerationMixin, "generate", hooks.generate, "inputs generation_config"),
     _Patch(GenerationMixin, "_prepare_generation_config", preparation.prepare_config, "generation_config"),
     _Patch(
@@ -79,6 +103,7 @@ _PATCHES = [
 class _State:
     lock = threading.RLock()
     is_permanent = False  # a `FastGenerationConfig` may be alive, and has to outlast `uninstall`
+    streams = 0
     stock_fill_mask: dict[str, Any] | None = None
 
 
@@ -100,14 +125,32 @@ def attach(permanently: bool = False) -> None:
         _State.is_permanent |= permanently
 
 
+def _detach_if_unused() -> None:
+    # A call in another thread may depend on the attention hook. Hooks that stay for its sake change nothing else.
+    if Defaults.level is None and not (_State.is_permanent or _State.streams or RUNNING):
+        for patch in _PATCHES:
+            patch.revert()
+
+
+@contextlib.contextmanager
+def attached() -> Iterator[None]:
+    with _State.lock:
+        attach()
+        _State.streams += 1
+    try:
+        yield
+    finally:
+        with _State.lock:
+            _State.streams -= 1
+            _detach_if_unused()
+
+
 def _set_default(level: Level | None) -> None:
     with _State.lock:
         if level is not None:
             attach()
-        elif not _State.is_permanent:
-            for patch in _PATCHES:
-                patch.revert()
         Defaults.level = level
+        _detach_if_unused()
         # Not `register_pipeline`: that drops the default model, and saved pipelines would ask for remote code.
         tasks = PIPELINE_REGISTRY.supported_tasks
         if level and _State.stock_fill_mask is None:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from hf_fastgen.call import Defaults
+from hf_fastgen.call import Defaults, call_on
 from hf_fastgen.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, Settings, Shared, entries_of, unshared
 
 _WORD_LISTS = ("bad_words_ids", "sequence_bias")
@@ -34,6 +34,8 @@ def prepare_config(stock: Callable, model: Any, generation_config: Any, *args: A
     model_config = _lightened(model.generation_config)
     view = model if model_config is model.generation_config else _WithConfig(model, model_config)
     prepared, model_kwargs = stock(view, _lightened(generation_config), *args, **kwargs)
+    if (call := call_on(model)) is not None:
+        call.given_max_length = prepared.max_length
     for name in _WORD_LISTS:
         setattr(prepared, name, unshared(getattr(prepared, name)))
 

@@ -40,6 +40,7 @@ def main() -> None:
         "--text", type=Path, default=DEFAULT_TEXT, help="a sentence a line, articles a blank line apart"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--ctranslate2", type=Path, metavar="DIR", help="time CTranslate2 too, converting into DIR")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
@@ -51,7 +52,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = arguments.device
-    context = Context(device, arguments.text.read_text(encoding="utf-8-sig"))
+    context = Context(device, arguments.text.read_text(encoding="utf-8-sig"), arguments.ctranslate2)
     setup = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})",
         "threads": torch.get_num_threads(),

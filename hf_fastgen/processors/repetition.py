@@ -3,6 +3,7 @@
 import torch
 from transformers import (
     EncoderNoRepeatNGramLogitsProcessor,
+    LogitsProcessor,
     NoRepeatNGramLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
 )
@@ -56,3 +57,16 @@ class FastEncoderNoRepeatNGramLogitsProcessor(EncoderNoRepeatNGramLogitsProcesso
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.encoder_input_ids = self.encoder_input_ids.to(input_ids.device)
         return _ban_continuations(scores, input_ids, self.encoder_input_ids, self.ngram_size)
+
+
+class OccurrencePenalties(LogitsProcessor):
+    """Subtracts `presence` from each token generated so far, and `frequency` for each time. Either may be [rows, 1]."""
+
+    def __init__(self, presence: float | torch.Tensor, frequency: float | torch.Tensor, prompt_length: int) -> None:
+        self.presence, self.frequency, self.prompt_length = presence, frequency, prompt_length
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        generated = input_ids[:, self.prompt_length :]
+        is_token = (generated >= 0) & (generated < scores.shape[1])
+        scores = rewrite(scores, generated, is_token, lambda old: old - self.presence)
+        return scores.scatter_add_(1, generated * is_token, (is_token * -self.frequency).to(scores.dtype))

@@ -2,6 +2,7 @@
 
 import torch
 from transformers import (
+    LogitsProcessor,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
     SuppressTokensAtBeginLogitsProcessor,
@@ -51,3 +52,14 @@ class FastMinNewTokensLengthLogitsProcessor(MinNewTokensLengthLogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         is_short = input_ids.shape[-1] < self.prompt_length_to_skip + self.min_new_tokens
         return _without(scores, self.eos_token_id) if is_short else scores.clone()
+
+
+class RowForcedEos(LogitsProcessor):
+    """Forces EOS as the last token of each row, whose `max_lengths` [rows, 1] differ."""
+
+    def __init__(self, max_lengths: torch.Tensor, eos_token_id: torch.Tensor) -> None:
+        self.max_lengths, self.eos_token_id = max_lengths, eos_token_id
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        forced = torch.full_like(scores[0], -torch.inf).index_fill_(0, self.eos_token_id, 0)
+        return torch.where(self.max_lengths == input_ids.shape[1] + 1, forced, scores)

@@ -1,7 +1,7 @@
 """Warpers that cut the tail of the distribution."""
 
 import torch
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
+from transformers import LogitsProcessor, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.processors.mass_cut import find_cut, is_worthwhile
@@ -72,3 +72,14 @@ class FastTypicalLogitsWarper(TypicalLogitsWarper):
                 removed = _spare(distances > cut.key, distances.neg_(), self.min_tokens_to_keep)
                 return torch.where(removed, self.filter_value, scores)
         return super().__call__(input_ids, scores.contiguous())
+
+
+class RowTopK(LogitsProcessor):
+    """Top-k with its own k [rows, 1] for each row. `top_k` is at least the largest of them."""
+
+    def __init__(self, ks: torch.Tensor, top_k: int) -> None:
+        self.ks, self.top_k = ks, top_k
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        values, _ = largest(scores, min(self.top_k, scores.shape[1]))
+        return torch.where(scores < values.gather(1, self.ks.clamp(max=values.shape[1]) - 1), -torch.inf, scores)

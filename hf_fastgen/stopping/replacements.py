@@ -6,12 +6,17 @@ from typing import Any
 
 from transformers import EosTokenCriteria, StopStringCriteria
 
+from hf_fastgen.options import PerRow
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
-from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+from hf_fastgen.stopping.stop_set import as_strings
+from hf_fastgen.stopping.stop_strings import FastStopStringCriteria, RowStopStrings
 
 
-def fast_criteria(build: Callable[..., list], arguments: dict[str, Any]) -> list:
-    """`build(**arguments)`, which is stock's `_get_stopping_criteria`, with our classes. The caller's own stay."""
+def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row: PerRow, unread_length: int) -> list:
+    """`build(**arguments)`, which is stock's `_get_stopping_criteria`, with our classes. The caller's own stay.
+
+    No stop string may begin in the first `unread_length` tokens.
+    """
     config, tokenizer = arguments["generation_config"], arguments.get("tokenizer")
     own = arguments.get("stopping_criteria") or []
     light = copy.copy(config)
@@ -21,7 +26,20 @@ def fast_criteria(build: Callable[..., list], arguments: dict[str, Any]) -> list
     for criterion in criteria:
         if type(criterion) is EosTokenCriteria and not any(criterion is other for other in own):
             criterion.__class__ = FastEosTokenCriteria
-    has_own = any(type(criterion) in (StopStringCriteria, FastStopStringCriteria) for criterion in own)
-    if config.stop_strings is not None and not has_own:
-        criteria.append(FastStopStringCriteria(tokenizer, config.stop_strings))
+    if any(
+        isinstance(other, StopStringCriteria) and getattr(other, "prompt_length", 0) < unread_length for other in own
+    ):
+        raise ValueError(
+            '`stop_scope="generated"` cannot change a criterion that is passed by hand. '
+            f"Pass `stop_strings`, or a FastStopStringCriteria with `prompt_length={unread_length}`."
+        )
+
+    is_replaced = any(type(other) in (StopStringCriteria, FastStopStringCriteria) for other in own)
+    stop_strings = None if is_replaced else config.stop_strings
+    if row_strings := per_row.values("stop_strings", () if stop_strings is None else stop_strings):
+        if tokenizer is None:
+            raise ValueError("`per_row` has `stop_strings`, which need the model's tokenizer. Pass `tokenizer=`.")
+        criteria.append(RowStopStrings(tokenizer, [as_strings(strings) for strings in row_strings], unread_length))
+    elif stop_strings is not None:
+        criteria.append(FastStopStringCriteria(tokenizer, stop_strings, unread_length))
     return criteria

@@ -1,5 +1,7 @@
 """A set of stop strings, matched on bytes: by Python on the host, and by tensors on an accelerator."""
 
+import bisect
+import functools
 import reprlib
 from collections.abc import Iterable
 from typing import Any
@@ -52,6 +54,18 @@ class StopSet:
             if text[end - length : end] in self.strings
         ]
         return min(starts, default=None)
+
+    def find_opening(self, text: bytes) -> int:
+        """Where the longest ending of `text` begins that may yet become a stop string."""
+        for start in range(max(len(text) - self.longest + 1, 0), len(text)):
+            place = bisect.bisect_left(self._sorted, text[start:])
+            if place < len(self._sorted) and self._sorted[place].startswith(text[start:]):
+                return start
+        return len(text)
+
+    @functools.cached_property
+    def _sorted(self) -> list[bytes]:
+        return sorted(self.strings)
 
     def patterns(self, count: int, width: int) -> np.ndarray:
         """[count, width] the strings, aligned at the right. Spare rows match nothing."""

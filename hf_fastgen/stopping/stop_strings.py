@@ -73,3 +73,10 @@ class FastStopStringCriteria(StopStringCriteria):
     def _stops(self, row: int, ids: list[int]) -> bool:
         text = b"".join(map(self.token_text.__getitem__, ids))
         return self.set_of(row).find(text, len(text) - len(self.token_text[ids[-1]])) is not None
+
+
+class RowStopStrings(FastStopStringCriteria):
+    """Other stop strings for each row."""
+
+    def __init__(self, tokenizer: Any, string_sets: list[tuple[str, ...]], prompt_length: int) -> None:
+        self._prepare(tokenizer, string_sets, prompt_length)

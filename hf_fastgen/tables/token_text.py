@@ -1,5 +1,6 @@
 """The bytes that each token adds to a text."""
 
+import functools
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ from hf_fastgen.tables.cache import BoundedCache
 _ANCHOR = "abcdef"
 _BYTE_TOKEN = re.compile("<0x([0-9a-fA-F]{2})>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
-# Stands for an id that the tokenizer lacks. No UTF-8 text holds this byte, so nothing matches across it.
-UNKNOWN = b"\xff"
+# Stands for an id that the tokenizer lacks. No UTF-8 text holds these bytes, so nothing matches across it.
+UNKNOWN = b"\xff\xfe\xff"
 
 
 def fingerprint(tokenizer: Any) -> Hashable:
@@ -87,13 +88,23 @@ class TokenText(dict[int, bytes]):
     def splits_characters(self) -> bool:
         return self._byte_level or self._byte_fallback
 
+    @functools.cached_property
+    def special_ids(self) -> set[int]:
+        """The tokens that `skip_special_tokens` skips."""
+        added = self.tokenizer.added_tokens_decoder
+        return {index for index, token in added.items() if token.special} | set(self.tokenizer.all_special_ids)
+
+    def shown(self, index: int, is_first: bool) -> bytes | None:
+        """What a token adds to a decoded text. None if decoding skips it."""
+        if index in self.special_ids or self[index] == UNKNOWN:
+            return None
+        # Most decoders drop the space that opens a text.
+        alone = self.tokenizer.convert_tokens_to_string
+        return self._bytes_of(index, lambda token: alone([token])) if is_first else self[index]
+
     def __missing__(self, index: int) -> bytes:
         self[index] = self._bytes_of(index, self._decode_after_anchor)
         return self[index]
-
-    def at_start(self, index: int) -> bytes:
-        """The bytes of a token that opens a text, where most decoders drop a leading space."""
-        return self._bytes_of(index, lambda token: self.tokenizer.convert_tokens_to_string([token]))
 
     def _bytes_of(self, index: int, decode: Callable[[str], str]) -> bytes:
         if self._backend is None:

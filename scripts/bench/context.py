@@ -14,6 +14,7 @@ DEFAULT_TEXT = Path(__file__).with_name("text.txt")
 class Context:
     device: torch.device
     text: str  # a sentence a line, and a blank line between articles
+    ctranslate2_models: Path | None = None  # where converted models are kept, if that column is wanted
 
     def sentences(self, count: int) -> list[str]:
         lines = [line.strip() for line in self.text.splitlines() if line.strip()]

@@ -4,12 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import hf_fastgen
+from bench import ctranslate
 from bench.context import Context
 from bench.measure import Target, Workload
 
 NO_SLOWER = Target(at_least=0.97)  # the rest is noise
+NO_BIGGER = Target(at_least=1, memory=True)
+NEAR_GREEDY = Target("fast", "stock, greedy", at_most=1.35)
+AHEAD = Target("CTranslate2", at_least=1)
+GPT2, T5 = "distilbert/distilgpt2", "google-t5/t5-small"
 
 
 def generate_with(model: Any, **options: Any) -> dict[str, Callable[[], Any]]:
@@ -23,12 +29,71 @@ def generate_with(model: Any, **options: Any) -> dict[str, Callable[[], Any]]:
 
 
 def one_row(context: Context, **options: Any) -> Workload:
-    model, tokenizer = context.load("distilbert/distilgpt2")
+    model, tokenizer = context.load(GPT2)
     variants = generate_with(model, **context.articles(tokenizer, 1, 16), max_new_tokens=32, **options)
-    return Workload(variants, torch.equal, [NO_SLOWER])
+    return Workload(variants, torch.equal, [NO_SLOWER, NO_BIGGER])
+
+
+def _translation(context: Context) -> tuple[Any, dict[str, Any]]:
+    model, tokenizer = context.load(T5)
+    texts = [f"translate English to German: {sentence}" for sentence in context.sentences(32)]
+    return model, {**tokenizer(texts, padding=True, return_tensors="pt").to(context.device), "max_new_tokens": 128}
+
+
+def ragged(context: Context) -> Workload:
+    model, options = _translation(context)
+    variants = generate_with(model, **options) | ctranslate.variant(context, T5, options)
+    return Workload(variants, torch.equal, [Target(at_least=1.5)])
+
+
+def best_of_16(context: Context) -> Workload:
+    model, tokenizer = context.load("HuggingFaceTB/SmolLM2-135M")
+    options = {**context.articles(tokenizer, 1, 512), "do_sample": True, "top_p": 0.9, "num_return_sequences": 16}
+    options.update(max_new_tokens=32, min_new_tokens=32)
+
+    def agree(stock: torch.Tensor, fast: torch.Tensor) -> bool:
+        """The draws differ, so every token of our first two samples has to lie in stock's nucleus."""
+        with torch.no_grad():
+            logits = model(fast[:2, :-1], logits_to_keep=32).logits.flatten(0, 1)
+        logits[:, tokenizer.eos_token_id] = -torch.inf
+        allowed = TopPLogitsWarper(0.9001)(fast, TopKLogitsWarper(50)(fast, logits)).isfinite()
+        return stock.shape == fast.shape and bool(allowed.gather(1, fast[:2, -32:].reshape(-1, 1)).all())
+
+    return Workload(generate_with(model, **options), agree, [Target(at_least=4)])
+
+
+def beams(context: Context, name: str, shape: tuple[int, int, int, int], targets: list[Target]) -> Workload:
+    """`shape` is the number of articles, their length, the beams and the new tokens."""
+    count, length, num_beams, tokens = shape
+    model, tokenizer = context.load(name)
+    options = {**context.articles(tokenizer, count, length), "max_new_tokens": tokens, "min_new_tokens": tokens}
+    variants = generate_with(model, **options, num_beams=num_beams)
+    if NEAR_GREEDY in targets:
+        variants["stock, greedy"] = generate_with(model, **options, num_beams=1)["stock"]
+    if tokens <= 64:
+        variants |= ctranslate.variant(context, name, {**options, "num_beams": num_beams})
+    return Workload(variants, torch.equal, targets)
+
+
+def beam_translate(context: Context) -> Workload:
+    model, options = _translation(context)
+    options["num_beams"] = 4
+    variants = generate_with(model, **options) | ctranslate.variant(context, T5, options)
+    return Workload(variants, torch.equal, [Target(at_least=1.8)])
 
 
 WORKLOADS = {
     "one-row": one_row,
     "one-word": lambda context: one_row(context, bad_words_ids=[[968, 1971]]),
+    "ragged": ragged,
+    "best-of-16": best_of_16,
+    "beam-prompt": lambda context: beams(
+        context, GPT2, (2, 512, 8, 32), [Target(at_least=4.5), NEAR_GREEDY, AHEAD, Target(at_least=4, memory=True)]
+    ),
+    "beam-summary": lambda context: beams(
+        context, "facebook/bart-large-cnn", (4, 512, 4, 56), [Target(at_least=2.3), NEAR_GREEDY, AHEAD]
+    ),
+    "beam-translate": beam_translate,
+    "beam-short": lambda context: beams(context, GPT2, (4, 16, 4, 64), [Target(at_least=1.1), NO_BIGGER]),
+    "beam-long": lambda context: beams(context, GPT2, (4, 16, 4, 512), [Target(at_least=1.1), NO_BIGGER]),
 }

@@ -9,10 +9,10 @@ import transformers
 
 import hf_fastgen
 from bench.context import Context
-from bench.generation import generate_with
+from bench.generation import GPT2, generate_with
 from bench.measure import Target, Workload
+from hf_fastgen.decoding.chooser import Chooser
 
-GPT2 = "distilbert/distilgpt2"
 VOCABULARY = 50_257
 
 
@@ -87,6 +87,31 @@ def same_cut(stock: torch.Tensor, fast: torch.Tensor) -> bool:
     return bool(((stock != fast).sum(1) <= 2).all())
 
 
+def sample_step(context: Context) -> Workload:
+    ids, logits = real_step(context)
+    temperature = transformers.TemperatureLogitsWarper(0.8)
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.1),
+            temperature,
+            transformers.TopKLogitsWarper(50),
+            transformers.TopPLogitsWarper(0.9),
+        ]
+    )
+    warpers = [temperature, hf_fastgen.FastTopKLogitsWarper(50), hf_fastgen.FastTopPLogitsWarper(0.9)]
+    chooser = Chooser(
+        [hf_fastgen.FastRepetitionPenaltyLogitsProcessor(1.1)], warpers, [True] * 32, [True] * 32, ids.device
+    )
+    variants = {
+        "stock": lambda: torch.multinomial(processors(ids, logits).softmax(-1), 1)[:, 0],
+        "fast": lambda: chooser(ids, logits, torch.rand(32, 2, device=ids.device)).tokens,
+    }
+    allowed = processors(ids, logits).isfinite()
+    return Workload(
+        variants, lambda *draws: bool(allowed.gather(1, torch.stack(draws, 1)).all()), [Target(at_least=20)]
+    )
+
+
 def _step(name: str, arguments: Any, at_least: float = 1) -> Any:
     def workload(context: Context) -> Workload:
         ids, scores = real_step(context)
@@ -104,6 +129,7 @@ WORKLOADS = {
     "ban-generate": ban_generate,
     "stop-setup": stop_setup,
     "top-p-step": _step("TopPLogitsWarper", lambda ids: [0.9], at_least=5),
+    "sample-step": sample_step,
     "top-k-step": _step("TopKLogitsWarper", lambda ids: [50]),
     "min-p-step": _step("MinPLogitsWarper", lambda ids: [0.05]),
     "typical-step": _step("TypicalLogitsWarper", lambda ids: [0.9]),

@@ -13,6 +13,7 @@ _LLAMA = dict(
     head_dim=8,
     initializer_range=0.3,
 )
+_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=16)
 _BART = dict(
     d_model=32,
     encoder_layers=1,
@@ -31,6 +32,11 @@ SETTINGS = {
     "mt5": _T5,
     "bart": {**_BART, "forced_eos_token_id": None},
     "mbart": {**_BART, "forced_eos_token_id": None},
+    "m2m_100": _BART,
+    "pegasus": {**_BART, "forced_eos_token_id": None},
+    "bloom": dict(hidden_size=32, n_layer=2, n_head=4, initializer_range=0.3),
+    "opt": dict(hidden_size=32, word_embed_proj_dim=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, init_std=0.3),
+    **dict.fromkeys(["qwen2_moe", "qwen3_moe"], {**_LLAMA, **_EXPERTS}),
     "marian": {**_BART, "forced_eos_token_id": None, "decoder_vocab_size": VOCABULARY},
     "whisper": {**_BART, "num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": [5, EOS]},
 }

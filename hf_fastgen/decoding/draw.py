@@ -1,0 +1,34 @@
+"""Draws a token with two random numbers: one picks a block of token ids, and the other a token in it.
+
+One running sum over the whole vocabulary would lose the small probabilities to rounding, and the model's own rounding
+would move thousands of its boundaries. Both functions give the same token for the same numbers.
+"""
+
+import torch
+
+_BLOCK = 256
+
+
+def _pick(weights: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
+    """[rows, 1] the first place whose running sum passes `uniforms` of the total. Never a place of weight 0."""
+    sums = weights.cumsum(1)
+    places = torch.arange(1, weights.shape[1] + 1, device=weights.device)
+    # If rounding lets no sum pass, the last place with any weight has the highest rank.
+    ranks = torch.where(sums > uniforms * sums[:, -1:], 2 * len(places) + 1 - places, places)
+    return (ranks * (weights > 0)).argmax(1, keepdim=True)
+
+
+def draw_among(probabilities: torch.Tensor, tokens: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
+    """[rows, 1] a place in `tokens` [rows, n], which ascend."""
+    blocks = tokens // _BLOCK
+    block = blocks.gather(1, _pick(probabilities, uniforms[:, :1]))
+    return _pick(probabilities * (blocks == block), uniforms[:, 1:])
+
+
+def draw(probabilities: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
+    """[rows, 1] a token."""
+    width = probabilities.shape[1]
+    by_block = torch.nn.functional.pad(probabilities, (0, -width % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    block = _pick(by_block.sum(2), uniforms[:, :1])
+    within = by_block.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    return block * _BLOCK + _pick(within, uniforms[:, 1:])

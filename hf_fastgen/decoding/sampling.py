@@ -1,0 +1,125 @@
+"""The loop for greedy search and sampling."""
+
+from typing import Any
+
+import torch
+from transformers import StoppingCriteriaList
+
+from hf_fastgen import compat
+from hf_fastgen.decoding.chooser import Chooser, split_warpers
+from hf_fastgen.decoding.faults import raise_first
+from hf_fastgen.decoding.job import Job
+from hf_fastgen.decoding.noise import Noise
+from hf_fastgen.decoding.outputs import output_of
+from hf_fastgen.decoding.rows import index_of, spread, worth_keeping
+from hf_fastgen.stopping.length import RowMaxLength
+
+
+class SamplingLoop:
+    """`input_ids` always has the whole batch, so criteria and streamers see what stock shows them."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, config, per_row = job, job.config, job.per_row
+        self._input_ids = job.input_ids
+        self._size, device = len(job.input_ids), job.input_ids.device
+        is_sampled = per_row.values("do_sample", bool(config.do_sample)) or [bool(config.do_sample)] * self._size
+        self._logprobs_kind = job.options.get("output_logprobs")
+        self._chooser = Chooser(
+            *split_warpers(job.processors, job.own_processors),
+            is_sampled,
+            has_top_k=[bool(k) for k in per_row.values("top_k", config.top_k) or [True] * self._size],
+            device=device,
+            wants_scores=job.wants("output_scores"),
+            wants_logprobs=self._logprobs_kind == "processed",
+        )
+        row_seeds = per_row.values("seed", None) or [None] * self._size
+        self._noise = Noise(job.options.get("seed"), row_seeds, is_sampled, config.num_return_sequences, device)
+        self._criteria = StoppingCriteriaList(job.criteria)
+        if set(job.limits) != {config.max_length - job.input_ids.shape[1]}:
+            max_lengths = index_of(job.limits, device) + job.input_ids.shape[1]
+            self._criteria = StoppingCriteriaList([RowMaxLength(max_lengths), *job.criteria_but_length()])
+        pad = pad_token_of(config, job.tokenizer)
+        self._pad = None if pad is None else torch.as_tensor(pad).to(device)
+
+        self._is_live = torch.ones(self._size, dtype=torch.bool, device=device)
+        self._lengths = torch.zeros(self._size, dtype=torch.long, device=device)
+        self._scores: tuple | None = () if job.wants("output_scores") else None
+        self._logits: tuple | None = () if job.wants("output_logits") else None
+        self._logprobs: list[torch.Tensor] = []
+
+    def run(self) -> Any:
+        job, runner = self._job, self._job.runner
+        if job.listener is not None:
+            job.listener.start(job.reader(), job.input_ids.tolist())
+        is_live = self._step(runner.logits(self._input_ids), [True] * self._size)
+        with compat.decoding_context(job.model):
+            while any(is_live):
+                if job.drops_rows and (
+                    kept := worth_keeping([is_live[row] for row in runner.rows], runner.index.device)
+                ):
+                    runner.keep(kept)
+                    self._chooser.restrict(runner.rows)
+                is_live = self._step(runner.logits(self._input_ids), is_live)
+        if job.streamer is not None:
+            job.streamer.end()
+        return self._result()
+
+    def _step(self, logits: torch.Tensor, was_live: list[bool]) -> list[bool]:
+        job = self._job
+        tokens, faults = self._choose(logits, all(was_live))
+        if self._pad is not None:
+            tokens = torch.where(self._is_live, tokens, self._pad)
+        self._input_ids = torch.cat([self._input_ids, tokens[:, None]], 1)
+        self._lengths += self._is_live
+        faults = faults * self._is_live
+        # A caller's criterion may ask the streamer what it has seen.
+        streams_first = job.streamer is not None and compat.STREAMS_BEFORE_CRITERIA and bool(job.own_criteria)
+        if streams_first:
+            job.streamer.put(tokens.cpu())
+        self._is_live = self._is_live & ~self._criteria(self._input_ids, self._scores)
+
+        read = torch.stack([tokens, faults, self._is_live.long()]).tolist()  # the step's one read
+        raise_first(read[1], self._input_ids.shape[1] - job.input_ids.shape[1] - 1)
+        is_live = [bool(flag) for flag in read[2]]
+        if job.streamer is not None and not streams_first:
+            job.streamer.put(torch.tensor(read[0], device="cpu"))
+        if job.listener is not None:
+            job.listener.step(read[0], was_live, is_live)
+        return is_live
+
+    def _choose(self, logits: torch.Tensor, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The whole batch's tokens and faults. Keeps what the output is to hold of this step."""
+        rows = self._job.runner.index
+
+        # Taken first, since a caller's processor may work in place.
+        raw = logits.log_softmax(1) if self._logprobs_kind == "raw" else None
+        choice = self._chooser(self._input_ids, logits, self._noise.next())
+        if self._logits is not None:
+            self._logits += (spread(logits, rows, self._size),)
+        if self._scores is not None and choice.scores is not None:
+            scores = spread(choice.scores, rows, self._size)
+            self._scores += (scores if is_all_live else scores.where(self._is_live[:, None], 0),)  # may be NaN there
+        logprobs = choice.logprobs if raw is None else raw.gather(1, choice.tokens[:, None])[:, 0]
+        if logprobs is not None:
+            self._logprobs.append(spread(logprobs, rows, self._size).where(self._is_live, 0))
+        return spread(choice.tokens, rows, self._size), spread(choice.faults, rows, self._size)
+
+    def _result(self) -> Any:
+        job = self._job
+        sequences = job.returned(self._input_ids, slice(None))
+        if not job.config.return_dict_in_generate:
+            return sequences
+        logprobs = torch.stack(self._logprobs, 1) if self._logprobs else None
+        record = job.record(self._input_ids, self._lengths, job.limits, logprobs=logprobs)
+        keys = {"sequences": sequences, "scores": self._scores, "logits": self._logits, **job.runner.outputs()}
+        return output_of(record, job.model.config.is_encoder_decoder, **keys)
+
+
+def pad_token_of(config: Any, tokenizer: Any) -> Any:
+    """What follows a row's end. With nothing to pad with, rows run on as they do in stock."""
+    candidates = (
+        config._pad_token_tensor,
+        getattr(tokenizer, "pad_token_id", None),
+        getattr(tokenizer, "eos_token_id", None),
+    )
+    return next((token for token in candidates if token is not None), None)

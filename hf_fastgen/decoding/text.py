@@ -1,0 +1,77 @@
+"""A row's generated text, built token by token. Streams and outputs both use it, so they agree."""
+
+import bisect
+import codecs
+from typing import Any
+
+from transformers import StopStringCriteria
+
+from hf_fastgen.stopping.stop_set import StopSet
+from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+from hf_fastgen.tables.token_text import TokenText
+
+
+class RowText:
+    """Stop strings match on the bytes of all tokens. The text leaves special tokens out."""
+
+    def __init__(self, token_text: TokenText, stop_sets: list[tuple[StopSet, bool]], prompt: list[int]) -> None:
+        """Each stop set comes with whether its strings may begin in the prompt."""
+        self._token_text = token_text
+        self._bytes = bytearray(b"".join(map(token_text.__getitem__, prompt)))
+        self._stop_sets = [(stops, 0 if reads_prompt else len(self._bytes)) for stops, reads_prompt in stop_sets]
+        self._held, self._held_places = bytearray(), list[int]()  # text not yet given out, and where it is in `_bytes`
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._is_first = True
+        self.met_stop_string = False
+
+    def add(self, token: int, is_last: bool) -> str:
+        """The text that this token makes certain."""
+        start = len(self._bytes)
+        self._bytes += self._token_text[token]
+        end = len(self._bytes)
+        if (shown := self._token_text.shown(token, self._is_first)) is not None:
+            self._is_first = False
+            self._held += shown
+            self._held_places += [max(place, start) for place in range(end - len(shown), end)]
+
+        certain = end
+        for stops, floor in self._stop_sets:
+            offset = max(floor, start - stops.longest)
+            tail = bytes(self._bytes[offset:])
+            found = stops.find(tail, start - offset) if is_last else stops.find_opening(tail)
+            if found is not None:
+                self.met_stop_string |= is_last
+                certain = min(certain, offset + found)
+        count = len(self._held) if certain == end else bisect.bisect_left(self._held_places, certain)
+        text = self._decoder.decode(bytes(self._held[:count]), final=is_last)
+        del self._held[:count], self._held_places[:count]
+        return text
+
+
+class TextReader:
+    """Makes the `RowText`s of one call."""
+
+    def __init__(self, tokenizer: Any, criteria: list, prompt_length: int) -> None:
+        self._criteria = [criterion for criterion in criteria if isinstance(criterion, StopStringCriteria)]
+        ours = [criterion for criterion in self._criteria if isinstance(criterion, FastStopStringCriteria)]
+        self._tokenizer = ours[0].token_text.tokenizer if tokenizer is None and ours else tokenizer
+        self._prompt_length = prompt_length
+        self._token_text: TokenText | None = None
+
+    @property
+    def can_read(self) -> bool:
+        return self._tokenizer is not None
+
+    def row(self, row: int, prompt: list[int]) -> RowText:
+        if not self.can_read:
+            raise ValueError("The generated text needs the model's tokenizer. Pass `tokenizer=` to `generate`.")
+        if self._token_text is None:
+            self._token_text = TokenText(self._tokenizer)
+        stop_sets = [
+            (criterion.set_of(row), criterion.prompt_length < self._prompt_length)
+            if isinstance(criterion, FastStopStringCriteria)
+            else (StopSet(criterion.stop_strings), True)
+            for criterion in self._criteria
+        ]
+        reach = max((stops.longest for stops, _ in stop_sets), default=0)
+        return RowText(self._token_text, stop_sets, prompt[max(len(prompt) - reach, 0) :])

@@ -1,0 +1,123 @@
+"""Turns a call that `generate` has prepared into a job for one of our loops, and runs it."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import ForcedEOSTokenLogitsProcessor
+
+from hf_fastgen import compat, plan
+from hf_fastgen.call import Call, DryRunEnded, settings_of
+from hf_fastgen.decoding import prefixes
+from hf_fastgen.decoding.beams import BeamLoop
+from hf_fastgen.decoding.chooser import narrowing_cut, split_warpers
+from hf_fastgen.decoding.job import Job
+from hf_fastgen.decoding.rows import index_of
+from hf_fastgen.decoding.runner import Freedom, Runner
+from hf_fastgen.decoding.sampling import SamplingLoop, pad_token_of
+from hf_fastgen.processors.suppression import RowForcedEos
+
+
+def run(call: Call, input_ids: torch.Tensor, processors: list, criteria: list, config: Any, kwargs: dict) -> Any:
+    """`kwargs` are the further keywords of stock's loop."""
+    model, (rows, length) = call.model, input_ids.shape
+    model_kwargs = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus")}
+    rows_obstacle = plan.rows_obstacle(call, config, model_kwargs, rows)
+    loop_ids, parts = _prefix_parts(call, input_ids, config, model_kwargs, rows_obstacle)
+    limits = _limits(call, config, rows, length, parts)
+    if getattr(model_kwargs.get(compat.CACHE), "is_compileable", False) and length + max(limits) > config.max_length:
+        raise ValueError(
+            "`per_row` asks for more tokens than the static cache holds. Raise the call's `max_new_tokens`."
+        )
+
+    sharing_obstacle = rows_obstacle or plan.sharing_obstacle(model, model_kwargs, length + max(limits))
+    freedom = Freedom(selects_rows=not rows_obstacle and rows > 1, shares_cache=not sharing_obstacle)
+    tokenizer, own = call.arguments.get("tokenizer"), list(call.arguments.get("logits_processor") or ())
+    has_no_pad = config.num_beams == 1 and pad_token_of(config, tokenizer) is None
+    dropping_obstacle = rows_obstacle or ("there is no pad or EOS token to fill them with" if has_no_pad else None)
+    warpers = split_warpers(processors, own)[1]
+    call.paths.update({plan.LOOP: None, plan.DROPPING: dropping_obstacle, plan.PROMPT_ONCE: rows_obstacle})
+    call.paths[plan.SHARING] = sharing_obstacle
+    if config.do_sample and config.num_beams == 1:
+        call.paths[plan.NARROWING] = (
+            None if narrowing_cut(warpers) else "`top_k` is off, or another warper needs all tokens"
+        )
+    if "per_row" in settings_of(config).options and (config.watermarking_config or getattr(config, "top_h", None)):
+        raise ValueError("Cannot use `per_row`: `watermarking_config` and `top_h` apply to the whole batch.")
+    if call.purpose.is_dry_run:
+        raise DryRunEnded(call)
+
+    runner: Any
+    if parts:
+        runner = prefixes.runner_for(model, config, loop_ids, parts, model_kwargs, freedom)
+        processors = prefixes.processors_by_part(
+            processors, own + warpers, parts, lambda part: _processors_for_part(call, config, part, limits)
+        )
+    else:
+        runner = Runner(model, config, input_ids, model_kwargs, freedom)
+        processors = _with_limits(processors, own, config, [length + limit for limit in limits], input_ids.device)
+    job = Job(
+        model=model,
+        config=config,
+        options=settings_of(config).options,
+        per_row=call.per_row,
+        input_ids=loop_ids,
+        prompts=input_ids,
+        limits=limits,
+        processors=processors,
+        own_processors=own,
+        criteria=criteria,
+        own_criteria=list(call.arguments.get("stopping_criteria") or ()),
+        runner=runner,
+        drops_rows=not dropping_obstacle,
+        tokenizer=tokenizer,
+        streamer=kwargs.get("streamer"),
+        listener=call.purpose.listener,
+    )
+    return (BeamLoop if config.num_beams > 1 else SamplingLoop)(job).run()
+
+
+def _prefix_parts(
+    call: Call, input_ids: torch.Tensor, config: Any, model_kwargs: dict, obstacle: str | None
+) -> tuple[torch.Tensor, list[prefixes.Part]]:
+    mask, model_config = model_kwargs.get("decoder_attention_mask"), call.model.config
+    # Whisper pads its own prefixes, and neither it nor Donut begins one with the start token.
+    is_special = model_config.model_type in ("whisper", "vision-encoder-decoder")
+    if mask is None or is_special or mask.shape != input_ids.shape or mask.all():
+        return input_ids, []
+    call.paths[plan.PREFIXES] = obstacle
+    return (input_ids, []) if obstacle else prefixes.split(input_ids, mask, config._decoder_start_token_tensor)
+
+
+def _limits(call: Call, config: Any, rows: int, length: int, parts: list[prefixes.Part]) -> list[int]:
+    """How many tokens each row may generate."""
+    limits = [config.max_length - length] * rows
+    if config.max_new_tokens is None and config.max_length == call.given_max_length:  # padding does not count
+        for part in parts:
+            for row in part.rows:
+                limits[row] = max(config.max_length - part.prefixes.shape[1], 1)
+    own = call.per_row.values("max_new_tokens", 0) or limits
+    return [int(row_limit or limit) for row_limit, limit in zip(own, limits, strict=True)]
+
+
+def _with_limits(processors: list, own: list, config: Any, max_lengths: list[int], device: torch.device) -> list:
+    if set(max_lengths) == {config.max_length}:
+        return processors
+    return [
+        RowForcedEos(index_of(max_lengths, device)[:, None], processor.eos_token_id.to(device).reshape(-1))
+        if type(processor) is ForcedEOSTokenLogitsProcessor and not any(processor is other for other in own)
+        else processor
+        for processor in processors
+    ]
+
+
+def _processors_for_part(call: Call, config: Any, part: prefixes.Part, limits: list[int]) -> list:
+    length, alone = part.prefixes.shape[1], copy.copy(config)
+    if config.min_new_tokens is not None:
+        alone.min_length = length + config.min_new_tokens
+    changes = {"generation_config": alone, "input_ids_seq_length": length, "model_kwargs": {}}
+    arguments = call.processor_arguments
+    processors = call.model._get_logits_processor(**{**arguments, **changes})
+    call.processor_arguments = arguments
+    own = arguments.get("logits_processor") or []
+    return _with_limits(processors, own, config, [length + limit for limit in limits], part.index.device)
