@@ -36,6 +36,9 @@ def generate(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         RUNNING.add(call)
         return stock(model, *args, **kwargs)
+    except DryRunEnded:
+        vars(model).pop("_cache", None)  # a static cache that was never filled fails when it is used again
+        raise
     finally:
         RUNNING.discard(call)
         CURRENT.reset(token)
@@ -100,6 +103,8 @@ def _leave_to_stock(call: Call, obstacle: str) -> None:
 def decode(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
     """For both `_sample` and `_beam_search`."""
     call = call_on(model)
+    if call is not None and settings_of(_by_name(stock, args, kwargs)["generation_config"]).level:
+        kwargs.pop("tokenizer", None)  # transformers 4 hands it on to the model, which may not take it
     if call is None or call.loop_obstacle:
         return stock(model, *args, **kwargs)
     rest = _by_name(stock, args, kwargs)

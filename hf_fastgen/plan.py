@@ -185,6 +185,8 @@ def sharing_obstacle(model: Any, model_kwargs: dict[str, Any], max_length: int) 
         return f"the model type {config.model_type} is not among the tested ones"
     kernel = ALL_ATTENTION_FUNCTIONS["sdpa"]
     is_stock_sdpa = hasattr(kernel, HOOK_MARK) and inspect.unwrap(kernel) is inspect.unwrap(sdpa_attention_forward)
+    if not hasattr(inspect.getmodule(type(model).forward), "ALL_ATTENTION_FUNCTIONS"):
+        return "this version of transformers does not let the model's attention be replaced"
     decoder = model.get_decoder() if config.is_encoder_decoder else model  # T5's has a config of its own
     if decoder.config._attn_implementation != "sdpa" or not is_stock_sdpa:
         return f"the attention kernel is {decoder.config._attn_implementation!r}, and not transformers' own 'sdpa'"

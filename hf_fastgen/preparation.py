@@ -32,6 +32,11 @@ def prepare_config(stock: Callable, model: Any, generation_config: Any, *args: A
 
     kwargs = {name: value for name, value in kwargs.items() if name not in sources[-1]}
     model_config = _lightened(model.generation_config)
+    if any(sources) and not sources[0] and OPTIONS.keys() & vars(model_config).keys():
+        model_config = copy.copy(model_config)  # a checkpoint's stray entries must not reach a config that checks them
+        for name in OPTIONS:
+            vars(model_config).pop(name, None)
+        model_config._from_model_config = False
     view = model if model_config is model.generation_config else _WithConfig(model, model_config)
     prepared, model_kwargs = stock(view, _lightened(generation_config), *args, **kwargs)
     if (call := call_on(model)) is not None:

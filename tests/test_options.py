@@ -55,13 +55,17 @@ ROWS = [
 @pytest.mark.parametrize(("family", "forced"), [("llama", None), ("bart", 1)])
 def test_a_row_gets_the_same_alone_and_anywhere_in_a_batch(device, either_path, family, forced):
     model = tiny_model(family, device, vocab_size=300)
-    options = dict(do_sample=True, top_k=20, max_new_tokens=8, forced_eos_token_id=forced, tokenizer=tokenizer_of("byte_level"))
+    options = dict(
+        do_sample=True, top_k=20, max_new_tokens=8, forced_eos_token_id=forced, tokenizer=tokenizer_of("byte_level")
+    )
     inputs = inputs_for(model, [5] * len(ROWS))
 
     def results(order, **extra):
         batch = {key: value[order] for key, value in inputs.items()}
         output = fast(model, **batch, **{**options, **extra}, output_logprobs="processed", return_dict_in_generate=True)
-        return list(zip(output.texts, output.finish_reasons, output.generated_lengths.tolist(), strict=True)), output.logprobs
+        return list(
+            zip(output.texts, output.finish_reasons, output.generated_lengths.tolist(), strict=True)
+        ), output.logprobs
 
     for order in ([0, 1, 2, 3, 4, 5], [4, 2, 5, 0, 3, 1]):
         together, logprobs = results(order, per_row=[ROWS[row] for row in order])

@@ -12,7 +12,9 @@ from tests.support.models import inputs_for, tiny_model
 from tests.support.scripted import scripted
 from tests.support.tokenizers import FAMILIES, tokenizer_of
 
-texts = st.lists(st.sampled_from(["a", "b", "ab", " ", " the", "é", "世", "<mask>"]), min_size=1, max_size=6).map("".join)
+texts = st.lists(st.sampled_from(["a", "b", "ab", " ", " the", "é", "世", "<mask>"]), min_size=1, max_size=6).map(
+    "".join
+)
 shared_tokenizer = functools.cache(tokenizer_of)
 
 
@@ -66,7 +68,11 @@ def test_keeps_the_readers_autocast():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"num_beams": 2}, "`stream`.*beam search"), ({"fastgen": False}, "`stream`.*False"), ({"tokenizer": None}, "tokenizer=")],
+    [
+        ({"num_beams": 2}, "`stream`.*beam search"),
+        ({"fastgen": False}, "`stream`.*False"),
+        ({"tokenizer": None}, "tokenizer="),
+    ],
 )
 def test_conflicts(options, message):
     model = tiny_model("gpt2")

@@ -153,7 +153,8 @@ class Runner:
             if departed:
                 length = cache.get_seq_length()
                 assemble(cache, [*departed, Piece(self.index, entries_in(cache), length)], self._batch_size, length)
-        outputs = {**self._traces, compat.CACHE: self._kwargs.get(self._cache_name() or "")}
+        name = self._cache_name() if compat.RETURNS_ANY_CACHE else compat.CACHE
+        outputs = {**self._traces, compat.CACHE: self._kwargs.get(name or "")}
         if self._model.config.is_encoder_decoder:
             for key, flag in _DECODER_TRACES.items():
                 if getattr(self._config, flag):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from hf_fastgen import compat
@@ -82,9 +83,7 @@ class FastBeamScorer:
             if not 0 <= start <= width:
                 raise ValueError(f"Row {row} starts at position {start}, but `prefixes` has {width} columns.")
             if start >= limit:
-                raise ValueError(
-                    f"The prefix of row {row} has {start} tokens, but the maximum length is {limit}."
-                )
+                raise ValueError(f"The prefix of row {row} has {start} tokens, but the maximum length is {limit}.")
         self.eos_token_id = self.eos_token_id.to(device)
         start_positions, length = torch.tensor(starts).to(device), min(starts)
 
@@ -276,9 +275,9 @@ class FastBeamScorer:
 def _per_input(name: str, values: torch.Tensor | Sequence[int] | None, inputs: int, default: int) -> list[int]:
     if values is None:
         return [default] * inputs
-    tensor = torch.as_tensor(values)
-    if tensor.shape != (inputs,) or tensor.is_floating_point():
+    array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+    if array.shape != (inputs,) or array.dtype.kind not in "iu":
         raise ValueError(
-            f"`{name}` has to hold an integer for each of {inputs} inputs, but has the shape {list(tensor.shape)}."
+            f"`{name}` has to hold an integer for each of {inputs} inputs, but has the shape {list(array.shape)}."
         )
-    return tensor.tolist()
+    return array.tolist()

@@ -40,7 +40,9 @@ def assert_close(actual, expected):
 
 def cache_layers(output):
     cache = output[compat.CACHE]
-    parts = [cache.self_attention_cache, cache.cross_attention_cache] if isinstance(cache, EncoderDecoderCache) else [cache]
+    parts = (
+        [cache.self_attention_cache, cache.cross_attention_cache] if isinstance(cache, EncoderDecoderCache) else [cache]
+    )
     return [layer for part in parts for layer in part.layers]
 
 

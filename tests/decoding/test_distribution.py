@@ -30,7 +30,7 @@ def fits(tokens, probabilities):
         ({"top_k": 20, "top_p": 0.8, "temperature": 1.5, "repetition_penalty": 1.4}, {"top_p": 0.85}),
         ({"top_k": 0, "top_p": 0.6}, {"top_p": 0.65}),
         ({"top_k": 0, "temperature": 0.7}, {"temperature": 0.8}),
-        ({"top_k": 30, "min_p": 0.2}, {"min_p": 0.1}),
+        ({"top_k": 30, "min_p": 0.4}, {"min_p": 0.2}),
         ({"top_k": 30, "typical_p": 0.5, "epsilon_cutoff": 0.001, "eta_cutoff": 0.001}, {"typical_p": 0.6}),
     ],
     ids=str,
@@ -54,7 +54,11 @@ def test_seeded_steps_are_independent(device):
 
     options = dict(do_sample=True, num_return_sequences=20, max_new_tokens=300, logits_processor=[four_tokens], seed=0)
     tokens = fast(model, **inputs_for(model, (2,)), **options)[:, 2:] - 4
-    for later, earlier in ((tokens[:, 1:], tokens[:, :-1]), (tokens[:, 128:], tokens[:, :-128]), (tokens[1:], tokens[:-1])):
+    for later, earlier in (
+        (tokens[:, 1:], tokens[:, :-1]),
+        (tokens[:, 128:], tokens[:, :-128]),
+        (tokens[1:], tokens[:-1]),
+    ):
         assert fits((4 * later + earlier).flatten(), torch.ones(16))
 
 

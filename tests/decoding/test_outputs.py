@@ -37,7 +37,9 @@ def test_texts_are_what_the_tokenizer_decodes(family):
     texts = ["the cat stopping, café 世界", "<mask> the <pad>dog", [len(tokenizer) + 1, *tokenizer.encode("the end")]]
     model, options = scripted(tokenizer, "the", texts)
     output = fast(model, **options)
-    assert output.texts == tokenizer.batch_decode(output.sequences[:, options["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert output.texts == tokenizer.batch_decode(
+        output.sequences[:, options["input_ids"].shape[1] :], skip_special_tokens=True
+    )
 
 
 def test_texts_need_a_tokenizer_but_reasons_do_not():
@@ -48,11 +50,15 @@ def test_texts_need_a_tokenizer_but_reasons_do_not():
         _ = output.texts
 
 
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 9}, {"num_beams": 3, "num_return_sequences": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True, "top_k": 9}, {"num_beams": 3, "num_return_sequences": 2}], ids=str
+)
 @pytest.mark.parametrize(("kind", "key"), [("raw", "logits"), ("processed", "scores")])
 def test_logprobs(device, options, kind, key):
-    model = tiny_model("t5", device)
-    options = dict(inputs_for(model), **options, repetition_penalty=2.0, eos_token_id=EOS_IDS, max_new_tokens=9, seed=0)
+    model = tiny_model("llama", device)
+    options = dict(
+        inputs_for(model, (5,) * 8), **options, repetition_penalty=2.0, eos_token_id=EOS_IDS, max_new_tokens=9, seed=0
+    )
     output = fast(model, **options, **EVERYTHING, output_logprobs=kind)
     normalize = kind == "raw" or "num_beams" not in options
     expected = model.compute_transition_scores(output.sequences, output[key], output.get("beam_indices"), normalize)

@@ -23,7 +23,9 @@ PREFIXES = [[11, 12, 13, 14], [15], [16, 17], [18]]
 def test_each_row_gets_what_it_gets_alone(device, family, side, has_start, beams, options):
     model = tiny_model(family, device)
     inputs = inputs_for(model, (5, 3, 6, 4))
-    prefixes = [torch.tensor([model.config.decoder_start_token_id] * has_start + ids, device=device) for ids in PREFIXES]
+    prefixes = [
+        torch.tensor([model.config.decoder_start_token_id] * has_start + ids, device=device) for ids in PREFIXES
+    ]
     ids, mask = (
         torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
         for rows in (prefixes, [torch.ones_like(prefix) for prefix in prefixes])
@@ -36,7 +38,9 @@ def test_each_row_gets_what_it_gets_alone(device, family, side, has_start, beams
     assert torch.equal(output.sequences[:, start - ids.shape[1] : start], ids)
     assert cache_layers(output)[0].keys.shape[::2] == (4 * beams, start + len(output.scores) - 1)
     for row, prefix in enumerate(prefixes):
-        alone = model.generate(**{key: value[row, None] for key, value in inputs.items()}, decoder_input_ids=prefix[None], **options)
+        alone = model.generate(
+            **{key: value[row, None] for key, value in inputs.items()}, decoder_input_ids=prefix[None], **options
+        )
         generated = output.sequences[row, start : start + output.generated_lengths[row]]
         assert torch.equal(generated, alone.sequences[0, len(PREFIXES[row]) + 1 :])
         if beams > 1:

@@ -10,7 +10,16 @@ from transformers import DynamicCache, LogitsProcessor, StoppingCriteria
 import hf_fastgen
 from hf_fastgen import compat, plan
 from hf_fastgen.decoding.sampling import SamplingLoop
-from tests.decoding.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, cache_layers, fast, paths, rows_fed
+from tests.decoding.compare import (
+    EOS_IDS,
+    EVERYTHING,
+    assert_close,
+    assert_same_layout,
+    cache_layers,
+    fast,
+    paths,
+    rows_fed,
+)
 from tests.support.device_checks import runs_on_mps, watching
 from tests.support.models import FAMILIES, PAD, VOCABULARY, inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -22,10 +31,13 @@ def ragged(model, **options):
     return {**inputs_for(model, LENGTHS), "eos_token_id": EOS_IDS, "max_new_tokens": 14, **options}
 
 
-@pytest.mark.parametrize(("family", "overrides"), [*((name, {}) for name in FAMILIES[:4]), ("mistral", {"sliding_window": 5})])
+@pytest.mark.parametrize(
+    ("family", "overrides"), [*((name, {}) for name in FAMILIES[:4]), ("mistral", {"sliding_window": 5})]
+)
 def test_greedy_equals_stock_while_rows_leave(device, either_path, family, overrides):
     model = tiny_model(family, device, **overrides)
     options = ragged(model, **EVERYTHING, repetition_penalty=1.5, encoder_no_repeat_ngram_size=2)
+    options["stopping_criteria"] = [lambda ids, scores: (torch.arange(8, device=device) % 2 == 1) & (len(scores) > 8)]
     expected = model.generate(**options)
     with rows_fed(model) as sizes:
         output = fast(model, **options)
@@ -47,7 +59,9 @@ def test_whisper_equals_stock(device):
     assert torch.equal(fast(model, **options), model.generate(**options))
 
 
-@pytest.mark.parametrize("options", [{"use_cache": False}, {"logits_to_keep": 0}, {"renormalize_logits": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"use_cache": False}, {"logits_to_keep": 0}, {"renormalize_logits": True}], ids=str
+)
 def test_other_options_equal_stock(device, options):
     model = tiny_model("llama", device)
     assert torch.equal(fast(model, **ragged(model, **options)), model.generate(**ragged(model, **options)))
@@ -120,7 +134,7 @@ class Recorder(LogitsProcessor, StoppingCriteria):
 
     def stop(self, input_ids, scores):
         self.seen.append(("criterion", input_ids.tolist(), len(scores)))
-        return (torch.arange(len(input_ids), device=input_ids.device) == 3) & (len(scores) > 1)
+        return (torch.arange(len(input_ids), device=input_ids.device) % 2 == 1) & (len(scores) > 3)
 
     def allow(self, row, ids):
         self.seen.append(("constraint", row, ids.tolist()))
@@ -139,14 +153,21 @@ def test_other_peoples_code_sees_what_stock_shows_it(device, either_path):
         theirs = Recorder()
         extras = dict(logits_processor=[theirs], stopping_criteria=[theirs.stop], prefix_allowed_tokens_fn=theirs.allow)
         with rows_fed(model) as sizes:
-            results.append((generate(**ragged(model, **extras, **EVERYTHING, streamer=theirs)).sequences.tolist(), theirs.seen))
+            results.append(
+                (
+                    generate(**ragged(model, **extras, **EVERYTHING, streamer=theirs)).sequences.tolist(),
+                    theirs.seen,
+                )
+            )
         assert (sizes[-1] < 8) == (len(results) == 1)
     assert results[0] == results[1]
 
 
 def test_a_stopped_row_is_padded_even_without_eos():
     model = tiny_model("gpt2", eos_token_id=None)
-    options = dict(inputs_for(model), max_new_tokens=4, stopping_criteria=[lambda ids, _: torch.tensor([True, False, False])])
+    options = dict(
+        inputs_for(model), max_new_tokens=4, stopping_criteria=[lambda ids, _: torch.tensor([True, False, False])]
+    )
     output, expected = fast(model, **options), model.generate(**options)
     assert output[0, -3:].tolist() == [PAD] * 3 != expected[0, -3:].tolist() and torch.equal(output[1:], expected[1:])
     model.generation_config.pad_token_id = None
@@ -171,7 +192,9 @@ def test_a_users_cache_continues_over_turns(device):
         for _ in range(3):
             ids = generate(**inputs, **{compat.CACHE: cache}, max_new_tokens=4, eos_token_id=EOS_IDS)
             ids = torch.nn.functional.pad(ids, (0, 2), value=11)
-            mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - inputs["input_ids"].shape[1]), value=1)
+            mask = torch.nn.functional.pad(
+                inputs["attention_mask"], (0, ids.shape[1] - inputs["input_ids"].shape[1]), value=1
+            )
             inputs = {"input_ids": ids, "attention_mask": mask}
         results.append((ids.tolist(), cache.layers[0].keys.shape))
     assert results[0] == results[1]
@@ -196,7 +219,7 @@ def dynamic_rope():
     ],
 )
 def test_other_calls_keep_every_row_and_equal_stock(device, family, overrides, options, reason, beams):
-    if family == "mamba" and beams > 1 and transformers.__version__.startswith("4."):
+    if family in ("mamba", "lfm2") and beams > 1 and transformers.__version__.startswith("4."):
         pytest.skip("stock has no beam search for it")
     model = tiny_model(family, device, **overrides)
     options = ragged(model, **options, return_dict_in_generate=True, num_beams=beams)
@@ -204,7 +227,9 @@ def test_other_calls_keep_every_row_and_equal_stock(device, family, overrides, o
     assert reason in paths(model, **options).stock[plan.DROPPING]
     output = fast(model, **options)
     assert list(output) == list(expected)
-    assert_close(*({key: value for key, value in result.items() if key != compat.CACHE} for result in (output, expected)))
+    assert_close(
+        *({key: value for key, value in result.items() if key != compat.CACHE} for result in (output, expected))
+    )
 
 
 def test_a_hook_in_a_layer_keeps_every_row():
@@ -224,7 +249,9 @@ def test_a_compiled_model():
 
 
 def test_images(device):
-    vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=8)
+    vision = dict(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=8
+    )
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(**vision),
         text_config=tiny_model("llama").config,
@@ -250,13 +277,19 @@ def test_assisted_decoding_is_stocks(device, how):
     assert "assisted" in paths(model, **options).stock[plan.LOOP]
 
 
-@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"do_sample": True, "top_k": 0, "top_p": 0.9}, {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True}, {"do_sample": True, "top_k": 0, "top_p": 0.9}, {"num_beams": 2}], ids=str
+)
 @pytest.mark.parametrize(("value", "cause"), [(torch.nan, "NaN"), (-torch.inf, "every token is banned")])
 def test_a_broken_live_row_is_an_error_that_names_it(device, options, value, cause):
     model, beams = tiny_model("gpt2", device), options.get("num_beams", 1)
 
     def spoil(input_ids, scores):
-        return scores.index_fill(0, torch.arange(beams, 2 * beams, device=device), value) if input_ids.shape[1] == 9 else scores
+        return (
+            scores.index_fill(0, torch.arange(beams, 2 * beams, device=device), value)
+            if input_ids.shape[1] == 9
+            else scores
+        )
 
     with pytest.raises(RuntimeError, match=f"new token 3 of row 1: .*{cause}"):
         fast(model, **inputs_for(model), **options, max_new_tokens=5, min_new_tokens=5, logits_processor=[spoil])
@@ -268,7 +301,10 @@ def test_a_broken_row_that_has_ended_is_no_error(device):
     def spoil(input_ids, scores):
         return scores.masked_fill((input_ids[:, -1:] == PAD), torch.nan)
 
-    assert_same_layout(fast(model, **ragged(model, **EVERYTHING, logits_processor=[spoil])), model.generate(**ragged(model, **EVERYTHING)))
+    assert_same_layout(
+        fast(model, **ragged(model, **EVERYTHING, logits_processor=[spoil])),
+        model.generate(**ragged(model, **EVERYTHING)),
+    )
 
 
 @pytest.mark.parametrize("either_path", ["accelerator"], indirect=True)
@@ -281,7 +317,11 @@ def test_a_step_reads_once_and_is_fit_for_mps(either_path, monkeypatch):
             return step(*args)
 
     monkeypatch.setattr(SamplingLoop, "_step", watched)
-    per_row = [{"top_k": 0, "top_p": 0.8}, {"do_sample": False}, {"seed": 1, "stop_strings": "end", "max_new_tokens": 2}]
+    per_row = [
+        {"top_k": 0, "top_p": 0.8},
+        {"do_sample": False},
+        {"seed": 1, "stop_strings": "end", "max_new_tokens": 2},
+    ]
     options = dict(do_sample=True, top_k=5, min_p=0.1, presence_penalty=0.5, output_logprobs="processed", **EVERYTHING)
     fast(model, **inputs_for(model), **options, per_row=per_row, tokenizer=tokenizer_of("byte_level"), max_new_tokens=6)
     assert len(watches) == 6 and all(watch.reads == ["tolist"] for watch in watches[1:])
@@ -290,6 +330,8 @@ def test_a_step_reads_once_and_is_fit_for_mps(either_path, monkeypatch):
 
 def test_an_output_survives_pickling():
     model = tiny_model("gpt2")
-    output = fast(model, **ragged(model), return_dict_in_generate=True, tokenizer=tokenizer_of("byte_level"), stop_strings="#")
+    output = fast(
+        model, **ragged(model), return_dict_in_generate=True, tokenizer=tokenizer_of("byte_level"), stop_strings="#"
+    )
     restored = pickle.loads(pickle.dumps(output))
     assert restored.texts == output.texts and torch.equal(restored.sequences, output.sequences)

@@ -30,10 +30,18 @@ def every_hypothesis(table, prefix, max_length):
         for tokens in itertools.product(range(3), repeat=length):
             if EOS not in tokens[:-1] and (tokens[-1] == EOS or len(prefix) + length == max_length):
                 row = [*prefix, *tokens]
-                yield tokens, sum(table[place, row[place - 1], row[place]].item() for place in range(len(prefix), len(row)))
+                yield (
+                    tokens,
+                    sum(table[place, row[place - 1], row[place]].item() for place in range(len(prefix), len(row))),
+                )
 
 
-@given(st.integers(0, 999), st.sampled_from([-1.0, 0.0, 0.7, 2.0]), st.sampled_from(["hf", "t5"]), st.sampled_from(["top_k", "all"]))
+@given(
+    st.integers(0, 999),
+    st.sampled_from([-1.0, 0.0, 0.7, 2.0]),
+    st.sampled_from(["hf", "t5"]),
+    st.sampled_from(["top_k", "all"]),
+)
 def test_equals_exhaustive_search_with_unequal_prefixes(device, seed, alpha, brevity, finish):
     table = torch.randn(5, 3, 3, generator=torch.Generator().manual_seed(seed)).log_softmax(2).to(device)
     options = dict(length_penalty=alpha, brevity_penalty=brevity, beam_finish=finish, early_stopping="never")
@@ -44,7 +52,9 @@ def test_equals_exhaustive_search_with_unequal_prefixes(device, seed, alpha, bre
             tokens: total / (len(tokens) if brevity == "hf" else (5 + len(tokens)) / 6) ** alpha
             for tokens, total in every_hypothesis(table, prefixes[row][:start], 5)
         }
-        beams = zip(*(part[row].tolist() for part in (result.sequences, result.generated_lengths, result.scores)), strict=True)
+        beams = zip(
+            *(part[row].tolist() for part in (result.sequences, result.generated_lengths, result.scores)), strict=True
+        )
         found = {tuple(ids[start : start + length]): score for ids, length, score in beams if score > -math.inf}
         assert found == pytest.approx(expected, abs=1e-4)
         assert list(found.values()) == sorted(found.values(), reverse=True)
@@ -76,7 +86,10 @@ def test_equivalent_beams_merge_into_the_best_and_their_probabilities_add(device
     assert merging.merged(log_probs, log_probs, halves).exp()[0].tolist() == pytest.approx([0.7, 0, 0.3, 0])
     scorer = FastBeamScorer(4, 9, beam_merge=SameHalf())
     state = scorer.step(scorer.start(torch.tensor([[1]], device=device)), log_probs.expand(4, 4))
-    assert state.live_scores.exp()[0].tolist() == pytest.approx([0.7, 0.3, 0, 0]) and state.tokens[0, :2].tolist() == [0, 2]
+    assert state.live_scores.exp()[0].tolist() == pytest.approx([0.7, 0.3, 0, 0]) and state.tokens[0, :2].tolist() == [
+        0,
+        2,
+    ]
 
 
 def test_texts_that_finish_at_different_steps_merge_before_the_length_penalty():
@@ -94,7 +107,11 @@ def test_texts_that_finish_at_different_steps_merge_before_the_length_penalty():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_text_merger_agrees_with_decoding(family):
     tokenizer = tokenizer_of(family)
-    pieces = [0, 3, *(index for token, index in tokenizer.get_vocab().items() if set(token) <= set("ab▁Ġ#") and token != "#")]
+    pieces = [
+        0,
+        3,
+        *(index for token, index in tokenizer.get_vocab().items() if set(token) <= set("ab▁Ġ#") and token != "#"),
+    ]
     rows = torch.tensor(sorted(pieces))[torch.randint(len(pieces), (1, 300, 3))]
     merger = merging.TextMerger(tokenizer, torch.device("cpu"))
     state = merger.initial_state(rows)

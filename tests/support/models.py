@@ -29,13 +29,15 @@ _T5 = dict(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, decoder_start
 SETTINGS = {
     "gpt2": dict(n_embd=32, n_layer=2, n_head=4, initializer_range=0.3),
     "t5": _T5,
-    "mt5": _T5,
+    "mt5": {**_T5, "initializer_factor": 0.8},
     "bart": {**_BART, "forced_eos_token_id": None},
     "mbart": {**_BART, "forced_eos_token_id": None},
     "m2m_100": _BART,
     "pegasus": {**_BART, "forced_eos_token_id": None},
     "bloom": dict(hidden_size=32, n_layer=2, n_head=4, initializer_range=0.3),
-    "opt": dict(hidden_size=32, word_embed_proj_dim=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, init_std=0.3),
+    "opt": dict(
+        hidden_size=32, word_embed_proj_dim=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, init_std=0.3
+    ),
     **dict.fromkeys(["qwen2_moe", "qwen3_moe"], {**_LLAMA, **_EXPERTS}),
     "marian": {**_BART, "forced_eos_token_id": None, "decoder_vocab_size": VOCABULARY},
     "whisper": {**_BART, "num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": [5, EOS]},
