@@ -243,8 +243,8 @@ def test_merging_by_text_on_a_real_model():
         transformers.AutoModelForSeq2SeqLM.from_pretrained(name),
         transformers.AutoTokenizer.from_pretrained(name),
     )
-    options = dict(tokenizer("translate English to Romanian: I am tired.", return_tensors="pt"), tokenizer=tokenizer)
+    options = dict(tokenizer("translate English to Romanian: I am tired.", return_tensors="pt"))
     options.update(num_beams=12, num_return_sequences=12, max_new_tokens=20, return_dict_in_generate=True)
-    plain = fast(model, **options)
+    plain = fast(model, **options, tokenizer=tokenizer)
     assert torch.equal(plain.sequences, model.generate(**options).sequences) and len(set(plain.texts)) == 11
-    assert len(set(fast(model, **options, beam_merge="text").texts)) == 12
+    assert len(set(fast(model, **options, tokenizer=tokenizer, beam_merge="text").texts)) == 12
