@@ -7,12 +7,16 @@ from hf_fastgen.decoding.scorer import FastBeamScorer
 from hf_fastgen.explanation import explain
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.plugin import install, uninstall
+from hf_fastgen.processors.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.processors.bans import FastNoBadWordsLogitsProcessor, FastSequenceBiasLogitsProcessor
+from hf_fastgen.processors.choices import ChoicesLogitsProcessor
 from hf_fastgen.processors.repetition import (
     FastEncoderNoRepeatNGramLogitsProcessor,
     FastNoRepeatNGramLogitsProcessor,
     FastRepetitionPenaltyLogitsProcessor,
+    OccurrencePenaltyLogitsProcessor,
 )
+from hf_fastgen.processors.scope import ScopedNoRepeatNGramLogitsProcessor, ScopedRepetitionPenaltyLogitsProcessor
 from hf_fastgen.processors.suppression import (
     FastMinLengthLogitsProcessor,
     FastMinNewTokensLengthLogitsProcessor,
@@ -30,8 +34,10 @@ from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 from hf_fastgen.streaming import stream
 
 __all__ = [
+    "BadWordsLogitsProcessor",
     "BeamResult",
     "BeamState",
+    "ChoicesLogitsProcessor",
     "FastBeamScorer",
     "FastEncoderNoRepeatNGramLogitsProcessor",
     "FastEosTokenCriteria",
@@ -50,7 +56,10 @@ __all__ = [
     "FastTopKLogitsWarper",
     "FastTopPLogitsWarper",
     "FastTypicalLogitsWarper",
+    "OccurrencePenaltyLogitsProcessor",
     "PrefixMerger",
+    "ScopedNoRepeatNGramLogitsProcessor",
+    "ScopedRepetitionPenaltyLogitsProcessor",
     "explain",
     "install",
     "stream",

@@ -7,7 +7,8 @@ from typing import Any
 from transformers import GenerationConfig
 
 from hf_fastgen import plugin
-from hf_fastgen.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, check, unshared
+from hf_fastgen.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, WORD_LISTS, check, unshared
+from hf_fastgen.tables.entries import as_entries, plain
 
 
 class FastGenerationConfig(GenerationConfig):
@@ -35,7 +36,7 @@ class FastGenerationConfig(GenerationConfig):
 
     def _objects(self) -> dict[str, Any]:
         """The options that JSON cannot hold."""
-        values = {name: vars(self).get(name) for name in OPTIONS}
+        values = {name: vars(self).get(name) for name in OPTIONS if name not in WORD_LISTS}
         return {name: value for name, value in values.items() if not isinstance(value, int | float | str | None)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FastGenerationConfig":
@@ -53,6 +54,10 @@ class FastGenerationConfig(GenerationConfig):
     def to_json_string(self, *args: Any, **kwargs: Any) -> str:
         storable = copy.copy(self)
         storable.__dict__.update(dict.fromkeys(self._objects()))
+        for name in WORD_LISTS:  # may be sets or arrays
+            if not isinstance(entries := unshared(vars(self).get(name)), str | None):
+                entries = sorted(entries, key=repr) if isinstance(entries, set | frozenset) else entries
+                setattr(storable, name, list(map(plain, as_entries(name, entries))))
         return GenerationConfig.to_json_string(storable, *args, **kwargs)
 
     def to_json_file(self, *args: Any, **kwargs: Any) -> None:

@@ -9,8 +9,9 @@ from hf_fastgen import loops, plan
 from hf_fastgen.call import CURRENT, PURPOSE, RUNNING, Call, Defaults, DryRunEnded, Purpose, call_on, settings_of
 from hf_fastgen.decoding.attention import SEATING, attend
 from hf_fastgen.decoding.encoder import encode_distinct
-from hf_fastgen.options import PerRow
+from hf_fastgen.options import WORD_LISTS, PerRow
 from hf_fastgen.preparation import requested
+from hf_fastgen.processors.constraints import add_constraints
 from hf_fastgen.processors.options import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
 from hf_fastgen.stopping.replacements import fast_criteria
@@ -74,7 +75,9 @@ def get_logits_processor(stock: Callable, model: Any, *args: Any, **kwargs: Any)
             per_row = PerRow.of(settings, len(arguments["encoder_input_ids"]), config.num_return_sequences)
         call.processor_arguments, call.per_row, call.loop_obstacle = arguments, per_row, obstacle
     build = functools.partial(stock, model)
-    processors = processors_for(build, arguments, settings, per_row) if settings.level else build(**arguments)
+    processors = processors_for(model, build, arguments, settings, per_row) if settings.level else build(**arguments)
+    if call is not None and settings.options and not config.is_assistant:
+        add_constraints(processors, arguments, settings.options, per_row, model, call.arguments.get("tokenizer"))
     plan.note_classes(call, processors, arguments.get("logits_processor"), settings)
     return processors
 
@@ -131,7 +134,8 @@ def pipeline_forward(stock: Callable, pipeline: Any, model_inputs: Any, **kwargs
     configs = kwargs.get("generation_config"), vars(pipeline).get("generation_config"), pipeline.model.generation_config
     given = {**getattr(pipeline, "_generate_kwargs", {}), **kwargs}
     needs_text = any(
-        source.get("stop_strings") or source.get("per_row") or source.get("beam_merge") == "text"
+        any(source.get(name) is not None for name in ("stop_strings", "per_row", *WORD_LISTS))
+        or source.get("beam_merge") == "text"
         for source in (given, *(vars(config) for config in configs if config is not None))
     )
     if Defaults.level and needs_text:

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -24,7 +24,11 @@ class Option:
     needs: Literal["processors", "loop", "sampling", "beams"] = "processors"
 
     def check(self, name: str, value: Any) -> None:
-        if value is not None and not self.is_valid(value):
+        if value is not None:
+            self.require(name, value)
+
+    def require(self, name: str, value: Any) -> None:
+        if not self.is_valid(value):
             raise ValueError(f"`{name}` has to be {self.expected}, but is {reprlib.repr(value)}.")
 
 
@@ -41,6 +45,11 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
+def _is_list(value: Any) -> bool:
+    # Not an iterator or an open file, which would be empty at the second call.
+    return isinstance(value, Collection) and not isinstance(value, bytes) and getattr(value, "ndim", 1) > 0
+
+
 def _descends_from(kind: Any, name: str) -> bool:
     # By name, because those classes sit above this module.
     return isinstance(kind, type) and any(
@@ -51,10 +60,20 @@ def _descends_from(kind: Any, name: str) -> bool:
 _POSITIVE = Option("a number above 0", lambda value: _is_number(value) and value > 0)
 _FRACTION = Option("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
 _PENALTY = Option("a number from -2 to 2", lambda value: _is_number(value) and -2 <= value <= 2)
+_COUNT = Option("an integer above 0", lambda value: _is_integer(value) and value > 0)
+_FLAG = Option("True or False", lambda value: isinstance(value, bool))
+PROMPT_LENGTH = Option("a non-negative integer", lambda value: _is_integer(value) and value >= 0)
 
+WORD_LISTS = ("bad_words", "choices")
 OPTIONS: dict[str, Option] = {
+    "bad_words": Option("a string or a list of strings", _is_list),
+    "bad_words_match": _one_of("word", "substring", needs="processors"),
+    "bad_words_ignore_case": _FLAG,
+    "choices": Option("a list of strings or of lists of token ids", _is_list),
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
+    "repetition_scope": _one_of("all", "generated", needs="processors"),
+    "repetition_window": _COUNT,
     "stop_scope": _one_of("all", "generated", needs="processors"),
     "seed": Option(
         "an integer or a torch.Generator",
@@ -77,7 +96,7 @@ OPTIONS: dict[str, Option] = {
 
 # What an entry of `per_row` may override.
 ROW_OPTIONS: dict[str, Option] = {
-    "do_sample": Option("True or False", lambda value: isinstance(value, bool)),
+    "do_sample": _FLAG,
     "temperature": Option("a number above 0 (for greedy search, set `do_sample` to False)", _POSITIVE.is_valid),
     "top_k": Option("an integer, 0 for no cut", lambda value: _is_integer(value) and value >= 0),
     "top_p": _FRACTION,
@@ -85,7 +104,7 @@ ROW_OPTIONS: dict[str, Option] = {
     "repetition_penalty": _POSITIVE,
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
-    "max_new_tokens": Option("an integer above 0", lambda value: _is_integer(value) and value > 0),
+    "max_new_tokens": _COUNT,
     "stop_strings": Option(
         "a string or a list of strings",
         lambda value: isinstance(value, str | list | tuple) and all(isinstance(entry, str) for entry in value),

@@ -5,10 +5,22 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from hf_fastgen.call import Defaults, call_on
-from hf_fastgen.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, Settings, Shared, entries_of, unshared
+from transformers import GenerationConfig
 
-_WORD_LISTS = ("bad_words_ids", "sequence_bias")
+from hf_fastgen.call import Defaults, call_on
+from hf_fastgen.options import (
+    CURRENT_FORMAT,
+    FORMAT,
+    LEVEL,
+    OPTIONS,
+    WORD_LISTS,
+    Settings,
+    Shared,
+    entries_of,
+    unshared,
+)
+
+_ID_LISTS = ("bad_words_ids", "sequence_bias")
 _LONG = 64
 
 
@@ -41,8 +53,11 @@ def prepare_config(stock: Callable, model: Any, generation_config: Any, *args: A
     prepared, model_kwargs = stock(view, _lightened(generation_config), *args, **kwargs)
     if (call := call_on(model)) is not None:
         call.given_max_length = prepared.max_length
-    for name in _WORD_LISTS:
+    for name in _ID_LISTS:
         setattr(prepared, name, unshared(getattr(prepared, name)))
+    if "choices" in settings.options and (prepared.num_beams or 1) > 1:
+        if not _sets_length_penalty(model, generation_config, kwargs):
+            prepared.length_penalty = 0.0
 
     # The level of `install` is not written: a pipeline may keep this config for longer than that lasts.
     if any(sources):
@@ -58,11 +73,22 @@ def prepare_config(stock: Callable, model: Any, generation_config: Any, *args: A
     return prepared, model_kwargs
 
 
+def _sets_length_penalty(model: Any, config: Any, keywords: dict[str, Any]) -> bool:
+    """A checkpoint's own does not count, even in a pipeline's copy of its config, unless it came with the choices."""
+    unset = (None, GenerationConfig().length_penalty)
+    passed, models = getattr(config, "length_penalty", None), model.generation_config.length_penalty
+    return (
+        keywords.get("length_penalty") is not None
+        or (passed not in unset and (passed != models or "choices" in entries_of(config)))
+        or (models not in unset and "choices" in entries_of(model.generation_config))
+    )
+
+
 def _lightened(config: Any) -> Any:
     """`config`, or a shallow copy of it whose long word lists are not copied any further."""
     long_lists = {
         name: Shared(value)
-        for name in _WORD_LISTS
+        for name in (*_ID_LISTS, *WORD_LISTS)
         if isinstance(value := getattr(config, name, None), list | dict) and len(value) > _LONG
     }
     if not long_lists:

@@ -48,7 +48,8 @@ class Job:
         return [item for item in self.criteria if type(item) is not MaxLengthCriteria or id(item) in own]
 
     def reader(self) -> TextReader:
-        return TextReader(self.tokenizer, self.criteria, self.input_ids.shape[1])
+        is_choice = any(isinstance(entry, str) for entry in self.options.get("choices", ()))
+        return TextReader(self.tokenizer, self.criteria, self.input_ids.shape[1], is_choice)
 
     def returned(self, sequences: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         """`sequences`, which continue those `rows`, with the prompts as the caller laid them out."""

@@ -14,9 +14,11 @@ from hf_fastgen.tables.token_text import TokenText
 class RowText:
     """Stop strings match on the bytes of all tokens. The text leaves special tokens out."""
 
-    def __init__(self, token_text: TokenText, stop_sets: list[tuple[StopSet, bool]], prompt: list[int]) -> None:
+    def __init__(
+        self, token_text: TokenText, stop_sets: list[tuple[StopSet, bool]], prompt: list[int], is_choice: bool
+    ) -> None:
         """Each stop set comes with whether its strings may begin in the prompt."""
-        self._token_text = token_text
+        self._token_text, self._skips_space = token_text, is_choice
         self._bytes = bytearray(b"".join(map(token_text.__getitem__, prompt)))
         self._stop_sets = [(stops, 0 if reads_prompt else len(self._bytes)) for stops, reads_prompt in stop_sets]
         self._held, self._held_places = bytearray(), list[int]()  # text not yet given out, and where it is in `_bytes`
@@ -30,7 +32,9 @@ class RowText:
         self._bytes += self._token_text[token]
         end = len(self._bytes)
         if (shown := self._token_text.shown(token, self._is_first)) is not None:
-            self._is_first = False
+            if self._skips_space:
+                shown = shown.lstrip(b" ")
+            self._is_first, self._skips_space = False, self._skips_space and not shown
             self._held += shown
             self._held_places += [max(place, start) for place in range(end - len(shown), end)]
 
@@ -51,11 +55,12 @@ class RowText:
 class TextReader:
     """Makes the `RowText`s of one call."""
 
-    def __init__(self, tokenizer: Any, criteria: list, prompt_length: int) -> None:
+    def __init__(self, tokenizer: Any, criteria: list, prompt_length: int, is_choice: bool) -> None:
+        """A choice is given as the caller wrote it, without the space that was put before it."""
         self._criteria = [criterion for criterion in criteria if isinstance(criterion, StopStringCriteria)]
         ours = [criterion for criterion in self._criteria if isinstance(criterion, FastStopStringCriteria)]
         self._tokenizer = ours[0].token_text.tokenizer if tokenizer is None and ours else tokenizer
-        self._prompt_length = prompt_length
+        self._prompt_length, self._is_choice = prompt_length, is_choice
         self._token_text: TokenText | None = None
 
     @property
@@ -74,4 +79,4 @@ class TextReader:
             for criterion in self._criteria
         ]
         reach = max((stops.longest for stops, _ in stop_sets), default=0)
-        return RowText(self._token_text, stop_sets, prompt[max(len(prompt) - reach, 0) :])
+        return RowText(self._token_text, stop_sets, prompt[max(len(prompt) - reach, 0) :], self._is_choice)

@@ -1,4 +1,4 @@
-"""Adds the processors that the new options ask for."""
+"""Builds a call's processors, with those that `per_row` and the repetition options ask for."""
 
 import copy
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from hf_fastgen.options import PerRow, Settings
-from hf_fastgen.processors import repetition, truncation
+from hf_fastgen.processors import repetition, scope, truncation
 from hf_fastgen.processors.replacements import fast_processors
 
 # For each option that a row may override: its value when off, one that makes stock build its class, and that class.
@@ -24,10 +24,23 @@ _BEFORE_PENALTIES = (
     transformers.EncoderRepetitionPenaltyLogitsProcessor,
     transformers.RepetitionPenaltyLogitsProcessor,
 )
+_SCOPED = (transformers.RepetitionPenaltyLogitsProcessor, transformers.NoRepeatNGramLogitsProcessor)
+# With any of these, padding is no repetition.
+_SCOPING = {"presence_penalty", "frequency_penalty", "repetition_scope", "repetition_window", "per_row"}
 
 
-def processors_for(build: Callable[..., list], arguments: dict[str, Any], settings: Settings, per_row: PerRow) -> list:
+def _prompt_mask(model: Any, arguments: dict[str, Any]) -> torch.Tensor | None:
+    name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
+    mask, length = (arguments.get("model_kwargs") or {}).get(name), arguments["input_ids_seq_length"]
+    fits = isinstance(mask, torch.Tensor) and mask.dim() == 2 and 0 < length <= mask.shape[1]
+    return mask[:, -length:] if fits else None  # type: ignore[index]
+
+
+def processors_for(
+    model: Any, build: Callable[..., list], arguments: dict[str, Any], settings: Settings, per_row: PerRow
+) -> list:
     config, own = arguments["generation_config"], arguments.get("logits_processor") or []
+    length = arguments["input_ids_seq_length"]
 
     def column(values: list[Any], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype)[:, None].to(arguments.get("device"))
@@ -40,6 +53,8 @@ def processors_for(build: Callable[..., list], arguments: dict[str, Any], settin
             overridden[name] = values
             setattr(stand_in, name, on)
     processors = fast_processors(build, {**arguments, "generation_config": stand_in})
+    if config.is_assistant:  # it is passed the main model's processors
+        return processors
 
     for name, values in overridden.items():
         built = [
@@ -60,9 +75,29 @@ def processors_for(build: Callable[..., list], arguments: dict[str, Any], settin
     for name in ("presence_penalty", "frequency_penalty"):
         value = float(settings.options.get(name, 0))
         penalties.append(column(values) if (values := per_row.values(name, value)) else value)
-    is_passed = any(type(processor) is repetition.OccurrencePenalties for processor in own)  # as to an assistant
-    if not is_passed and any(isinstance(penalty, torch.Tensor) or penalty for penalty in penalties):
+    if any(isinstance(penalty, torch.Tensor) or penalty for penalty in penalties):
         earlier = [place for place, processor in enumerate(processors) if isinstance(processor, _BEFORE_PENALTIES)]
-        processor = repetition.OccurrencePenalties(penalties[0], penalties[1], arguments["input_ids_seq_length"])
+        processor = repetition.OccurrencePenaltyLogitsProcessor(*penalties, prompt_length=length)
         processors.insert(max(earlier, default=-1) + 1, processor)
+    if not _SCOPING.isdisjoint(settings.options):
+        _set_scopes(processors, own, settings.options, length, _prompt_mask(model, arguments))
     return processors
+
+
+def _set_scopes(processors: list, own: list, options: dict[str, Any], length: int, mask: torch.Tensor | None) -> None:
+    is_generated, window = options.get("repetition_scope") == "generated", options.get("repetition_window")
+    bounds = (length, window, None) if is_generated else (0, window, mask)
+    for place, item in enumerate(processors):
+        if not isinstance(item, _SCOPED) or type(item).__module__ == scope.__name__:
+            continue
+        if any(item is other for other in own):
+            if is_generated or window:
+                raise ValueError(
+                    f"`repetition_scope` and `repetition_window` cannot change the {type(item).__name__} that is "
+                    "passed by hand. Set `repetition_penalty` or `no_repeat_ngram_size`, or pass a Scoped class."
+                )
+        elif isinstance(item, transformers.NoRepeatNGramLogitsProcessor):
+            processors[place] = scope.ScopedNoRepeatNGramLogitsProcessor(item.ngram_size, *bounds)
+        else:
+            processors[place] = scope.ScopedRepetitionPenaltyLogitsProcessor(1.0, *bounds)
+            processors[place].penalty = item.penalty  # may be a tensor, which the constructor refuses

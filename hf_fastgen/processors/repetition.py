@@ -8,10 +8,11 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
 )
 
+from hf_fastgen.options import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.columns import ban, rewrite
 
 
-def _ban_continuations(scores: torch.Tensor, input_ids: torch.Tensor, source: torch.Tensor, size: int) -> torch.Tensor:
+def ban_continuations(scores: torch.Tensor, input_ids: torch.Tensor, source: torch.Tensor, size: int) -> torch.Tensor:
     """Ban each token that would complete an n-gram of `source` [inputs, length]. Rows of one input are adjacent."""
     if source.shape[1] < size or input_ids.shape[1] < size - 1:
         return scores.clone()
@@ -33,16 +34,17 @@ class FastRepetitionPenaltyLogitsProcessor(RepetitionPenaltyLogitsProcessor):
                 raise ValueError(f"`prompt_ignore_length` has {len(ignored)} rows, but the batch has {len(input_ids)}.")
             ignored = ignored.to(input_ids.device)[:, None]
         counts = torch.arange(input_ids.shape[1], device=input_ids.device) >= (0 if ignored is None else ignored)
-        return rewrite(
-            scores, input_ids, counts, lambda old: torch.where(old < 0, old * self.penalty, old / self.penalty)
-        )
+        return rewrite(scores, input_ids, counts, self._penalized)
+
+    def _penalized(self, scores: torch.Tensor) -> torch.Tensor:
+        return torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
 
 
 class FastNoRepeatNGramLogitsProcessor(NoRepeatNGramLogitsProcessor):
     """`NoRepeatNGramLogitsProcessor` without a mask as wide as the vocabulary."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return _ban_continuations(scores, input_ids, input_ids, self.ngram_size)
+        return ban_continuations(scores, input_ids, input_ids, self.ngram_size)
 
 
 class FastEncoderNoRepeatNGramLogitsProcessor(EncoderNoRepeatNGramLogitsProcessor):
@@ -56,17 +58,36 @@ class FastEncoderNoRepeatNGramLogitsProcessor(EncoderNoRepeatNGramLogitsProcesso
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.encoder_input_ids = self.encoder_input_ids.to(input_ids.device)
-        return _ban_continuations(scores, input_ids, self.encoder_input_ids, self.ngram_size)
+        return ban_continuations(scores, input_ids, self.encoder_input_ids, self.ngram_size)
 
 
-class OccurrencePenalties(LogitsProcessor):
-    """Subtracts `presence` from each token generated so far, and `frequency` for each time. Either may be [rows, 1]."""
+class OccurrencePenaltyLogitsProcessor(LogitsProcessor):
+    """Subtracts `presence_penalty` from each token after the first `prompt_length`, and `frequency_penalty` each time.
 
-    def __init__(self, presence: float | torch.Tensor, frequency: float | torch.Tensor, prompt_length: int) -> None:
-        self.presence, self.frequency, self.prompt_length = presence, frequency, prompt_length
+    Either may be a tensor [rows, 1].
+    """
+
+    def __init__(
+        self,
+        presence_penalty: float | torch.Tensor = 0.0,
+        frequency_penalty: float | torch.Tensor = 0.0,
+        *,
+        prompt_length: int,
+    ) -> None:
+        for name, value in {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}.items():
+            if not isinstance(value, torch.Tensor):
+                OPTIONS[name].require(name, value)
+        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        self.presence, self.frequency, self.prompt_length = presence_penalty, frequency_penalty, prompt_length
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         generated = input_ids[:, self.prompt_length :]
         is_token = (generated >= 0) & (generated < scores.shape[1])
-        scores = rewrite(scores, generated, is_token, lambda old: old - self.presence)
-        return scores.scatter_add_(1, generated * is_token, (is_token * -self.frequency).to(scores.dtype))
+        # Counted first, because half precision would lose small penalties that are subtracted one by one.
+        ordered = generated.sort().values
+        counts = torch.searchsorted(ordered, generated.contiguous(), right=True)
+        counts -= torch.searchsorted(ordered, generated.contiguous())
+        # `rewrite` sends the columns that are no tokens to column 0, so they need its count.
+        counts = torch.where(is_token, counts, (generated == 0).sum(1, keepdim=True))
+        penalties = self.presence + self.frequency * counts
+        return rewrite(scores, generated, is_token, lambda old: (old - penalties).to(old.dtype))

@@ -51,7 +51,7 @@ def fast_processors(build: Callable[..., list], arguments: dict[str, Any]) -> li
         builders[NoBadWordsLogitsProcessor] = lambda: bans.FastNoBadWordsLogitsProcessor(
             config.bad_words_ids, config._eos_token_tensor
         )
-    if config.encoder_no_repeat_ngram_size and _are_token_ids(encoder_ids):
+    if config.encoder_no_repeat_ngram_size and are_token_ids(encoder_ids):
         if config.encoder_repetition_penalty in (None, 1.0):
             stand_ins["encoder_input_ids"] = encoder_ids.amin().view(1, 1)  # stock looks for negative ids
         builders[EncoderNoRepeatNGramLogitsProcessor] = lambda: repetition.FastEncoderNoRepeatNGramLogitsProcessor(
@@ -70,7 +70,7 @@ def fast_processors(build: Callable[..., list], arguments: dict[str, Any]) -> li
     return processors
 
 
-def _are_token_ids(inputs: Any) -> bool:
+def are_token_ids(inputs: Any) -> bool:
     return (
         isinstance(inputs, torch.Tensor) and inputs.dim() == 2 and inputs.numel() > 0 and not inputs.is_floating_point()
     )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from hf_fastgen.processors import bans, repetition, suppression, truncation
+from hf_fastgen.processors import bad_words, bans, choices, repetition, scope, suppression, truncation
 
 # Each class that treats rows apart and remembers nothing, with its attributes that may hold a value per row.
 # These look only at the values in a row, so neither the columns' order nor those at -inf matter to them.
@@ -23,12 +23,16 @@ WARPERS: dict[type, tuple[str, ...]] = {
 }
 _ROW_WISE: dict[type, tuple[str, ...]] = {
     **WARPERS,
+    bad_words.BadWordsLogitsProcessor: (),
+    choices.ChoicesLogitsProcessor: (),
     bans.FastNoBadWordsLogitsProcessor: (),
     bans.FastSequenceBiasLogitsProcessor: (),
     repetition.FastEncoderNoRepeatNGramLogitsProcessor: ("encoder_input_ids",),
     repetition.FastNoRepeatNGramLogitsProcessor: (),
     repetition.FastRepetitionPenaltyLogitsProcessor: ("penalty", "prompt_ignore_length"),
-    repetition.OccurrencePenalties: ("presence", "frequency"),
+    repetition.OccurrencePenaltyLogitsProcessor: ("presence", "frequency"),
+    scope.ScopedNoRepeatNGramLogitsProcessor: ("places",),
+    scope.ScopedRepetitionPenaltyLogitsProcessor: ("penalty", "places"),
     suppression.FastMinLengthLogitsProcessor: (),
     suppression.FastMinNewTokensLengthLogitsProcessor: (),
     suppression.FastSuppressTokensAtBeginLogitsProcessor: (),

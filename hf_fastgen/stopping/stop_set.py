@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from hf_fastgen.tables.entries import check_size
-from hf_fastgen.tables.token_text import UNKNOWN, DeviceText
+from hf_fastgen.tables.ragged import Ragged
+from hf_fastgen.tables.token_text import UNKNOWN
 from hf_fastgen.tables.trie import MAX_TOKENS, SuffixTrie
 
 # Up to this many strings are compared all at once, in a few kernels. More go into a trie, which takes some per byte.
@@ -79,7 +80,7 @@ class StopSet:
 class DeviceStopSets:
     """One set for all rows, or one for each."""
 
-    def __init__(self, sets: list[StopSet], text: DeviceText) -> None:
+    def __init__(self, sets: list[StopSet], text: Ragged) -> None:
         device = text.data.device
         self._text = text
         self._width = max(1, *(stops.longest for stops in sets))
@@ -109,13 +110,7 @@ class DeviceStopSets:
 
     def _windows(self, input_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """[rows, places, width] the bytes up to each of the text's last places, and which lie in the last token."""
-        text = self._text
-        unknown = len(text.lengths) - 1
-        ids = torch.where(input_ids < 0, unknown, input_ids.clamp(max=unknown)).flip(1)  # newest first
-        lengths = text.lengths[ids]
-        reaches = lengths.cumsum(1)
-        back = torch.arange(text.longest + self._width - 2, -1, -1, device=ids.device)  # bytes from the text's end
-        owners = (reaches[:, None] <= back[:, None]).sum(2).clamp(max=ids.shape[1] - 1)
-        places = (text.ends[ids] + reaches - lengths).gather(1, owners) - 1 - back
-        tail = torch.where(back < reaches[:, -1:], text.data[places.clamp(min=0)].short(), UNKNOWN[0])
-        return tail.unfold(1, self._width, 1), back[self._width - 1 :] < lengths[:, :1]
+        places = self._text.longest
+        tail = self._text.tail(input_ids, places + self._width - 1, UNKNOWN[0])
+        back = torch.arange(places - 1, -1, -1, device=tail.device)  # bytes from the text's end
+        return tail.unfold(1, self._width, 1), back < self._text.lengths_of(input_ids[:, -1:])

@@ -7,6 +7,7 @@ import torch
 from transformers import StopStringCriteria
 
 from hf_fastgen.device import is_host
+from hf_fastgen.options import PROMPT_LENGTH
 from hf_fastgen.stopping.stop_set import DeviceStopSets, StopSet, as_strings
 from hf_fastgen.tables.token_text import TokenText
 
@@ -27,8 +28,7 @@ class FastStopStringCriteria(StopStringCriteria):
             )
 
     def _prepare(self, tokenizer: Any, string_sets: list[tuple[str, ...]], prompt_length: int) -> None:
-        if not isinstance(prompt_length, int) or prompt_length < 0:
-            raise ValueError(f"`prompt_length` has to be a non-negative integer, but is {prompt_length!r}.")
+        PROMPT_LENGTH.require("prompt_length", prompt_length)
         self.prompt_length = prompt_length
         self.token_text = TokenText(tokenizer)
         self._sets = [StopSet(strings) for strings in string_sets]

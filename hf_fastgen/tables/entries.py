@@ -1,7 +1,8 @@
-"""Checks a user's list of token sequences and flattens it."""
+"""Checks and cleans a user's list of words or token sequences."""
 
+import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,11 +13,38 @@ from hf_fastgen.tables.trie import MAX_TOKENS
 MAX_ENTRIES = 4_000_000
 _MAX_TOKEN_ID = 2**23
 _INTEGERS = (int, np.integer)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def check_size(name: str, entries: Sequence[Any] | dict[Any, Any]) -> None:
+def check_size(name: str, entries: Collection[Any]) -> None:
     if len(entries) > MAX_ENTRIES:
         raise ValueError(f"`{name}` has {len(entries):,} entries, but the limit is {MAX_ENTRIES:,}.")
+
+
+def require_tokenizer(name: str, tokenizer: Any) -> None:
+    if not hasattr(tokenizer, "convert_tokens_to_string"):
+        given = "" if tokenizer is None else f" A {type(tokenizer).__name__} is none."
+        raise ValueError(f"`{name}` works on text, and needs the model's tokenizer. Pass `tokenizer=`.{given}")
+
+
+def plain(value: Any) -> Any:
+    """An array, a tensor or a tuple as Python's own list or number."""
+    return list(value) if isinstance(value, tuple) else value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_entries(name: str, entries: str | Collection[Any]) -> tuple[Any, ...]:
+    """A bare string is one entry."""
+    if isinstance(entries, str):
+        return (entries,)
+    check_size(name, entries)
+    return tuple(entries if isinstance(entries, tuple) else plain(entries))
+
+
+def cleaned(name: str, entry: str) -> str:
+    """A line of a file, without the white space around it or a byte order mark."""
+    if not entry.isascii() and _SURROGATE.search(entry):
+        raise ValueError(f"The entry {reprlib.repr(entry)} of `{name}` is not valid text. Check its file's encoding.")
+    return entry.lstrip("\ufeff").strip()
 
 
 def require_each(name: str, entries: Sequence[Any], is_valid: Callable[[Any], bool], expected: str) -> None:

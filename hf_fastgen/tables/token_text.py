@@ -3,14 +3,13 @@
 import functools
 import re
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hf_fastgen.tables.cache import BoundedCache
+from hf_fastgen.tables.ragged import Ragged
 
 # A token is decoded after this word, because decoders treat a text's first token differently. Stock uses the same one.
 _ANCHOR = "abcdef"
@@ -55,17 +54,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-@dataclass(frozen=True)
-class DeviceText:
-    """Every token's bytes. The last entry stands for all unknown ids."""
-
-    data: torch.Tensor  # [bytes of all tokens]
-    ends: torch.Tensor  # [tokens + 1]
-    lengths: torch.Tensor  # [tokens + 1]
-    longest: int
-
-
-DEVICE_TEXTS: BoundedCache[DeviceText] = BoundedCache(4)
+DEVICE_TEXTS: BoundedCache[Ragged] = BoundedCache(4)
 
 
 class TokenText(dict[int, bytes]):
@@ -78,10 +67,12 @@ class TokenText(dict[int, bytes]):
             self._tokens = {index: token for token, index in tokenizer.get_vocab().items()}
             self._byte_fallback = hasattr(tokenizer, "sp_model")
             self._byte_level = hasattr(tokenizer, "byte_decoder")
+            self.spaces_all_words = hasattr(tokenizer, "wordpiece_tokenizer")
         else:
             decoder = _settings_of(self._backend.decoder)
             self._byte_fallback = b'"ByteFallback"' in decoder
             self._byte_level = b'"ByteLevel"' in decoder and not self._byte_fallback
+            self.spaces_all_words = b'"WordPiece"' in decoder
         self._anchor = tokenizer.tokenize(_ANCHOR)
 
     @property
@@ -128,12 +119,6 @@ class TokenText(dict[int, bytes]):
     def of_all_tokens(self) -> list[bytes]:
         return [self[index] for index in range(max(self.tokenizer.get_vocab().values()) + 1)]
 
-    def on(self, device: torch.device) -> DeviceText:
-        return DEVICE_TEXTS.get((fingerprint(self.tokenizer), device), lambda: self._transfer(device))
-
-    def _transfer(self, device: torch.device) -> DeviceText:
-        texts = [*self.of_all_tokens(), UNKNOWN]
-        lengths = np.array([len(text) for text in texts])
-        arrays = np.frombuffer(b"".join(texts), np.uint8).copy(), np.cumsum(lengths), lengths
-        data, ends, device_lengths = (torch.from_numpy(array).to(device) for array in arrays)
-        return DeviceText(data, ends, device_lengths, int(lengths.max()))
+    def on(self, device: torch.device) -> Ragged:
+        key = fingerprint(self.tokenizer), device
+        return DEVICE_TEXTS.get(key, lambda: Ragged.of_bytes([*self.of_all_tokens(), UNKNOWN], device))

@@ -28,6 +28,7 @@ class SuffixTrie:
     bucket_starts: torch.Tensor  # [buckets]
     probes: torch.Tensor  # [size of the fullest bucket] 0, 1, 2, ...
     depth: int
+    edges: tuple[np.ndarray, np.ndarray]  # the memory of `parents` and `tokens` on the host
 
     @classmethod
     def build(cls, tokens: np.ndarray, ends: np.ndarray, lengths: np.ndarray) -> tuple["SuffixTrie", np.ndarray]:
@@ -54,15 +55,17 @@ class SuffixTrie:
         renumbered = np.arange(count)
         renumbered[2 + order] = np.arange(2, count)
 
-        def column(values: np.ndarray, first: np.ndarray) -> torch.Tensor:
+        def column(values: np.ndarray, first: np.ndarray) -> np.ndarray:
             # The filler lets the last bucket be probed to the full width. Its parent of -1 matches no node.
-            return torch.from_numpy(np.concatenate([first, values[order], np.full(width, -1)]))
+            return np.concatenate([first, values[order], np.full(width, -1)])
 
         no_edge = np.full(2, -1)
+        parents, last_tokens = column(renumbered[edge_parents], no_edge), column(edge_tokens, no_edge)
         trie = cls(
-            parents=column(renumbered[edge_parents], no_edge),
-            tokens=column(edge_tokens, no_edge),
-            salts=column(salts[2:], salts[:2]),
+            parents=torch.from_numpy(parents),
+            tokens=torch.from_numpy(last_tokens),
+            salts=torch.from_numpy(column(salts[2:], salts[:2])),
+            edges=(parents, last_tokens),
             bucket_starts=torch.from_numpy(2 + np.cumsum(sizes) - sizes),
             probes=torch.from_numpy(np.arange(width)),
             depth=len(levels) - 1,
