@@ -55,9 +55,9 @@ def prepare_config(stock: Callable, model: Any, generation_config: Any, *args: A
         call.given_max_length = prepared.max_length
     for name in _ID_LISTS:
         setattr(prepared, name, unshared(getattr(prepared, name)))
-    if "choices" in settings.options and (prepared.num_beams or 1) > 1:
-        if not _sets_length_penalty(model, generation_config, kwargs):
-            prepared.length_penalty = 0.0
+    ranks_choices = "choices" in settings.options and (prepared.num_beams or 1) > 1
+    if ranks_choices and not _sets_length_penalty(model, generation_config, kwargs):
+        prepared.length_penalty = 0.0
 
     # The level of `install` is not written: a pipeline may keep this config for longer than that lasts.
     if any(sources):

@@ -26,6 +26,11 @@ BUILDERS = {
     "FastTopPLogitsWarper": lambda n, ids: (0.9, -torch.inf, n),
     "FastMinPLogitsWarper": lambda n, ids: (0.1, -torch.inf, n),
     "FastTypicalLogitsWarper": lambda n, ids: (0.9, -torch.inf, n),
+    "BadWordsLogitsProcessor": lambda n, ids: ([f"thé {index}" for index in range(n)], tokenizer_of("byte_level")),
+    "ChoicesLogitsProcessor": lambda n, ids: (list(map(str, range(n))), 10, 1, tokenizer_of("byte_level")),
+    "OccurrencePenaltyLogitsProcessor": lambda n, ids: (0.5, 0.5),
+    "ScopedRepetitionPenaltyLogitsProcessor": lambda n, ids: (1.2, 1, n, ids[:, :5]),
+    "ScopedNoRepeatNGramLogitsProcessor": lambda n, ids: (3, 1, n, ids[:, :5]),
     "FastEosTokenCriteria": lambda n, ids: (list(range(n)),),
     "FastStopStringCriteria": lambda n, ids: (tokenizer_of("byte_level"), [f"end {index}" for index in range(n)]),
 }
@@ -41,7 +46,8 @@ def test_every_processor_and_criterion_is_checked():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", BUILDERS)
 def test_is_fit_for_accelerators(name, dtype):
-    check(lambda entries, ids: getattr(fast, name)(*BUILDERS[name](entries, ids)), dtype)
+    keywords = {"prompt_length": 5} if name == "OccurrencePenaltyLogitsProcessor" else {}
+    check(lambda entries, ids: getattr(fast, name)(*BUILDERS[name](entries, ids), **keywords), dtype)
 
 
 def transfer_each(entries, ids):

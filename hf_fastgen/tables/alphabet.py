@@ -30,7 +30,7 @@ def code_points(text: str) -> np.ndarray:
 
 
 @functools.cache
-def _ranking() -> tuple[np.ndarray, str]:
+def _ranking() -> tuple[np.ndarray, list[str]]:
     """Each character's symbol, and the first symbol of each kind in `_KINDS`."""
     everything = np.arange(CODE_POINTS, dtype="<i4").tobytes().decode("utf-32-le", "surrogatepass")
     kinds = np.zeros(CODE_POINTS, np.int8)
@@ -39,7 +39,7 @@ def _ranking() -> tuple[np.ndarray, str]:
             kinds[run.start() : run.end()] = kind
     ranks = np.empty(CODE_POINTS, np.int32)
     ranks[np.argsort(kinds, kind="stable")] = np.arange(CODE_POINTS, dtype=np.int32)
-    return ranks, "".join(map(chr, np.cumsum(np.bincount(kinds))[:-1]))
+    return ranks, list(map(chr, np.cumsum(np.bincount(kinds))[:-1]))
 
 
 class Source(NamedTuple):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -12,8 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_fastgen.processors.bans import TABLES
-from hf_fastgen.tables.token_text import DEVICE_TEXTS
+from hf_fastgen.tables.cache import BoundedCache
 
 # Fake cuda and mps do not work on a CPU build, and plain meta tensors let some mixes of devices pass.
 FAKE = torch.device("meta")
@@ -81,9 +81,18 @@ def watching(device_type):
         yield watch
 
 
+def caches():
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("hf_fastgen.")]
+    return {value for module in modules for value in vars(module).values() if isinstance(value, BoundedCache)}
+
+
+def _forget():
+    for cache in caches():
+        cache.clear()
+
+
 def _run(build, rows, entries, dtype):
-    TABLES.clear()
-    DEVICE_TEXTS.clear()
+    _forget()
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             ids = torch.zeros(rows, 12, dtype=torch.long, device=FAKE)
@@ -94,8 +103,7 @@ def _run(build, rows, entries, dtype):
             with watching(FAKE.type) as later:
                 assert step(ids, scores).device == FAKE, "result on the host"
     finally:
-        TABLES.clear()
-        DEVICE_TEXTS.clear()
+        _forget()
     return construction, later
 
 
