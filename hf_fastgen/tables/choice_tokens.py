@@ -83,7 +83,9 @@ def choice_tokens(
 ) -> tuple[np.ndarray, np.ndarray]:
     """All tokens in one array, and each choice's length. A closing EOS is left off."""
     strings = [entry for entry in entries if isinstance(entry, str)]
-    choices: list[list[int]] = [] if len(strings) == len(entries) else [[] if isinstance(entry, str) else entry for entry in entries]
+    choices: list[list[int]] = (
+        [] if len(strings) == len(entries) else [[] if isinstance(entry, str) else entry for entry in entries]
+    )
     choices += _encoded(strings, tokenizer, space) if strings else []
     tokens, lengths = flatten("choices", choices, list)
     is_eos = np.isin(tokens, eos_ids)

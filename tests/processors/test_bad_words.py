@@ -22,7 +22,25 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 ENTRIES = ["cat", "the cat", "The End", "ab", "abab", "an", "café", "cafe\u0301", "NAÏVE", "é", "世界", "界", "Straße"]
 ENTRIES += ["ss", "кот", "σοφός", "stop", "end.", "a", "t t", ": A", "c_t"]
-PIECES = [*ENTRIES, " ", " ", ".", "\n", "CAT", "c", "at", "É", "e", "\u0301", "世", "ß", "STRASSE", "КОТ", "ΣΟΦΌΣ", "1"]
+PIECES = [
+    *ENTRIES,
+    " ",
+    " ",
+    ".",
+    "\n",
+    "CAT",
+    "c",
+    "at",
+    "É",
+    "e",
+    "\u0301",
+    "世",
+    "ß",
+    "STRASSE",
+    "КОТ",
+    "ΣΟΦΌΣ",
+    "1",
+]
 
 
 @functools.cache

@@ -135,7 +135,9 @@ def test_a_choice_follows_a_forced_bos():
 def test_greedy_search_does_not_enter_a_banned_choice(ban):
     model = tiny_model("gpt2")
     inputs = inputs_for(model)
-    options = dict(**inputs, max_new_tokens=6, logits_processor=[lambda ids, s: s + 99 * (torch.arange(VOCABULARY) == 5)])
+    options = dict(
+        **inputs, max_new_tokens=6, logits_processor=[lambda ids, s: s + 99 * (torch.arange(VOCABULARY) == 5)]
+    )
     choices = [[5, 6, 7], [8, 9, 10, 11]]
     assert generated(model, inputs, fast(model, **options, choices=choices)) == [choices[0]] * 3
     assert generated(model, inputs, fast(model, **options, **ban, choices=choices)) == [choices[1]] * 3

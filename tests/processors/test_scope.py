@@ -108,6 +108,8 @@ def test_distilgpt2_may_copy_a_code_from_its_prompt():
     name = "distilbert/distilgpt2"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     inputs = tokenizer("Code: ZX-4471-B. Again, code: ZX-4471-B. Again, code:", return_tensors="pt")
-    options = dict(**inputs, tokenizer=tokenizer, no_repeat_ngram_size=3, max_new_tokens=8, return_dict_in_generate=True)
+    options = dict(
+        **inputs, tokenizer=tokenizer, no_repeat_ngram_size=3, max_new_tokens=8, return_dict_in_generate=True
+    )
     assert "ZX-4471-B" not in fast(model, **options).texts[0]
     assert "ZX-4471-B" in fast(model, **options, repetition_scope="generated").texts[0]
