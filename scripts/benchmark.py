@@ -2,18 +2,19 @@
 
 import argparse
 import json
+import os
 import platform
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from bench import fill_mask, generation, steps
+from bench import fill_mask, generation, steps, words
 from bench.context import DEFAULT_TEXT, Context
 from bench.measure import measure
 from tqdm import tqdm
 
-WORKLOADS = {**steps.WORKLOADS, **generation.WORKLOADS, **fill_mask.WORKLOADS}
+WORKLOADS = {**steps.WORKLOADS, **generation.WORKLOADS, **words.WORKLOADS, **fill_mask.WORKLOADS}
 
 
 def report(name: str, result: dict[str, Any]) -> str:
@@ -28,6 +29,10 @@ def report(name: str, result: dict[str, Any]) -> str:
             f"  {target['over']} / {target['under']}{', memory' if target['memory'] else ''}: {target['ratio']:.2f}x "
             f"({bound}: {'met' if target['met'] else 'MISSED'})"
         )
+    for figure in result["figures"]:
+        label, value, most = figure.values()
+        verdict = "" if most is None else f" (at most {most}: {'met' if value <= most else 'MISSED'})"
+        lines.append(f"  {label}: {value:.2f}{verdict}")
     return "\n".join(lines)
 
 
@@ -39,6 +44,7 @@ def main() -> None:
     parser.add_argument(
         "--text", type=Path, default=DEFAULT_TEXT, help="a sentence a line, articles a blank line apart"
     )
+    parser.add_argument("--phrases", type=Path, metavar="FILE", help="bad words, one a line (default: from the text)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--ctranslate2", type=Path, metavar="DIR", help="time CTranslate2 too, converting into DIR")
     arguments = parser.parse_args()
@@ -46,13 +52,15 @@ def main() -> None:
         parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
     if arguments.runs < 1:
         parser.error("--runs has to be at least 1")
-    if not arguments.text.is_file():
-        parser.error(f"--text: {arguments.text} is not a file")
+    for path in filter(None, (arguments.text, arguments.phrases)):
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts memory is talkative
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = arguments.device
-    context = Context(device, arguments.text.read_text(encoding="utf-8-sig"), arguments.ctranslate2)
+    context = Context(device, arguments.text.read_text(encoding="utf-8-sig"), arguments.ctranslate2, arguments.phrases)
     setup = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})",
         "threads": torch.get_num_threads(),

@@ -30,7 +30,7 @@ def code_points(text: str) -> np.ndarray:
 
 
 @functools.cache
-def _ranking() -> tuple[np.ndarray, list[str]]:
+def ranking() -> tuple[np.ndarray, list[str]]:
     """Each character's symbol, and the first symbol of each kind in `_KINDS`."""
     everything = np.arange(CODE_POINTS, dtype="<i4").tobytes().decode("utf-32-le", "surrogatepass")
     kinds = np.zeros(CODE_POINTS, np.int8)
@@ -54,7 +54,7 @@ class Alphabet(dict[int, str]):
     """Maps a code point to its symbols."""
 
     def __init__(self, ignore_case: bool) -> None:
-        self._ranks, (self.first_letter, self.first_accent, self._end_of_letters) = _ranking()
+        self._ranks, (self.first_letter, self.first_accent, self._end_of_letters) = ranking()
         text = "\0".join(map(chr, range(1, _LAST_DECOMPOSED + 1)))
         if ignore_case:  # Turkish pairs I with ı, and İ with i
             text = unicodedata.normalize("NFD", text.replace("ı", "i").replace("İ", "i")).casefold()

@@ -24,11 +24,21 @@ class Target:
     memory: bool = False
 
 
+@dataclass(frozen=True)
+class Figure:
+    """A quantity that a workload measures itself, and its bound."""
+
+    name: str
+    value: float
+    at_most: float | None = None
+
+
 @dataclass
 class Workload:
     variants: dict[str, Callable[[], Any]]  # "stock", "fast" and any others
     agree: Callable[[Any, Any], bool]  # on stock's answer and ours
     targets: list[Target] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
 
 
 def _seconds(call: Callable[[], Any], repeats: int, device: torch.device) -> tuple[float, Any]:
@@ -86,7 +96,8 @@ def measure(workload: Workload, runs: int, device: torch.device, tick: Callable[
         }
         for name, seconds in times.items()
     }
-    return {"variants": variants, "targets": [result for t in workload.targets if (result := _judge(t, variants))]}
+    targets = [result for target in workload.targets if (result := _judge(target, variants))]
+    return {"variants": variants, "targets": targets, "figures": list(map(vars, workload.figures))}
 
 
 def _judge(target: Target, variants: dict[str, dict]) -> dict[str, Any] | None:

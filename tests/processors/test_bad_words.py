@@ -218,16 +218,16 @@ def test_a_blank_list_bans_nothing_and_an_edited_one_is_compiled_again(either_pa
     tokenizer, spellings = vocabulary("byte_level")
     entries = [" "]
     assert banned(BadWordsLogitsProcessor(entries, tokenizer), [[5]], len(spellings)) == [set()]
-    entries.append("cat")
-    assert spellings.index(b" cat") in banned(BadWordsLogitsProcessor(entries, tokenizer), [[5]], len(spellings))[0]
+    entries.append("the")
+    assert spellings.index(b" the") in banned(BadWordsLogitsProcessor(entries, tokenizer), [[5]], len(spellings))[0]
 
 
 def test_a_row_with_nothing_left_raises():
     tokenizer, spellings = vocabulary("byte_level")
-    only_cat = dict(prefix_allowed_tokens_fn=lambda row, ids: [spellings.index(b" cat")])
+    only_the = dict(prefix_allowed_tokens_fn=lambda row, ids: [spellings.index(b" the")])
     with pytest.raises(ValueError, match="(?i)row 0.*banned"):
         model = tiny_model("gpt2", vocab_size=len(tokenizer))
-        fast(model, input_ids=torch.tensor([[5]]), tokenizer=tokenizer, bad_words="cat", max_new_tokens=2, **only_cat)
+        fast(model, input_ids=torch.tensor([[5]]), tokenizer=tokenizer, bad_words="the", max_new_tokens=2, **only_the)
 
 
 @pytest.mark.parametrize(

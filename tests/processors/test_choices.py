@@ -103,16 +103,16 @@ def test_strings_come_out_as_given(family, either_path):
     choices = ["cat", " the cat\r\n", "the", "", "café", "cat"]
     options = dict(num_beams=4, num_return_sequences=4, max_new_tokens=9, return_dict_in_generate=True)
     texts = fast(model, **inputs, **options, tokenizer=tokenizer, choices=choices).texts
-    assert sorted(texts[:4]) == sorted(texts[4:]) == [" café", " cat", " the", " the cat"]
+    assert sorted(texts[:4]) == sorted(texts[4:]) == ["café", "cat", "the", "the cat"]
 
 
 def test_each_prompt_decides_on_its_leading_space(either_path):
     tokenizer = tokenizer_of("byte_level")
     model = tiny_model("gpt2", vocab_size=len(tokenizer))
     inputs = tokenizer(["A:", "A:\n", "A: ", "A: (", "世界"], padding=True, padding_side="left", return_tensors="pt")
-    options = dict(tokenizer=tokenizer, max_new_tokens=9, return_dict_in_generate=True)
-    assert fast(model, **inputs, **options, choices="cat").texts == [" cat", "cat", "cat", "cat", "cat"]
-    assert fast(model, **inputs, **options, choices="世界").texts == ["世界"] * 5
+    for choice, expected in {"cat": [" cat", "cat", "cat", "cat", "cat"], "世界": ["世界"] * 5}.items():
+        sequences = fast(model, **inputs, tokenizer=tokenizer, max_new_tokens=9, choices=choice)
+        assert tokenizer.batch_decode(generated(model, inputs, sequences)) == expected
 
 
 def test_a_choice_follows_a_forced_bos():
@@ -150,7 +150,7 @@ def test_bad_words_rule_choices_out():
     model = tiny_model("gpt2", vocab_size=len(tokenizer))
     options = dict(**inputs_for(model), tokenizer=tokenizer, max_new_tokens=9, return_dict_in_generate=True)
     texts = fast(model, **options, do_sample=True, choices=["the cat", "a cat", "dog"], bad_words="CAT").texts
-    assert [text.strip() for text in texts] == ["dog"] * 3
+    assert texts == ["dog"] * 3
     with pytest.raises(ValueError, match="banned.*`bad_words`"):
         fast(model, **options, choices=["the cat"], bad_words="CAT")
 
