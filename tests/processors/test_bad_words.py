@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
 from hf_fastgen import BadWordsLogitsProcessor
@@ -259,3 +259,19 @@ def test_distilgpt2():
     tokens = banned(BadWordsLogitsProcessor("cat", tokenizer), [tokenizer.encode("A")], len(tokenizer))[0]
     is_banned = {text: tokenizer.encode(text)[0] in tokens for text in (" cat", " Cat", " category", " cats", "cat")}
     assert is_banned == {" cat": True, " Cat": True, " category": False, " cats": False, "cat": False}
+
+
+def test_holds_in_a_pipeline_in_assisted_decoding_and_from_a_saved_config(tmp_path):
+    tokenizer, spellings = vocabulary("byte_level")
+    model, assistant = (tiny_model(family, vocab_size=len(tokenizer)) for family in ("gpt2", "llama"))
+    options = dict(logits_processor=[insisting_on(spellings, " cat", 1)], max_new_tokens=9, do_sample=False)
+    ids = torch.tensor([tokenizer.encode("a")])
+    assert "cat" in tokenizer.decode(model.generate(ids, **options)[0])
+    hf_fastgen.FastGenerationConfig(bad_words=["cat"], bad_words_match="substring").save_pretrained(tmp_path)
+    saved = hf_fastgen.FastGenerationConfig.from_pretrained(tmp_path)
+    texts = tokenizer.batch_decode(model.generate(ids, saved, **options, tokenizer=tokenizer))
+    with hf_fastgen.install():
+        options.update(bad_words="cat", bad_words_match="substring")
+        texts += tokenizer.batch_decode(model.generate(ids, **options, tokenizer=tokenizer, assistant_model=assistant))
+        texts.append(pipeline("text-generation", model, tokenizer=tokenizer)("a", **options)[0]["generated_text"])
+    assert all(" ca" in text and "cat" not in text for text in texts)
