@@ -60,20 +60,20 @@ def _descends_from(kind: Any, name: str) -> bool:
 _POSITIVE = Option("a number above 0", lambda value: _is_number(value) and value > 0)
 _FRACTION = Option("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
 _PENALTY = Option("a number from -2 to 2", lambda value: _is_number(value) and -2 <= value <= 2)
-_COUNT = Option("an integer above 0", lambda value: _is_integer(value) and value > 0)
-_FLAG = Option("True or False", lambda value: isinstance(value, bool))
+COUNT = Option("an integer above 0", lambda value: _is_integer(value) and value > 0)
+FLAG = Option("True or False", lambda value: isinstance(value, bool))
 PROMPT_LENGTH = Option("a non-negative integer", lambda value: _is_integer(value) and value >= 0)
 
 WORD_LISTS = ("bad_words", "choices")
 OPTIONS: dict[str, Option] = {
     "bad_words": Option("a string or a list of strings", _is_list),
     "bad_words_match": _one_of("word", "substring", needs="processors"),
-    "bad_words_ignore_case": _FLAG,
+    "bad_words_ignore_case": FLAG,
     "choices": Option("a list of strings or of lists of token ids", _is_list),
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
     "repetition_scope": _one_of("all", "generated", needs="processors"),
-    "repetition_window": _COUNT,
+    "repetition_window": COUNT,
     "stop_scope": _one_of("all", "generated", needs="processors"),
     "seed": Option(
         "an integer or a torch.Generator",
@@ -96,7 +96,7 @@ OPTIONS: dict[str, Option] = {
 
 # What an entry of `per_row` may override.
 ROW_OPTIONS: dict[str, Option] = {
-    "do_sample": _FLAG,
+    "do_sample": FLAG,
     "temperature": Option("a number above 0 (for greedy search, set `do_sample` to False)", _POSITIVE.is_valid),
     "top_k": Option("an integer, 0 for no cut", lambda value: _is_integer(value) and value >= 0),
     "top_p": _FRACTION,
@@ -104,7 +104,7 @@ ROW_OPTIONS: dict[str, Option] = {
     "repetition_penalty": _POSITIVE,
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
-    "max_new_tokens": _COUNT,
+    "max_new_tokens": COUNT,
     "stop_strings": Option(
         "a string or a list of strings",
         lambda value: isinstance(value, str | list | tuple) and all(isinstance(entry, str) for entry in value),

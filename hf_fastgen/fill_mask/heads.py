@@ -1,10 +1,12 @@
-"""What is known about each masked language model: where its head is, and whether it ignores padding."""
+"""What is known about each masked language model: where its head is, whether it ignores padding, and its length."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 Head = Callable[[Any, torch.Tensor], torch.Tensor]
 
@@ -40,31 +42,70 @@ class Limits:
     head: str | None
     padding: str | None
     batching: str | None
+    length: int | None  # the most tokens that the model takes
 
 
 def limits_of(model: Any) -> Limits:
-    kind = type(model)
     if not isinstance(model, torch.nn.Module):
-        return Limits(*["the model is not a PyTorch module"] * 3)
+        reason = "the model is not a PyTorch module"
+        return Limits(reason, reason, reason, None)
+    kind, modules = type(model), dict(model.named_modules())
+    length = _most_tokens(model, modules)
     quantization = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
     if getattr(quantization, "load_in_8bit", False) or any(
-        "quantized.dynamic" in type(module).__module__ for module in model.modules()
+        "quantized.dynamic" in type(module).__module__ for module in modules.values()
     ):
-        return Limits(*["the model quantizes activations by their range, so tokens influence each other"] * 3)
+        reason = "the model quantizes activations by their range, so tokens influence each other"
+        return Limits(reason, reason, reason, length)
     if kind.__name__ not in HEADS or not kind.__module__.startswith("transformers.models."):
         reason = f"{kind.__name__} is not among the tested models"
-        return Limits(reason, reason, None)
+        return Limits(reason, reason, None, length)
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model) or model._compiled_call_impl:
-        return Limits("the model's `forward` is hooked, replaced or compiled", None, None)
-    return Limits(None, None, None)
+        return Limits("the model's `forward` is hooked, replaced or compiled", None, None, length)
+    return Limits(None, None, None, length)
 
 
-def states_at(model: Any, batch: dict[str, torch.Tensor], is_mask: torch.Tensor, limits: Limits) -> torch.Tensor:
-    """[masks, features] what `logits_of` needs: hidden states, or the logits where the head cannot run apart."""
+def _most_tokens(model: Any, modules: dict[str, torch.nn.Module]) -> int | None:
+    """Only a table of positions sets a limit. Without one, stock serves any length, and so do we."""
+    for name, table in modules.items():
+        if name.endswith((".position_embeddings", ".embed_positions")) and isinstance(table, torch.nn.Embedding):
+            rows = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+            return min(rows, getattr(model.config, "max_position_embeddings", rows))
+    return None
+
+
+def states_at(model: Any, batch: dict[str, torch.Tensor], places: list[tuple[int, int]], limits: Limits) -> torch.Tensor:
+    """[places, features] what `logits_of` needs: hidden states, or the logits where the head cannot run apart."""
     states = model(**batch)["logits"] if limits.head else model.base_model(**batch)[0]
-    # Perceiver's logits are longer than its input.
-    return states[:, : is_mask.shape[1]][is_mask.to(states.device)]
+    rows, columns = torch.tensor(places, device=states.device).T
+    return states[rows, columns]
 
 
-def logits_of(model: Any, states: torch.Tensor, limits: Limits) -> torch.Tensor:
-    return states if limits.head else HEADS[type(model).__name__](model, states[None])[0]
+class _SomeRows(TorchFunctionMode):
+    """Runs a linear layer for some outputs alone. A mode holds for its own thread, where a swapped weight would not."""
+
+    def __init__(self, weight: torch.Tensor, rows: torch.Tensor) -> None:
+        super().__init__()
+        self._weight, self._rows, self.has_run = weight, rows, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and args[1] is self._weight:
+            self.has_run = True
+            args = args[0], *(None if part is None else part[self._rows] for part in args[1:])
+        return function(*args, **(kwargs or {}))
+
+
+def logits_of(model: Any, states: torch.Tensor, limits: Limits, tokens: np.ndarray | None = None) -> torch.Tensor:
+    """[places, vocabulary], or [places, tokens]."""
+
+    def logits() -> torch.Tensor:
+        return states if limits.head else HEADS[type(model).__name__](model, states[None])[0]
+
+    if tokens is None:
+        return logits()
+    columns, layer = torch.from_numpy(tokens), None if limits.head else model.get_output_embeddings()
+    if type(layer) is not torch.nn.Linear or layer._forward_hooks or "forward" in vars(layer):
+        return logits()[:, columns]
+    with _SomeRows(layer.weight, columns.to(layer.weight.device)) as mode:
+        found = logits()
+    return found if mode.has_run else found[:, columns]

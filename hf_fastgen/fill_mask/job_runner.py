@@ -1,0 +1,113 @@
+"""Takes a call's texts through their jobs: checks them, tokenizes them, and runs those of like length together."""
+
+import reprlib
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from torch.utils.data import DataLoader
+from transformers import FillMaskPipeline
+from transformers.pipelines import PipelineException
+from transformers.pipelines.pt_utils import PipelineDataset
+from transformers.utils import logging
+
+from hf_fastgen.fill_mask.corpora import entries_of, windows
+from hf_fastgen.fill_mask.modes import Mode
+from hf_fastgen.fill_mask.reader import Reader, together
+from hf_fastgen.fill_mask.targets import TargetLists
+from hf_fastgen.fill_mask.texts import Text
+
+# Texts that are sorted by length together. A list has its whole answer at once; a dataset should yield soon.
+_LIST_WINDOW, _DATASET_WINDOW = 4096, 128
+_JOBS_AT_ONCE = 128
+_LONG_LIST = 100
+
+
+@dataclass(frozen=True)
+class JobRunner:
+    pipeline: Any
+    reader: Reader
+    mode: Mode
+    lists: TargetLists | None
+    preprocess_params: dict[str, Any]
+    batch_size: int | None
+    num_workers: int = 0
+    is_scoring: bool = False
+
+    def check(self, inputs: Any) -> None:
+        """Raises what can be known before any work is done."""
+        if self.lists is not None and isinstance(inputs, Sized):
+            self.lists.require_texts(len(inputs))
+        if isinstance(inputs, list) and len(inputs) > 1:
+            mask = self.reader.tokenizer.mask_token
+            may_cut = not {"truncation", "max_length"}.isdisjoint(self.preprocess_params.get("tokenizer_kwargs", ()))
+            for position, given in enumerate(inputs):
+                masks = given.count(mask) if isinstance(given, str) else 0
+                if may_cut or not masks or (masks > 1 and self.is_scoring):
+                    self._text(position, given)
+
+    def __call__(self, first: int, inputs: Any) -> Iterator[Any]:
+        """The answers of `inputs`, whose first text has that position in the call."""
+        is_list = isinstance(inputs, list)
+        if isinstance(inputs, Sized) or self.is_scoring:
+            size = self._whole_batches(_LIST_WINDOW if is_list else _DATASET_WINDOW)
+        else:
+            size = self.batch_size or 1  # a generator may depend on earlier answers, so read ahead only as stock does
+        bar: Any = logging.EmptyTqdm()
+        if is_list and len(inputs) >= _LONG_LIST:
+            bar = logging.tqdm(total=len(inputs), desc="Filling masks", unit="text", leave=False, disable=None)
+        with bar:
+            for texts in windows(self._texts(first, inputs), size):
+                answers = {}
+                by_length = sorted(texts, key=lambda text: -len(text.ids))
+                for some in windows(iter(by_length), self._whole_batches(_JOBS_AT_ONCE)):
+                    found = self.reader.run(together(map(self.mode, some)))
+                    answers.update(zip((text.position for text in some), found, strict=True))
+                    bar.update(len(some))
+                yield from (answers.pop(text.position) for text in texts)
+
+    def _whole_batches(self, texts: int) -> int:
+        return max(texts // self.batch_size, 1) * self.batch_size if self.batch_size else texts
+
+    def _texts(self, first: int, inputs: Any) -> Iterator[Text]:
+        if self.num_workers and isinstance(inputs, Sized):
+            texts = _Texts(inputs, self._text, {"first": first})
+            yield from DataLoader(texts, batch_size=None, num_workers=self.num_workers, collate_fn=_as_it_is)
+            return
+        positions = count(first)
+        yield from (self._text(next(positions), given) for given in entries_of(inputs))
+        if self.lists is not None and not isinstance(inputs, Sized):
+            self.lists.require_texts(next(positions))
+
+    def _text(self, position: int, given: Any) -> Text:
+        if self.lists is not None and self.lists.is_per_text and position >= self.lists.count:
+            self.lists.require_texts(position + 1)
+        # Without `verbose`, the tokenizer warns that a long text will fail.
+        tokenizer_kwargs = {"verbose": False, **self.preprocess_params.get("tokenizer_kwargs", {})}
+        is_stock = getattr(self.pipeline.preprocess, "__func__", None) is FillMaskPipeline.preprocess
+        params = {**self.preprocess_params, **({"tokenizer_kwargs": tokenizer_kwargs} if is_stock else {})}
+        try:
+            encoded = self.pipeline.preprocess(given, **params)
+        except PipelineException as error:
+            reason = f"{error} at position {position}: {reprlib.repr(given)}"
+            raise PipelineException(error.task, error.model, reason) from None
+        except (TypeError, ValueError) as error:
+            if isinstance(given, str):
+                raise
+            raise type(error)(f"The text at position {position} is no string, but {reprlib.repr(given)}.") from error
+        text = Text.of(position, given, encoded, self.reader.tokenizer.mask_token_id)
+        if self.is_scoring and len(text.masks) > 1:
+            raise ValueError(
+                f"`score` takes texts with one mask, but the text at position {position} has {len(text.masks)}."
+            )
+        return text
+
+
+class _Texts(PipelineDataset):
+    def __getitem__(self, index: int) -> Text:
+        return self.process(self.params["first"] + index, self.dataset[index])
+
+
+def _as_it_is(text: Any) -> Any:
+    return text

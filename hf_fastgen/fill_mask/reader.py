@@ -1,0 +1,115 @@
+"""Runs the model for jobs. A job is a generator that yields queries and is sent their replies, so many share a batch."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from hf_fastgen.fill_mask.batching import Encoded, batches, collate
+from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
+from hf_fastgen.fill_mask.targets import logger
+from hf_fastgen.fill_mask.texts import Text
+
+# The output layer is the model's largest matrix, so it is read once for this many masks, from however many batches.
+_MASKS_PER_HEAD = 128
+
+
+@dataclass(frozen=True)
+class Query:
+    encoded: Encoded
+    places: list[int]
+    reply: Callable[[torch.Tensor], Any]  # from the logits [places, vocabulary or tokens]
+    tokens: np.ndarray | None = None  # if no other token's logit matters
+
+
+T = TypeVar("T")
+Job = Generator[list[Query], list[Any], T]
+
+
+def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
+    running = dict(enumerate(jobs))
+    results: list[Any] = [None] * len(running)
+    replies: dict[int, Any] = dict.fromkeys(running)
+    while True:
+        asked = {}
+        for index, reply in replies.items():
+            try:
+                asked[index] = running[index].send(reply)
+            except StopIteration as end:
+                results[index] = end.value
+        if not asked:
+            return results
+        received = iter((yield [query for queries in asked.values() for query in queries]))
+        replies = {index: list(islice(received, len(queries))) for index, queries in asked.items()}
+
+
+class Reader:
+    """Serves one call."""
+
+    def __init__(self, pipeline: Any, batch_size: int | None) -> None:
+        self._pipeline, self.tokenizer = pipeline, pipeline.tokenizer
+        self._limits = limits_of(pipeline.model)
+        self._batch_size = 1 if self._limits.batching else batch_size
+        self._has_warned = False
+
+    def view(self, text: Text, first: int, end: int) -> tuple[Encoded, int] | None:
+        """What the model sees of a text for the tokens from `first` to `end`, and how far these move left."""
+        size = self._limits.length
+        if size is None or len(text.ids) <= size:
+            return text.encoded, 0
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"The text at position {text.position} has {len(text.ids):,} tokens, but the model takes {size:,}. "
+                "For this and any other long text, the model sees only a window around each mask."
+            )
+        return text.window(first, end, size, self.tokenizer)
+
+    def query(self, text: Text, mask: int, reply: Callable, span: range = range(1), **options: Any) -> Query:
+        """For one mask, which has become `span.stop` tokens, of which `span.start` are known."""
+        first = text.masks[mask]
+        if (view := self.view(text, first, first + span.stop)) is None:
+            raise ValueError(f"A target of {span.stop} tokens does not fit the model's {self._limits.length} tokens.")
+        return Query(view[0], [first + span.start - view[1]], reply, **options)
+
+    def run(self, job: Job[T]) -> T:
+        replies: Any = None
+        with self._pipeline.device_placement(), self._pipeline.get_inference_context()():
+            while True:
+                try:
+                    queries = job.send(replies)
+                except StopIteration as end:
+                    return end.value
+                replies = [None] * len(queries)
+                for indices, states in self._states(queries):
+                    group = [queries[index] for index in indices]
+                    for index, query, logits in zip(indices, group, self._logits(group, states), strict=True):
+                        replies[index] = query.reply(logits)
+
+    def _logits(self, queries: list[Query], states: torch.Tensor) -> Iterator[torch.Tensor]:
+        needed = [query.tokens for query in queries if query.tokens is not None]
+        tokens = np.unique(np.concatenate(needed)) if len(needed) == len(queries) else None
+        logits = logits_of(self._pipeline.model, states, self._limits, tokens)
+        for query, own in zip(queries, logits.split([len(query.places) for query in queries]), strict=True):
+            if query.tokens is not None:
+                columns = query.tokens if tokens is None else np.searchsorted(tokens, query.tokens)
+                own = own[:, torch.from_numpy(columns).to(own.device)]
+            yield own
+
+    def _states(self, queries: list[Query]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """Runs the model. Yields some queries' indices with the states at their places, in that order."""
+        pipeline, texts = self._pipeline, [query.encoded for query in queries]
+        indices: list[int] = []
+        states: list[torch.Tensor] = []
+        for batch in batches(texts, pipeline.device, self._batch_size, may_pad=not self._limits.padding):
+            inputs = collate([texts[index] for index in batch], self.tokenizer.pad_token_id or 0)
+            places = [(row, place) for row, index in enumerate(batch) for place in queries[index].places]
+            if states and sum(map(len, states)) + len(places) > _MASKS_PER_HEAD:
+                yield indices, torch.cat(states)
+                indices, states = [], []
+            indices += batch
+            states.append(states_at(pipeline.model, pipeline.ensure_tensor_on_device(**inputs), places, self._limits))
+        yield indices, torch.cat(states)
