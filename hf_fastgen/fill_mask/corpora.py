@@ -31,7 +31,7 @@ def entries_of(inputs: Any) -> Iterator[Any]:
 
 
 class Answers(Sequence):
-    """Computes answers when they are read, and keeps none. `start` takes the first position and the texts from there."""
+    """Computes answers when they are read, and keeps none. `start` takes a position and the texts from there."""
 
     def __init__(self, start: Callable[[int, Any], Iterator[Any]], inputs: Any) -> None:
         self._start, self._inputs = start, inputs

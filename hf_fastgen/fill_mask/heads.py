@@ -74,7 +74,9 @@ def _most_tokens(model: Any, modules: dict[str, torch.nn.Module]) -> int | None:
     return None
 
 
-def states_at(model: Any, batch: dict[str, torch.Tensor], places: list[tuple[int, int]], limits: Limits) -> torch.Tensor:
+def states_at(
+    model: Any, batch: dict[str, torch.Tensor], places: list[tuple[int, int]], limits: Limits
+) -> torch.Tensor:
     """[places, features] what `logits_of` needs: hidden states, or the logits where the head cannot run apart."""
     states = model(**batch)["logits"] if limits.head else model.base_model(**batch)[0]
     rows, columns = torch.tensor(places, device=states.device).T

@@ -59,7 +59,7 @@ class JobRunner:
             bar = logging.tqdm(total=len(inputs), desc="Filling masks", unit="text", leave=False, disable=None)
         with bar:
             for texts in windows(self._texts(first, inputs), size):
-                answers = {}
+                answers: dict[int, Any] = {}
                 by_length = sorted(texts, key=lambda text: -len(text.ids))
                 for some in windows(iter(by_length), self._whole_batches(_JOBS_AT_ONCE)):
                     found = self.reader.run(together(map(self.mode, some)))

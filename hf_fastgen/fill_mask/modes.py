@@ -44,7 +44,9 @@ def answering(
             raise ValueError("`whole_targets=True` needs `targets`.")
         candidates = whole_candidates(reader, targets, length_normalize)
         if joint:
-            return lambda text: answers.joint_answer(tokenizer, text.without_spaces(tokenizer), top_k, beams, candidates)
+            return lambda text: answers.joint_answer(
+                tokenizer, text.without_spaces(tokenizer), top_k, beams, candidates
+            )
         return lambda text: answers.whole_answer(tokenizer, text.without_spaces(tokenizer), top_k, candidates)
 
     own_lists = None
@@ -54,7 +56,9 @@ def answering(
         target_ids = resolve(targets.words)
 
     def allowed_in(text: Text) -> np.ndarray | None:
-        return target_ids if own_lists is None or target_ids is None else np.unique(target_ids[own_lists[text.position]])
+        return (
+            target_ids if own_lists is None or target_ids is None else np.unique(target_ids[own_lists[text.position]])
+        )
 
     if joint:
         candidates = token_candidates(reader, allowed_in)

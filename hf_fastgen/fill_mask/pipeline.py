@@ -122,7 +122,9 @@ class FastFillMaskPipeline(FillMaskPipeline):
 
     def _require_stock_stages(self, feature: str) -> None:
         if self._is_customised():
-            raise ValueError(f"{feature} cannot work in a pipeline that overrides `forward`, `_forward` or `postprocess`.")
+            raise ValueError(
+                f"{feature} cannot work in a pipeline that overrides `forward`, `_forward` or `postprocess`."
+            )
 
     def _for_stock(self, params: dict) -> dict:
         params = dict(params)
@@ -140,6 +142,8 @@ class FastFillMaskPipeline(FillMaskPipeline):
     ) -> JobRunner:
         reader = Reader(self, batch_size or None)
         mode = modes.answering(reader, self.get_target_ids, **params)
-        runner = JobRunner(self, reader, mode, params.get("targets"), preprocess_params, batch_size or None, num_workers)
+        runner = JobRunner(
+            self, reader, mode, params.get("targets"), preprocess_params, batch_size or None, num_workers
+        )
         runner.check(inputs)
         return runner

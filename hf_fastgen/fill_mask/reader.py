@@ -1,4 +1,4 @@
-"""Runs the model for jobs. A job is a generator that yields queries and is sent their replies, so many share a batch."""
+"""Runs the model for jobs: generators that yield queries and are sent the replies, so that many share a batch."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass

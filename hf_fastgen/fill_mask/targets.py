@@ -120,7 +120,8 @@ def _resolve(tokenizer: Any, words: tuple[str, ...]) -> tuple[np.ndarray, np.nda
                 inexact.append(word)
         if inexact:
             examples = ", ".join(
-                f"{word!r} is " + ("dropped" if ids[word] == _DROPPED else repr(tokenizer.convert_ids_to_tokens(ids[word])))
+                f"{word!r} is "
+                + ("dropped" if ids[word] == _DROPPED else repr(tokenizer.convert_ids_to_tokens(ids[word])))
                 for word in inexact[:5]
             )
             logger.warning(
