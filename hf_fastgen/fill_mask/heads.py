@@ -105,7 +105,9 @@ def logits_of(model: Any, states: torch.Tensor, limits: Limits, tokens: np.ndarr
 
     if tokens is None:
         return logits()
-    columns, layer = torch.from_numpy(tokens), None if limits.head else model.get_output_embeddings()
+    # DeBERTa's newer head has no output layer, and names an inner one as such.
+    has_layer = not limits.head and getattr(model, "legacy", True)
+    columns, layer = torch.from_numpy(tokens), model.get_output_embeddings() if has_layer else None
     if type(layer) is not torch.nn.Linear or layer._forward_hooks or "forward" in vars(layer):
         return logits()[:, columns]
     with _SomeRows(layer.weight, columns.to(layer.weight.device)) as mode:

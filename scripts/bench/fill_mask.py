@@ -1,6 +1,8 @@
 """Workloads on the fill-mask pipeline."""
 
 import random
+import re
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from transformers import pipeline
 import hf_fastgen
 from bench.context import Context
 from bench.generation import NO_SLOWER
-from bench.measure import Target, Workload
+from bench.measure import Figure, Target, Workload
+from hf_fastgen.fill_mask import batching
 
 XLM_R, DISTILBERT = "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"
 
@@ -47,14 +50,98 @@ def targets_unknown(context: Context) -> Workload:
     return Workload(variants, same_answers, [Target(at_least=4), Target("fast", "no targets", at_most=1.15)])
 
 
+def _masked_sentences(context: Context, count: int, mask: str) -> list[str]:
+    sentences = map(str.split, context.sentences(count))
+    return [" ".join([*words[: len(words) // 2], mask, *words[len(words) // 2 + 1 :]]) for words in sentences]
+
+
 def cloze(context: Context, name: str, count: int, target: Target) -> Workload:
     stock, fast = _pipelines(context, name)
-    texts = []
-    for sentence in context.sentences(count):
-        words = sentence.split()
-        words[len(words) // 2] = stock.tokenizer.mask_token
-        texts.append(" ".join(words))
+    texts = _masked_sentences(context, count, stock.tokenizer.mask_token)
     return Workload({"stock": lambda: stock(texts), "fast": lambda: fast(texts)}, same_answers, [target])
+
+
+def _vocabulary_words(tokenizer: Any, count: int, prefix: str = "") -> list[str]:
+    """Words that are one token after a space. `prefix` marks such tokens."""
+    words = [token[len(prefix) :] for token in sorted(tokenizer.get_vocab()) if token.startswith(prefix)]
+    words = [word for word in words if word.isascii() and word.isalpha()]
+    words = [word for word, ids in zip(words, _ids(tokenizer, words), strict=True) if len(ids) == 1]
+    return random.Random(0).sample(words, count)
+
+
+def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return tokenizer(texts, add_special_tokens=False).input_ids
+
+
+def _scores_agree(answer: list[dict[str, Any]], words: list[str], scores: torch.Tensor) -> bool:
+    by_word = {one["token_str"].strip(): one["score"] for one in answer}
+    return torch.allclose(torch.tensor([by_word[word] for word in words]).log(), scores, atol=1e-3)
+
+
+def score_many(context: Context) -> Workload:
+    stock, fast = _pipelines(context, "google-bert/bert-base-uncased")
+    text, words = "The capital of France is [MASK].", _vocabulary_words(stock.tokenizer, 10_000)
+    variants = {
+        "stock": lambda: stock(text, targets=words, top_k=len(words)),
+        "fast": lambda: fast.score(text, words),
+        "no targets": lambda: fast(text),
+    }
+    targets = [Target(at_least=4), Target("fast", "no targets", at_most=1.2)]
+    return Workload(variants, lambda answer, scores: _scores_agree(answer, words, scores[0]), targets)
+
+
+def score_cloze(context: Context) -> Workload:
+    stock, fast = _pipelines(context, XLM_R)
+    texts, words = _masked_sentences(context, 64, "<mask>"), _vocabulary_words(stock.tokenizer, 100, "▁")
+    encoded = [stock.tokenizer(text, return_tensors="pt") for text in texts]
+    groups = batching.batches(encoded, context.device, None, may_pad=True)
+    inputs = [batching.collate([encoded[index] for index in group], stock.tokenizer.pad_token_id) for group in groups]
+    inputs = [stock.ensure_tensor_on_device(**batch) for batch in inputs]
+
+    def agree(answers: list[Any], scores: torch.Tensor) -> bool:
+        totals = torch.tensor([sum(one["score"] for one in answer) for answer in answers])
+        return all(map(_scores_agree, answers, [words] * len(texts), scores + totals.log()[:, None]))
+
+    variants = {
+        "stock": lambda: stock(texts, targets=[f"▁{word}" for word in words], top_k=len(words)),
+        "fast": lambda: fast.score(texts, words, normalize="targets"),
+        "encoder alone": torch.no_grad()(lambda: [stock.model.base_model(**batch)[0].shape for batch in inputs]),
+    }
+    return Workload(variants, agree, [Target(at_least=1), Target("fast", "encoder alone", at_most=1.1)])
+
+
+def whole_targets(context: Context) -> Workload:
+    """Stock has no such option. In its place, each word gets its own passes, in batches, with the head at one place."""
+    _, fast = _pipelines(context, "FacebookAI/roberta-base")
+    tokenizer, model, text = fast.tokenizer, fast.model, "She poured a cup of <mask>."
+    running = re.findall("[A-Za-z]+", context.text)
+    pool = [" ".join(running[first : first + size]) for size in (1, 2, 3) for first in range(len(running))]
+    pool = list(dict.fromkeys(pool))
+    tokens_of = dict(zip(pool, _ids(tokenizer, [f" {word}" for word in pool]), strict=True))
+    by_length = {length: [word for word in pool if len(tokens_of[word]) == length][:500] for length in range(1, 5)}
+    words, ids = list(chain(*by_length.values())), tokenizer(text).input_ids
+    place = ids.index(tokenizer.mask_token_id)
+
+    @torch.no_grad()
+    def separately() -> list[tuple[str, float]]:
+        scores = []
+        for length, group in by_length.items():
+            for tokens in torch.tensor([tokens_of[word] for word in group], device=context.device).split(64):
+                around = [*ids[:place], *[ids[place]] * length, *ids[place + 1 :]]
+                rows, total = torch.tensor([around] * len(tokens), device=context.device), 0
+                for known in range(length):
+                    log_probs = model.lm_head(model.base_model(rows)[0][:, place + known]).log_softmax(1)
+                    total += log_probs.gather(1, tokens[:, known, None])[:, 0]
+                    rows[:, place + known] = tokens[:, known]
+                scores += total.tolist()
+        return sorted(zip(words, scores, strict=True), key=lambda pair: -pair[1])[:5]
+
+    def agree(expected: list[tuple[str, float]], answer: list[dict[str, Any]]) -> bool:
+        pairs = zip(expected, answer, strict=True)
+        return all(word == one["token_str"] and abs(score - one["log_score"]) < 1e-3 for (word, score), one in pairs)
+
+    variants = {"stock": separately, "fast": lambda: fast(text, targets=words, whole_targets=True)}
+    return Workload(variants, agree, [Target(at_least=20)], [Figure("words", len(words))])
 
 
 WORKLOADS = {
@@ -63,4 +150,7 @@ WORKLOADS = {
     "cloze": lambda context: cloze(context, XLM_R, 64, Target(at_least=4.5)),
     "cloze-small": lambda context: cloze(context, DISTILBERT, 64, Target(at_least=2.3)),
     "one-text": lambda context: cloze(context, DISTILBERT, 1, NO_SLOWER),
+    "score-many": score_many,
+    "score-cloze": score_cloze,
+    "whole-targets": whole_targets,
 }

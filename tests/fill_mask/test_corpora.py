@@ -111,7 +111,8 @@ def test_memory_stays_flat_as_the_corpus_grows(kind):
         return most
 
     peak(256)
-    assert peak(2560) < 1.5 * peak(256)
+    # Python's free lists fill up at first. Keeping a text or an answer would take 500 bytes or more.
+    assert peak(2560) - peak(256) < 100 * 2304
 
 
 @pytest.mark.parametrize(
