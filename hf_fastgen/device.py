@@ -4,8 +4,27 @@ import torch
 
 # Devices on which reading a tensor's values stalls nothing. Tests empty this to run the accelerators' paths on a CPU.
 HOST_TYPES = {"cpu"}
+LATE_TYPES = {"mps"}  # tests add "cpu"
 
 
 def is_host(device: torch.device) -> bool:
     """Whether shortcuts that depend on a tensor's values are allowed on this device."""
     return device.type in HOST_TYPES
+
+
+def is_read_late(device: torch.device, is_compiled: bool) -> bool:
+    """Whether the host runs so far ahead of the device that it should not wait for a step before it queues the next."""
+    return device.type in LATE_TYPES or (is_compiled and device.type == "cuda")
+
+
+class LateRead:
+    """Starts a copy to the host. `tolist` waits for that copy, and for no work that was queued after it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._source, self._copy = tensor, tensor.to("cpu", non_blocking=True)
+        self._event = torch.get_device_module(tensor.device).Event()
+        self._event.record(*([torch.cuda.current_stream(tensor.device)] if tensor.is_cuda else []))
+
+    def tolist(self) -> list:
+        self._event.synchronize()
+        return self._copy.tolist()

@@ -70,6 +70,7 @@ def run(call: Call, input_ids: torch.Tensor, processors: list, criteria: list, c
         own_criteria=list(call.arguments.get("stopping_criteria") or ()),
         runner=runner,
         drops_rows=not dropping_obstacle,
+        may_overrun=plan.may_overrun(call, config),
         tokenizer=tokenizer,
         streamer=kwargs.get("streamer"),
         listener=call.purpose.listener,

@@ -195,3 +195,10 @@ def sharing_obstacle(model: Any, model_kwargs: dict[str, Any], max_length: int) 
     if (window := getattr(config, "sliding_window", None)) and window < max_length:
         return f"the text may outgrow the sliding window of {window} tokens"
     return None
+
+
+def may_overrun(call: Call, config: Any) -> bool:
+    """A step past the end would show in a cache that the caller gets, and to the caller's own code."""
+    lists = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
+    has_cache = any(call.arguments.get(name) is not None for name in compat.CACHE_NAMES)
+    return not (config.return_dict_in_generate or has_cache or any(map(call.arguments.get, lists)))

@@ -1,10 +1,15 @@
+import importlib
+import inspect
+import pkgutil
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from transformers import LogitsProcessor, StoppingCriteria
 
 import hf_fastgen as fast
-from tests.support.device_checks import check, watching
+from hf_fastgen.decoding.prefixes import Part
+from tests.support.device_checks import DTYPES, check, watching
 from tests.support.tokenizers import tokenizer_of
 
 
@@ -36,18 +41,41 @@ BUILDERS = {
 }
 
 
+def column(ids, value):
+    return ids.new_full((len(ids), 1), value)
+
+
+def by_part(ids):
+    halves = torch.arange(len(ids), device=ids.device).tensor_split(2)
+    parts = [Part([], index, ids[index], ids.shape[1]) for index in halves]
+    return parts, [fast.FastNoRepeatNGramLogitsProcessor(2)] * 2
+
+
+BUILDERS |= {
+    "ByPart": lambda n, ids: by_part(ids),
+    "RowForcedEos": lambda n, ids: (column(ids, 13), torch.arange(n, device=ids.device)),
+    "RowMaxLength": lambda n, ids: (column(ids, 13)[:, 0],),
+    "RowStopStrings": lambda n, ids: (tokenizer_of("byte_level"), [(f"end {row}",) for row in range(len(ids))], 3),
+    "RowTopK": lambda n, ids: (column(ids, n), n),
+}
+MODULES = [importlib.import_module(found.name) for found in pkgutil.walk_packages(fast.__path__, "hf_fastgen.")]
+CLASSES = {
+    name: kind
+    for module in MODULES
+    for name, kind in inspect.getmembers(module, inspect.isclass)
+    if kind.__module__ == module.__name__ and issubclass(kind, LogitsProcessor | StoppingCriteria)
+}
+
+
 def test_every_processor_and_criterion_is_checked():
-    classes = {name: getattr(fast, name) for name in fast.__all__ if isinstance(getattr(fast, name), type)}
-    assert {name for name, kind in classes.items() if issubclass(kind, LogitsProcessor | StoppingCriteria)} == set(
-        BUILDERS
-    )
+    assert set(CLASSES) == set(BUILDERS)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", BUILDERS)
 def test_is_fit_for_accelerators(name, dtype):
     keywords = {"prompt_length": 5} if name == "OccurrencePenaltyLogitsProcessor" else {}
-    check(lambda entries, ids: getattr(fast, name)(*BUILDERS[name](entries, ids), **keywords), dtype)
+    check(lambda entries, ids: CLASSES[name](*BUILDERS[name](entries, ids), **keywords), dtype)
 
 
 def transfer_each(entries, ids):

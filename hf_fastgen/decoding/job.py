@@ -35,6 +35,7 @@ class Job:
     own_criteria: list
     runner: Any
     drops_rows: bool
+    may_overrun: bool  # nobody could tell if the model ran one step past the end
     tokenizer: Any = None
     streamer: Any = None
     listener: Listener | None = None

@@ -92,6 +92,8 @@ def runner_for(
 class PartedRunner:
     """A `Runner` for each part, behind the interface of one."""
 
+    is_compiled = False
+
     def __init__(self, model: Any, config: Any, parts: list[Part], model_kwargs: dict, freedom: Freedom) -> None:
         self._parts, self._cache = parts, model_kwargs.get(compat.CACHE)
         self._runners = []

@@ -37,6 +37,7 @@ class Runner:
         self._stores: list[RowStore] = []  # for self-attention, then for cross-attention
         self._departed: list[list[Piece]] = [[], []]
         self._forward: Any = None
+        self.is_compiled = False
         traces = _SEQ2SEQ_TRACES if model.config.is_encoder_decoder else _DECODER_TRACES
         is_returned = config.return_dict_in_generate
         self._traces: dict[str, tuple] = {
@@ -56,8 +57,8 @@ class Runner:
 
     def _run_prompts(self, input_ids: torch.Tensor) -> torch.Tensor:
         model, config = self._model, self._config
-        is_compiled = config.num_beams == 1 and model._valid_auto_compile_criteria(self._kwargs, config)
-        self._forward = model.get_compiled_call(config.compile_config) if is_compiled else model
+        self.is_compiled = config.num_beams == 1 and model._valid_auto_compile_criteria(self._kwargs, config)
+        self._forward = model.get_compiled_call(config.compile_config) if self.is_compiled else model
         if not self._freedom.selects_rows:
             return self._absorb(compat.first_forward(model, input_ids, config, self._kwargs))
 

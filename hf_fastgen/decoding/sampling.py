@@ -1,5 +1,6 @@
 """The loop for greedy search and sampling."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from hf_fastgen.decoding.job import Job
 from hf_fastgen.decoding.noise import Noise
 from hf_fastgen.decoding.outputs import output_of
 from hf_fastgen.decoding.rows import index_of, spread, worth_keeping
+from hf_fastgen.device import LateRead, is_read_late
 from hf_fastgen.stopping.length import RowMaxLength
 
 
@@ -46,46 +48,66 @@ class SamplingLoop:
         self._scores: tuple | None = () if job.wants("output_scores") else None
         self._logits: tuple | None = () if job.wants("output_logits") else None
         self._logprobs: list[torch.Tensor] = []
+        self._heard_live, self._heard_steps = [True] * self._size, 0  # what the host knows, maybe one step late
+        # A caller's criterion may ask the streamer what it has seen.
+        self._streams_first = job.streamer is not None and compat.STREAMS_BEFORE_CRITERIA and bool(job.own_criteria)
 
     def run(self) -> Any:
         job, runner = self._job, self._job.runner
         if job.listener is not None:
             job.listener.start(job.reader(), job.input_ids.tolist())
-        is_live = self._step(runner.logits(self._input_ids), [True] * self._size)
-        with compat.decoding_context(job.model):
-            while any(is_live):
-                if job.drops_rows and (
-                    kept := worth_keeping([is_live[row] for row in runner.rows], runner.index.device)
-                ):
-                    runner.keep(kept)
-                    self._chooser.restrict(runner.rows)
-                is_live = self._step(runner.logits(self._input_ids), is_live)
+        self._hear(self._step(runner.logits(self._input_ids)))
+        is_late = job.may_overrun and is_read_late(self._input_ids.device, runner.is_compiled)
+        unheard: deque[LateRead] = deque()
+        try:
+            with compat.decoding_context(job.model):
+                while any(self._heard_live):
+                    self._drop_finished()
+                    news = self._step(runner.logits(self._input_ids))
+                    if not is_late:
+                        self._hear(news)
+                        continue
+                    unheard.append(LateRead(news))
+                    is_at_limit = self._heard_steps + len(unheard) == max(job.limits)
+                    while any(self._heard_live) and len(unheard) > (0 if is_at_limit else 1):
+                        self._hear(unheard.popleft())
+        finally:
+            for read in unheard:  # its memory must outlive the copy
+                read.tolist()
+        self._input_ids = self._input_ids[:, : job.input_ids.shape[1] + self._heard_steps]
         if job.streamer is not None:
             job.streamer.end()
         return self._result()
 
-    def _step(self, logits: torch.Tensor, was_live: list[bool]) -> list[bool]:
-        job = self._job
-        tokens, faults = self._choose(logits, all(was_live))
+    def _drop_finished(self) -> None:
+        runner = self._job.runner
+        is_live = [self._heard_live[row] for row in runner.rows]
+        if self._job.drops_rows and (kept := worth_keeping(is_live, runner.index.device)):
+            runner.keep(kept)
+            self._chooser.restrict(runner.rows)
+
+    def _step(self, logits: torch.Tensor) -> torch.Tensor:
+        """[3, rows] the tokens, the faults and which rows are live."""
+        tokens, faults = self._choose(logits, all(self._heard_live))
         if self._pad is not None:
             tokens = torch.where(self._is_live, tokens, self._pad)
         self._input_ids = torch.cat([self._input_ids, tokens[:, None]], 1)
         self._lengths += self._is_live
         faults = faults * self._is_live
-        # A caller's criterion may ask the streamer what it has seen.
-        streams_first = job.streamer is not None and compat.STREAMS_BEFORE_CRITERIA and bool(job.own_criteria)
-        if streams_first:
-            job.streamer.put(tokens.cpu())
+        if self._streams_first:
+            self._job.streamer.put(tokens.cpu())
         self._is_live = self._is_live & ~self._criteria(self._input_ids, self._scores)
+        return torch.stack([tokens, faults, self._is_live.long()])
 
-        read = torch.stack([tokens, faults, self._is_live.long()]).tolist()  # the step's one read
-        raise_first(read[1], self._input_ids.shape[1] - job.input_ids.shape[1] - 1)
-        is_live = [bool(flag) for flag in read[2]]
-        if job.streamer is not None and not streams_first:
-            job.streamer.put(torch.tensor(read[0], device="cpu"))
+    def _hear(self, news: torch.Tensor | LateRead) -> None:
+        job, (tokens, faults, is_live) = self._job, news.tolist()  # the step's one read
+        raise_first(faults, self._heard_steps)
+        was_live, self._heard_live = self._heard_live, list(map(bool, is_live))
+        self._heard_steps += 1
+        if job.streamer is not None and not self._streams_first:
+            job.streamer.put(torch.tensor(tokens, device="cpu"))
         if job.listener is not None:
-            job.listener.step(read[0], was_live, is_live)
-        return is_live
+            job.listener.step(tokens, was_live, self._heard_live)
 
     def _choose(self, logits: torch.Tensor, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The whole batch's tokens and faults. Keeps what the output is to hold of this step."""

@@ -9,7 +9,6 @@ from transformers import DynamicCache, LogitsProcessor, StoppingCriteria
 
 import hf_fastgen
 from hf_fastgen import compat, plan
-from hf_fastgen.decoding.sampling import SamplingLoop
 from tests.decoding.compare import (
     EOS_IDS,
     EVERYTHING,
@@ -20,7 +19,6 @@ from tests.decoding.compare import (
     paths,
     rows_fed,
 )
-from tests.support.device_checks import runs_on_mps, watching
 from tests.support.models import FAMILIES, PAD, VOCABULARY, inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
 
@@ -308,26 +306,6 @@ def test_a_broken_row_that_has_ended_is_no_error(device):
 
 
 @pytest.mark.parametrize("either_path", ["accelerator"], indirect=True)
-def test_a_step_reads_once_and_is_fit_for_mps(either_path, monkeypatch):
-    model, watches, step = tiny_model("llama"), [], SamplingLoop._step
-
-    def watched(*args):
-        with watching("cpu") as watch:
-            watches.append(watch)
-            return step(*args)
-
-    monkeypatch.setattr(SamplingLoop, "_step", watched)
-    per_row = [
-        {"top_k": 0, "top_p": 0.8},
-        {"do_sample": False},
-        {"seed": 1, "stop_strings": "end", "max_new_tokens": 2},
-    ]
-    options = dict(do_sample=True, top_k=5, min_p=0.1, presence_penalty=0.5, output_logprobs="processed", **EVERYTHING)
-    fast(model, **inputs_for(model), **options, per_row=per_row, tokenizer=tokenizer_of("byte_level"), max_new_tokens=6)
-    assert len(watches) == 6 and all(watch.reads == ["tolist"] for watch in watches[1:])
-    assert not any(watch.float64 for watch in watches) and all(runs_on_mps(op) for watch in watches for op in watch.ops)
-
-
 def test_an_output_survives_pickling():
     model = tiny_model("gpt2")
     output = fast(

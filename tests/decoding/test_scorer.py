@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from hf_fastgen import FastBeamScorer, PrefixMerger
 from hf_fastgen.decoding import merging
-from tests.support.device_checks import FAKE, runs_on_mps, watching
+from tests.support.device_checks import DTYPES, FAKE, runs_on_mps, watching
 from tests.support.tokenizers import FAMILIES, tokenizer_of
 
 EOS = 0
@@ -142,7 +142,8 @@ def test_log_probs_of_the_wrong_shape():
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"beam_finish": "all", "early_stopping": True}], ids=str)
-def test_is_fit_for_accelerators(options):
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_is_fit_for_accelerators(options, dtype):
     tokenizer = tokenizer_of("byte_level")
     merging._TABLES.clear()
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -150,7 +151,7 @@ def test_is_fit_for_accelerators(options):
         state = scorer.start(torch.zeros(2, 3, dtype=torch.long, device=FAKE), [1, 3])
         with watching(FAKE.type) as watch:
             for _ in range(3):
-                state = scorer.step(state, torch.zeros(6, 300, device=FAKE))
+                state = scorer.step(state, torch.zeros(6, 300, dtype=dtype, device=FAKE))
             assert scorer.done(state).device == scorer.finish(state).scores.device == FAKE
     merging._TABLES.clear()
     assert not (watch.reads or watch.float64 or watch.transfers) and all(map(runs_on_mps, watch.ops))

@@ -17,6 +17,7 @@ from hf_fastgen.tables.cache import BoundedCache
 
 # Fake cuda and mps do not work on a CPU build, and plain meta tensors let some mixes of devices pass.
 FAKE = torch.device("meta")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 _UNRELIABLE_ON_MPS = {"isin", "multinomial", "exponential_"}
 
 
