@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_fastgen import compat
 from hf_fastgen.call import Call
+from hf_fastgen.coupling import coupling_of
 from hf_fastgen.decoding.rows import tensors_in
 from hf_fastgen.options import OPTIONS, Settings
 from hf_fastgen.processors.replacements import is_ours
@@ -130,10 +131,8 @@ def _module_obstacle(module: torch.nn.Module, is_in_stack: bool) -> str | None:
         or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
     ):
         return "the model is compiled, and each new shape would compile it again"
-    if "rope_type" in state and any(kind in str(state["rope_type"]) for kind in ("dynamic", "longrope")):
-        return "RoPE depends on the longest row, so rows influence each other"
-    if "quantized.dynamic" in type(module).__module__ or type(module).__name__ == "Linear8bitLt":
-        return "the model quantizes activations by their range, so rows influence each other"
+    if coupling := coupling_of(module):
+        return coupling
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         source = getattr(getattr(hook, "func", hook), "__module__", None) or ""
         if source.startswith("peft.") or (is_in_stack and not source.startswith(("transformers.", "torch."))):

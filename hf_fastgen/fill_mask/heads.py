@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from hf_fastgen.coupling import coupling_of
+
 Head = Callable[[Any, torch.Tensor], torch.Tensor]
 
 
@@ -51,11 +53,7 @@ def limits_of(model: Any) -> Limits:
         return Limits(reason, reason, reason, None)
     kind, modules = type(model), dict(model.named_modules())
     length = _most_tokens(model, modules)
-    quantization = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
-    if getattr(quantization, "load_in_8bit", False) or any(
-        "quantized.dynamic" in type(module).__module__ for module in modules.values()
-    ):
-        reason = "the model quantizes activations by their range, so tokens influence each other"
+    if reason := next(filter(None, map(coupling_of, modules.values())), ""):
         return Limits(reason, reason, reason, length)
     if kind.__name__ not in HEADS or not kind.__module__.startswith("transformers.models."):
         reason = f"{kind.__name__} is not among the tested models"

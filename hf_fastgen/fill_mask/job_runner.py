@@ -60,7 +60,7 @@ class JobRunner:
         with bar:
             for texts in windows(self._texts(first, inputs), size):
                 answers: dict[int, Any] = {}
-                by_length = sorted(texts, key=lambda text: -len(text.ids))
+                by_length = texts if self.reader.keeps_order else sorted(texts, key=lambda text: -len(text.ids))
                 for some in windows(iter(by_length), self._whole_batches(_JOBS_AT_ONCE)):
                     found = self.reader.run(together(map(self.mode, some)))
                     answers.update(zip((text.position for text in some), found, strict=True))

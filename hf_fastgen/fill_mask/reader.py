@@ -52,7 +52,8 @@ class Reader:
     def __init__(self, pipeline: Any, batch_size: int | None) -> None:
         self._pipeline, self.tokenizer = pipeline, pipeline.tokenizer
         self._limits = limits_of(pipeline.model)
-        self._batch_size = 1 if self._limits.batching else batch_size
+        self._batch_size = batch_size
+        self.keeps_order = bool(self._limits.batching)  # dynamic RoPE remembers earlier texts
         self._has_warned = False
 
     def view(self, text: Text, first: int, end: int) -> tuple[Encoded, int] | None:
@@ -104,7 +105,8 @@ class Reader:
         pipeline, texts = self._pipeline, [query.encoded for query in queries]
         indices: list[int] = []
         states: list[torch.Tensor] = []
-        for batch in batches(texts, pipeline.device, self._batch_size, may_pad=not self._limits.padding):
+        by_length = batches(texts, pipeline.device, self._batch_size, may_pad=not self._limits.padding)
+        for batch in ([index] for index in range(len(texts))) if self.keeps_order else by_length:
             inputs = collate([texts[index] for index in batch], self.tokenizer.pad_token_id or 0)
             places = [(row, place) for row, index in enumerate(batch) for place in queries[index].places]
             if states and sum(map(len, states)) + len(places) > _MASKS_PER_HEAD:

@@ -35,7 +35,7 @@ def as_an_accelerator(monkeypatch):
 
 def call_of(model, name):
     common = dict(tokenizer=tokenizer_of("byte_level"), max_new_tokens=8, output_logprobs="processed", **EVERYTHING)
-    return {**inputs_for(model), "eos_token_id": [1, *range(200, 256)], **common, **CALLS[name]}
+    return {**inputs_for(model), "eos_token_id": [1, *range(150, 200)], **common, **CALLS[name]}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

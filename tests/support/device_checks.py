@@ -29,7 +29,7 @@ def _declarations():
 
 def runs_on_mps(name):
     block = _declarations().get(name, "")
-    if re.search(r"\bMPS\b|Composite(Ex|Im)plicitAutograd(NonFunctional)?:", block):
+    if re.search(r"\bMPS\b|Composite(Ex|Im)plicitAutograd(NonFunctional)?[:,]", block):
         return True
     if delegate := re.search(r"structured_delegate: (\S+)", block):
         return runs_on_mps(delegate[1])

@@ -55,10 +55,15 @@ def tiny_model(family, device="cpu", **overrides):
 
 
 def inputs_for(model, lengths=(7, 4, 6), seed=0):
-    """A ragged batch, padded on the side that the model wants."""
+    if model.config.model_type != "whisper":
+        return ragged_ids(model, lengths, seed)
+    features = torch.randn(len(lengths), 8, 20, generator=torch.Generator().manual_seed(seed))
+    return {"input_features": features.to(model.device)}
+
+
+def ragged_ids(model, lengths, seed=0):
+    """Padded on the side that the model wants."""
     generator = torch.Generator().manual_seed(seed)
-    if model.config.model_type == "whisper":
-        return {"input_features": torch.randn(len(lengths), 8, 20, generator=generator).to(model.device)}
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
     mask = mask if model.config.is_encoder_decoder else mask.flip(1)
     ids = torch.randint(4, VOCABULARY, mask.shape, generator=generator) * mask

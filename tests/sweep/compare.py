@@ -1,6 +1,7 @@
 """Compares one architecture with stock."""
 
 import copy
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -9,7 +10,7 @@ from transformers import FillMaskPipeline, GenerationConfig
 import hf_fastgen
 from hf_fastgen import plan
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
-from tests.support.models import inputs_for
+from tests.support.models import ragged_ids
 from tests.support.tokenizers import tokenizer_of
 from tests.sweep.tiny import candidates
 
@@ -34,7 +35,7 @@ class Outcome:
 def _generation(model, device, options):
     """Stock's answer as a function that checks ours, and then explains the call."""
     model.generation_config = GenerationConfig(pad_token_id=0, eos_token_id=_EOS_IDS, decoder_start_token_id=2)
-    inputs = {name: value[[0, 1, 2, 1, 3]].to(device) for name, value in inputs_for(model, (9, 4, 7, 2)).items()}
+    inputs = {name: value[[0, 1, 2, 1, 3]] for name, value in ragged_ids(model, (9, 4, 7, 2)).items()}
     options = {**inputs, **options, "max_new_tokens": 10, "return_dict_in_generate": True, "do_sample": False}
 
     def run():
@@ -84,7 +85,7 @@ def _speed(explanation):
         return "stock", closed[plan.LOOP]
     paths = plan.DROPPING, plan.SHARING, "head at the masks"
     reason = next((closed[path] for path in paths if path in closed), "")
-    return "partly fast" if reason else "fast", reason
+    return "partly fast" if reason else "fast", re.sub(r"^the model type \S+|^\w+For\w+|^\w+Model\b", "it", reason)
 
 
 def compare(kind, model_type, device="cpu"):

@@ -14,14 +14,16 @@ KINDS = {
     "seq2seq": (transformers.AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
     "masked": (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
 }
-_LAYERS, _MOST_PARAMETERS = 4, 60_000_000
+_LAYERS, _MOST_PARAMETERS = 4, 80_000_000
 _DEPTHS = """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers
     num_encoder_layers depth"""
 _NAMES_BY_VALUE = {
-    VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
+    VOCABULARY: """vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input
+        entity_vocab_size encoder_hash_byte_group_vocab unpadded_vocab_size""",
     64: """hidden_size n_embd n_embed d_model dim emb_dim embedding_size embedding_dim word_embed_proj_dim
         attention_hidden_size lru_width true_hidden_size intra_bottleneck_size input_embedding_size
-        output_embedding_size cross_attention_hidden_size d_latents pooler_hidden_size out_hidden_size""",
+        output_embedding_size cross_attention_hidden_size d_latents pooler_hidden_size out_hidden_size
+        hidden_size_global adapter_in_dim audio_hidden_size""",
     48: """intermediate_size n_inner d_ff dff d_inner ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size
         moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp dim_ff
         expert_ffn_hidden_size feed_forward_size dense_intermediate_size moe_shared_expert_intermediate_size
@@ -61,11 +63,14 @@ _SPECIAL = {
     "falcon_h1": {"mamba_d_ssm": 128},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False, "num_hidden_layers": 7},
+    "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "use_mamba_kernels": False},
+    "zaya": {"num_experts_per_tok": 1},
+    "esmc": {"num_key_value_heads": 4},
+    "longcat_flash": {"head_dim": 8},
+    "kolibri1_1": {"index_num_heads": 2},
     "xlstm": {"num_blocks": _LAYERS, "hidden_size": 128, "embedding_dim": 128},
     "prophetnet": {"ngram": 2},
     "dots1": {"n_shared_experts": 1},
-    "musicgen": {"num_codebooks": 1},
 }
 
 
@@ -103,7 +108,7 @@ def _shrunk(config, variant, fills_gaps):
 
 
 def candidates(kind, model_type, variant):
-    """Ways to build the model, of which stock may run only some. None if the variant changes nothing."""
+    """Ways to build the model, of which stock may run only some."""
     config_class, special = CONFIG_MAPPING[model_type], _SPECIAL.get(model_type, {})
     for fills_gaps in (False, True):
 

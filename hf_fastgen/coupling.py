@@ -1,0 +1,13 @@
+"""Layers that make one row's answer depend on the others in its batch."""
+
+import torch
+
+
+def coupling_of(module: torch.nn.Module) -> str | None:
+    """How this module, without its children, couples rows."""
+    rope_type = str(vars(module).get("rope_type", ""))
+    if "dynamic" in rope_type or "longrope" in rope_type:
+        return "RoPE depends on the longest row, so rows influence each other"
+    if "quantized.dynamic" in type(module).__module__ or type(module).__name__ == "Linear8bitLt":
+        return "the model quantizes activations by their range, so rows influence each other"
+    return None
