@@ -34,7 +34,7 @@ def as_an_accelerator(monkeypatch):
 
 
 def call_of(model, name):
-    common = dict(tokenizer=tokenizer_of("byte_level"), max_new_tokens=8, output_logprobs="processed", **EVERYTHING)
+    common = dict(tokenizer=tokenizer_of("byte_level"), max_new_tokens=10, output_logprobs="processed", **EVERYTHING)
     return {**inputs_for(model), "eos_token_id": [1, *range(150, 200)], **common, **CALLS[name]}
 
 

@@ -1,0 +1,102 @@
+"""Runs a random call through our loops and through stock's, and compares the two."""
+
+import contextlib
+import random
+from unittest import mock
+
+import torch
+
+import hf_fastgen
+from hf_fastgen import compat, device
+from hf_fastgen.decoding.faults import DecodingError
+from tests.decoding.compare import EVERYTHING, assert_close, cache_layers, fast
+from tests.fuzz.cases import case
+
+_JUNK = -1e6  # stock scores missing hypotheses near -1e9, before the length penalty
+
+
+def _stock(model, options, new, draws=None):
+    """New options take our processors in stock's loop. `draws` [rows, steps] stand in for stock's own."""
+    with contextlib.ExitStack() as stack:
+        if draws is not None:
+            stack.enter_context(mock.patch.object(torch, "multinomial", side_effect=draws.split(1, 1)))
+        if new:
+            stack.enter_context(hf_fastgen.install())
+            new = {**new, "fastgen": "processors"}
+        vars(model).pop("_cache", None)
+        return model.generate(**options, **new, **EVERYTHING)
+
+
+def _compare_rows(output, expected):
+    assert output.sequences.tolist() == expected.sequences.tolist()
+    is_live = torch.arange(len(expected.scores)) < output.generated_lengths[:, None]
+    for key in ("scores", "logits"):
+        assert_close(*(torch.stack(one[key], 1)[is_live] for one in (output, expected)))
+    drawn = torch.stack(output.scores, 1).gather(2, output.sequences[:, -is_live.shape[1] :, None])[..., 0]
+    assert drawn[is_live].gt(-torch.inf).all()
+    if compat.CACHE in expected:
+        is_whole = is_live[:, -1]
+        for ours, theirs in zip(cache_layers(output), cache_layers(expected), strict=True):
+            assert_close(ours.keys[is_whole], theirs.keys[is_whole])
+
+
+def _compare_beams(output, expected):
+    is_real = expected.sequences_scores > _JUNK
+    assert_close(output.sequences_scores[is_real], expected.sequences_scores[is_real])
+    assert (output.sequences_scores[~is_real] < _JUNK).all()
+    if is_real.all() and len(expected.sequences_scores.unique()) == len(expected.sequences.unique(dim=0)):  # no ties
+        assert output.sequences.tolist() == expected.sequences.tolist()
+        assert torch.equal(output.beam_indices.long(), expected.beam_indices.long())
+
+
+def _compare_alone(model, options, new, pick):
+    """A row with its own options and seed gets in a batch what it gets alone."""
+    rows = [
+        {"seed": row, "max_new_tokens": pick.randint(1, options["max_new_tokens"])}
+        | pick.choice([{}, {"do_sample": False}, {"top_k": 0}, {"temperature": 0.7, "top_p": 0.8}, {"top_k": 3}])
+        | pick.choice([{}, {"repetition_penalty": 1.3}, {"presence_penalty": 1.0}])
+        for row in range(len(options["attention_mask"]))
+    ]
+    by_position = ("logits_processor", "prefix_allowed_tokens_fn", "cache_implementation")
+    options = {name: value for name, value in options.items() if name not in by_position}
+    options.update(new, return_dict_in_generate=True)
+    row, samples = pick.randrange(len(rows)), options.get("num_return_sequences", 1)
+    own = {name: value[row : row + 1] for name, value in options.items() if isinstance(value, torch.Tensor)}
+    alone = fast(model, **options | own, per_row=rows[row : row + 1]).sequences
+    together = fast(model, **options, per_row=rows).sequences[row * samples : (row + 1) * samples]
+    assert together[:, : alone.shape[1]].tolist() == alone.tolist()
+
+
+def compare(seed):
+    """Returns whether there was an answer to compare. Where we raise, stock has to fail or to have no token either."""
+    (model, options, new), pick = case(seed), random.Random(-seed)
+    paths = pick.choice([({"cpu"}, set()), (set(), set()), (set(), {"cpu"})])
+    with mock.patch.multiple(device, HOST_TYPES=paths[0], LATE_TYPES=paths[1]):
+        try:
+            torch.manual_seed(seed)
+            vars(model).pop("_cache", None)
+            output = fast(model, **options, **new, **EVERYTHING)
+        except Exception as error:
+            if not _stock_fails_too(model, options, new, error):
+                raise
+            return False
+        draws = output.sequences[:, -len(output.scores) :] if options["do_sample"] else None
+        try:
+            expected = _stock(model, options, new, draws)
+        except (ValueError, TypeError, IndexError, RuntimeError, AttributeError):
+            return False
+        (_compare_beams if options["num_beams"] > 1 else _compare_rows)(output, expected)
+        torch.manual_seed(seed)
+        assert torch.equal(fast(model, **options, **new), output.sequences)
+        if options["do_sample"]:
+            with contextlib.suppress(DecodingError):  # other draws may lead where every token is banned
+                _compare_alone(model, options, new, pick)
+    return True
+
+
+def _stock_fails_too(model, options, new, error):
+    try:
+        expected = _stock(model, options, new)
+    except Exception:
+        return True
+    return isinstance(error, DecodingError) and not torch.stack(expected.scores).amax(2).isfinite().all()

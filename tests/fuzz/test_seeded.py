@@ -1,0 +1,16 @@
+import pytest
+
+from hf_fastgen.decoding.stores import SlotStore
+from tests.fuzz.compare import compare
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_random_calls_equal_stock(first):
+    assert sum(map(compare, range(first, first + 100))) > 70
+
+
+def test_the_fuzz_finds_a_planted_fault(monkeypatch):
+    monkeypatch.setattr(SlotStore, "follow", lambda store, parents: None)
+    with pytest.raises(AssertionError):
+        for seed in range(100):
+            compare(seed)

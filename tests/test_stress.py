@@ -1,0 +1,112 @@
+import gc
+import itertools
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hf_fastgen
+from hf_fastgen import call
+from tests.decoding.compare import EOS_IDS, fast
+from tests.support.models import inputs_for, tiny_model
+from tests.support.tokenizers import tokenizer_of
+
+CALLS = [
+    dict(bad_words_ids=[[20], [21, 22]], no_repeat_ngram_size=2),
+    dict(num_beams=3, stop_strings=["a", "e"]),
+    dict(do_sample=True, seed=1, top_p=0.8, num_return_sequences=3, bad_words=["the", "a"]),
+    dict(do_sample=True, per_row=[{"seed": 2}, {"do_sample": False}, {"seed": 3, "max_new_tokens": 2}]),
+    dict(num_beams=2, choices=["the cat", "the dog", "end"]),
+    dict(num_beams=4, beam_merge="text", length_penalty=0.0),
+    dict(fastgen=False, num_beams=2),
+    dict(fastgen="processors", repetition_penalty=1.5, frequency_penalty=1.0),
+]
+
+
+def setting(family="llama", device="cpu"):
+    model = tiny_model(family, device, vocab_size=300)
+    return model, dict(inputs_for(model), eos_token_id=EOS_IDS, max_new_tokens=8, tokenizer=tokenizer_of("byte_level"))
+
+
+@pytest.mark.parametrize("family", ["llama", "bart"])
+def test_eight_threads_give_their_solo_answers(device, family):
+    (model, common), start = setting(family, device), threading.Barrier(8)
+
+    def run(options):
+        common_ones = {**common, "tokenizer": None} if options.get("fastgen") is False else common
+        return model.generate(**{k: v for k, v in common_ones.items() if v is not None}, **options).tolist()
+
+    def run_often(options):
+        start.wait()
+        return [run(options) for _ in range(5)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with hf_fastgen.install(), ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(run_often, CALLS)) == [[run(options)] * 5 for options in CALLS]
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def interrupted(run, error, after):
+    """Raises `error` as that many of hf_fastgen's functions have been entered. Returns whether `run` got so far."""
+    entered = itertools.count()
+
+    def trace(frame, event, argument):
+        # A generator may be closed where an error is ignored.
+        is_generator = frame.f_code.co_flags & 0x20
+        if frame.f_globals.get("__name__", "").startswith("hf_fastgen") and not is_generator and next(entered) == after:
+            raise error
+
+    sys.settrace(trace)
+    try:
+        run()
+    except error:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("options", CALLS[:5], ids=lambda options: ",".join(options))
+def test_an_interruption_anywhere_leaves_the_next_call_right(options, error):
+    model, common = setting()
+    expected = fast(model, **common, **options)
+    with hf_fastgen.install():
+        for after in itertools.accumulate(itertools.count(1 if error is MemoryError else 2)):
+            if not interrupted(lambda: model.generate(**common, **options), error, after):
+                break
+            assert not call.RUNNING and call.CURRENT.get() is None
+            assert torch.equal(model.generate(**common, **options), expected)
+    assert after > 100
+
+
+def test_ever_new_lists_leave_memory_flat():
+    model, common = setting()
+    common.update(max_new_tokens=1, **inputs_for(model, (3,)))
+
+    def held_after(numbers):
+        for number in numbers:
+            lists = [
+                {"bad_words": [f"word {number}", "cat"]},
+                {"bad_words_ids": [[number % 300, number // 300, 20]], "sequence_bias": [[[21], number + 0.5]]},
+                {"choices": [[20 + number % 250], [20 + number // 250]]},
+            ]
+            model.generate(**common, **lists[number % 3], stop_strings=f"stop {number}")
+        gc.collect()
+        tensors = sum(type(one) is torch.Tensor for one in gc.get_objects())
+        return tracemalloc.get_traced_memory()[0], tensors
+
+    with hf_fastgen.install():
+        held_after(range(601))
+        tracemalloc.start()
+        try:
+            (memory, tensors), (later_memory, later_tensors) = held_after(range(601, 802)), held_after(range(802, 1003))
+        finally:
+            tracemalloc.stop()
+    assert later_tensors <= tensors and later_memory - memory < 50_000  # one compiled list takes several thousand bytes
