@@ -42,7 +42,7 @@ BIAS_MATCHES_WHOLE_INPUT = _bias_matches_whole_input()
 CACHE_NAMES: list[str] = generation.ALL_CACHE_NAMES
 CACHE = CACHE_NAMES[0]
 _HAS_PREFILL = hasattr(GenerationMixin, "_prefill")
-RETURNS_ANY_CACHE = _HAS_PREFILL  # also one that is passed by an older keyword
+TENDED_CACHES = CACHE_NAMES if _HAS_PREFILL else [CACHE]  # those that stock's loops reorder and return
 STREAMS_BEFORE_CRITERIA = not hasattr(generation, "StopCheck")
 # Whether beam sampling ranks its candidates by score. Older versions keep them in the order drawn.
 SORTS_BEAM_SAMPLES = "sort" in GenerationMixin._get_top_k_continuations.__code__.co_names

@@ -30,6 +30,7 @@ _LOOP_METHODS = (
     *("_sample", "_beam_search", "_has_unfinished_sequences", "_get_logits_processor", "_get_stopping_criteria"),
     *("_get_top_k_continuations", "_get_running_beams_for_next_iteration", "_update_finished_beams"),
 )
+_STATE_SIGNS = "rope_deltas", "_setup_cache"  # on models that keep a state without saying so
 # Inputs that hold a value for each row, and nothing about other rows.
 _ROW_INPUTS = {"attention_mask", "position_ids", "token_type_ids", "inputs_embeds"}
 _SEQ2SEQ_ROW_INPUTS = {"attention_mask", "inputs_embeds", "decoder_attention_mask", "encoder_outputs"}
@@ -114,7 +115,7 @@ def model_obstacle(model: Any, config: Any) -> str | None:
     if "prepare_inputs_for_generation" in vars(model):
         return "the model's inputs are rewritten, as in prompt tuning"
     text_config = model.config.get_text_config(decoder=True)
-    if getattr(model, "_is_stateful", False) or hasattr(model.base_model, "rope_deltas"):
+    if getattr(model, "_is_stateful", False) or any(hasattr(model.base_model, name) for name in _STATE_SIGNS):
         return "the model keeps a state for each row"
     if any("capacity" in name and value for name, value in vars(text_config).items()):
         return "experts have a capacity, so rows influence each other"

@@ -46,8 +46,8 @@ def column(ids, value):
 
 
 def by_part(ids):
-    halves = torch.arange(len(ids), device=ids.device).tensor_split(2)
-    parts = [Part([], index, ids[index], ids.shape[1]) for index in halves]
+    indices = [torch.arange(len(ids), device=ids.device)] * 2
+    parts = [Part([], index, ids[index], ids.shape[1]) for index in indices]
     return parts, [fast.FastNoRepeatNGramLogitsProcessor(2)] * 2
 
 

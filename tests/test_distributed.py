@@ -45,7 +45,7 @@ def test_an_offloaded_model_generates_as_in_stock(tmp_path, device, family, beam
 
 @pytest.mark.parametrize("parts", [["layer.1."], ["layer.1.", "cls.", "word_embeddings"]], ids=["a layer", "the head"])
 def test_an_offloaded_model_fills_masks_as_in_stock(tmp_path, device, parts):
-    whole, _ = pipelines()
+    whole, _ = pipelines(tie_word_embeddings=False)
     model = offloaded(whole.model, tmp_path, device, parts)
     stock, fill = (kind(model, whole.tokenizer) for kind in (FillMaskPipeline, hf_fastgen.FastFillMaskPipeline))
     assert_same(fill(TEXTS), stock(TEXTS))

@@ -145,7 +145,7 @@ class Runner:
             pieces.append(Piece(self.index[index], store.entries(index), store.cache.get_seq_length()))
 
     def _cache_name(self) -> str | None:
-        return next((name for name in compat.CACHE_NAMES if self._kwargs.get(name) is not None), None)
+        return next((name for name in compat.TENDED_CACHES if self._kwargs.get(name) is not None), None)
 
     def outputs(self) -> dict[str, Any]:
         """The keys of stock's output that come from the model. The cache has stock's layout and every row."""
@@ -154,8 +154,7 @@ class Runner:
             if departed:
                 length = cache.get_seq_length()
                 assemble(cache, [*departed, Piece(self.index, entries_in(cache), length)], self._batch_size, length)
-        name = self._cache_name() if compat.RETURNS_ANY_CACHE else compat.CACHE
-        outputs = {**self._traces, compat.CACHE: self._kwargs.get(name or "")}
+        outputs = {**self._traces, compat.CACHE: self._kwargs.get(self._cache_name() or "")}
         if self._model.config.is_encoder_decoder:
             for key, flag in _DECODER_TRACES.items():
                 if getattr(self._config, flag):

@@ -115,9 +115,9 @@ class SamplingLoop:
 
         # Taken first, since a caller's processor may work in place.
         raw = logits.log_softmax(1) if self._logprobs_kind == "raw" else None
-        choice = self._chooser(self._input_ids, logits, self._noise.next())
         if self._logits is not None:
-            self._logits += (spread(logits, rows, self._size),)
+            self._logits += (spread(logits.clone() if self._job.own_processors else logits, rows, self._size),)
+        choice = self._chooser(self._input_ids, logits, self._noise.next())
         if self._scores is not None and choice.scores is not None:
             scores = spread(choice.scores, rows, self._size)
             self._scores += (scores if is_all_live else scores.where(self._is_live[:, None], 0),)  # may be NaN there

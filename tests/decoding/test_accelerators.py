@@ -7,6 +7,7 @@ import hf_fastgen
 from hf_fastgen import device as device_paths
 from hf_fastgen.decoding import stores
 from hf_fastgen.decoding.runner import Runner
+from hf_fastgen.processors import choices
 from tests.decoding.compare import EOS_IDS, EVERYTHING, fast, rows_fed
 from tests.fill_mask.test_pipeline import TEXTS, pipelines
 from tests.support.device_checks import DTYPES, caches, runs_on_mps, watching
@@ -84,7 +85,8 @@ def test_the_shared_cache_makes_no_read(monkeypatch, dtype):
 
 @pytest.mark.parametrize("family", ["llama", "t5", "bart"])
 @pytest.mark.parametrize("name", CALLS)
-def test_no_call_mixes_devices(name, family):
+def test_no_call_mixes_devices(monkeypatch, name, family):
+    monkeypatch.setattr(choices, "_HOST", "host")  # so that its table is moved, although to a CPU
     model = tiny_model(family, vocab_size=300)
     options = call_of(model, name)
     if model.config.is_encoder_decoder:

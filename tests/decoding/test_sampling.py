@@ -313,3 +313,10 @@ def test_an_output_survives_pickling():
     )
     restored = pickle.loads(pickle.dumps(output))
     assert restored.texts == output.texts and torch.equal(restored.sequences, output.sequences)
+
+
+def test_logits_stay_raw_when_a_processor_works_in_place():
+    model = tiny_model("llama")
+    options = dict(inputs_for(model), max_new_tokens=1, **EVERYTHING)
+    output = fast(model, **options, logits_processor=[lambda ids, scores: scores.add_(1)])
+    assert_close(output.logits, model.generate(**options).logits)

@@ -19,8 +19,9 @@ _WORDS = ["the", "cat", "a", "e", "an", "st", "the end", "B", "."]
 
 @functools.cache
 def model_of(family, overrides):
-    """In double precision, so that rounding decides no choice."""
-    return tiny_model(family, vocab_size=VOCABULARY, **dict(overrides)).double()
+    """In double precision, so that rounding decides no choice. Eager attention gives NaN there."""
+    model = tiny_model(family, vocab_size=VOCABULARY, **dict(overrides))
+    return model if model.config._attn_implementation == "eager" else model.double()
 
 
 @functools.cache

@@ -18,6 +18,8 @@ _JUNK = -1e6  # stock scores missing hypotheses near -1e9, before the length pen
 def _stock(model, options, new, draws=None):
     """New options take our processors in stock's loop. `draws` [rows, steps] stand in for stock's own."""
     with contextlib.ExitStack() as stack:
+        if own := options.get("logits_processor"):  # or stock's `logits` would hold its edits
+            options = {**options, "logits_processor": [lambda ids, scores: own[0](ids, scores.clone())]}
         if draws is not None:
             stack.enter_context(mock.patch.object(torch, "multinomial", side_effect=draws.split(1, 1)))
         if new:

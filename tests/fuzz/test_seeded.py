@@ -6,7 +6,7 @@ from tests.fuzz.compare import compare
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
 def test_random_calls_equal_stock(first):
-    assert sum(map(compare, range(first, first + 100))) > 70
+    assert sum(map(compare, range(first, first + 100))) > 90
 
 
 def test_the_fuzz_finds_a_planted_fault(monkeypatch):

@@ -13,6 +13,7 @@ from tests.sweep.compare import compare
         ("causal", "deepseek_v3", {"plain"}, "partly fast"),
         ("causal", "gpt_neo", {"plain", "window"}, "partly fast"),
         ("causal", "mamba", {"plain"}, "partly fast"),
+        ("causal", "recurrent_gemma", {"plain", "window"}, "partly fast"),
         ("seq2seq", "bart", {"plain"}, "fast"),
         ("seq2seq", "longt5", {"plain", "window"}, "partly fast"),
         ("seq2seq", "encoder-decoder", {"plain"}, "partly fast"),

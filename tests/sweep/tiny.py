@@ -23,7 +23,7 @@ _NAMES_BY_VALUE = {
     64: """hidden_size n_embd n_embed d_model dim emb_dim embedding_size embedding_dim word_embed_proj_dim
         attention_hidden_size lru_width true_hidden_size intra_bottleneck_size input_embedding_size
         output_embedding_size cross_attention_hidden_size d_latents pooler_hidden_size out_hidden_size
-        hidden_size_global adapter_in_dim audio_hidden_size""",
+        hidden_size_global adapter_in_dim adapter_input_size audio_hidden_size""",
     48: """intermediate_size n_inner d_ff dff d_inner ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size
         moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp dim_ff
         expert_ffn_hidden_size feed_forward_size dense_intermediate_size moe_shared_expert_intermediate_size
