@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from bench import fill_mask, generation, steps, words
+from bench import chart, fill_mask, generation, random_weights, steps, words
 from bench.context import DEFAULT_TEXT, Context
 from bench.measure import measure
 from tqdm import tqdm
@@ -17,7 +17,13 @@ from tqdm import tqdm
 WORKLOADS = {**steps.WORKLOADS, **generation.WORKLOADS, **words.WORKLOADS, **fill_mask.WORKLOADS}
 
 
+def is_whole_call(name: str) -> bool:
+    return not name.endswith(("-step", "-setup", "-draw"))
+
+
 def report(name: str, result: dict[str, Any]) -> str:
+    if "variants" not in result:
+        return f"{name}\n  {result.get('error') or result['skipped']}"
     lines = [name]
     for variant, figures in result["variants"].items():
         median, low, high, first = (1000 * figures[key] for key in ("median_s", "min_s", "max_s", "first_s"))
@@ -40,6 +46,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument(
+        "--random-weights", action="store_true", help=f"download nothing, and run {', '.join(random_weights.WORKLOADS)}"
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the whole calls' speed-ups (needs matplotlib)")
     parser.add_argument("--runs", type=int, default=5, help="timed runs of each variant (default: 5)")
     parser.add_argument(
         "--text", type=Path, default=DEFAULT_TEXT, help="a sentence a line, articles a blank line apart"
@@ -48,8 +58,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--ctranslate2", type=Path, metavar="DIR", help="time CTranslate2 too, converting into DIR")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
-        parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+    workloads = random_weights.WORKLOADS if arguments.random_weights else WORKLOADS
+    if unknown := [name for name in arguments.workloads if name not in workloads]:
+        parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(workloads)}")
+    if not torch.get_device_module(arguments.device).is_available():
+        parser.error(f"this torch has no {arguments.device.type} device")
     if arguments.runs < 1:
         parser.error("--runs has to be at least 1")
     for path in filter(None, (arguments.text, arguments.phrases)):
@@ -60,7 +73,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = arguments.device
-    context = Context(device, arguments.text.read_text(encoding="utf-8-sig"), arguments.ctranslate2, arguments.phrases)
+    text = arguments.text.read_text(encoding="utf-8-sig")
+    context = Context(device, text, arguments.ctranslate2, arguments.phrases, arguments.random_weights)
     setup = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})",
         "threads": torch.get_num_threads(),
@@ -68,14 +82,24 @@ def main() -> None:
         "transformers": transformers.__version__,
     }
     print(", ".join(f"{name} {value}" for name, value in setup.items()))
-    names, results = arguments.workloads or list(WORKLOADS), {}
+    names, results = arguments.workloads or list(workloads), {}
     with tqdm(total=len(names) * arguments.runs, unit="run", disable=None) as bar:
         for name in names:
             bar.set_description(name)
-            results[name] = measure(WORKLOADS[name](context), arguments.runs, device, bar.update)
+            try:
+                results[name] = measure(
+                    workloads[name](context), arguments.runs, device, bar.update, is_whole_call(name)
+                )
+            except torch.OutOfMemoryError:
+                results[name] = {"skipped": "It does not fit the device's memory."}
             bar.write(report(name, results[name]))
             if arguments.json:
                 arguments.json.write_text(json.dumps({**setup, "workloads": results}, indent=2))
+    if arguments.chart:
+        chart.draw(
+            {**setup, "workloads": {name: results[name] for name in names if is_whole_call(name)}}, arguments.chart
+        )
+    raise SystemExit(any("error" in result for result in results.values()))
 
 
 if __name__ == "__main__":

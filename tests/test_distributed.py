@@ -43,9 +43,9 @@ def test_an_offloaded_model_generates_as_in_stock(tmp_path, device, family, beam
     assert {plan.DROPPING, plan.SHARING} <= set(paths(model, **options).fast)
 
 
-@pytest.mark.parametrize("parts", [["layer.1."], ["layer.1.", "cls.", "word_embeddings"]], ids=["a layer", "the head"])
+@pytest.mark.parametrize("parts", [["layer.1."], ["vocab_"]], ids=["a layer", "the head"])
 def test_an_offloaded_model_fills_masks_as_in_stock(tmp_path, device, parts):
-    whole, _ = pipelines(tie_word_embeddings=False)
+    whole, _ = pipelines("distilbert", tie_word_embeddings=False)
     model = offloaded(whole.model, tmp_path, device, parts)
     stock, fill = (kind(model, whole.tokenizer) for kind in (FillMaskPipeline, hf_fastgen.FastFillMaskPipeline))
     assert_same(fill(TEXTS), stock(TEXTS))

@@ -16,6 +16,7 @@ class Context:
     text: str  # a sentence a line, and a blank line between articles
     ctranslate2_models: Path | None = None  # where converted models are kept, if that column is wanted
     phrases: Path | None = None
+    has_random_weights: bool = False
 
     def sentences(self, count: int) -> list[str]:
         lines = [line.strip() for line in self.text.splitlines() if line.strip()]

@@ -1,6 +1,8 @@
 """Times the variants of a workload against each other."""
 
 import gc
+import math
+import signal
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 _SHORTEST_RUN = 0.1  # seconds; quicker calls are repeated within a run
+_OWNERS = "hf_fastgen", "transformers", "torch.nn.modules"
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,41 @@ def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
     return peak
 
 
-def measure(workload: Workload, runs: int, device: torch.device, tick: Callable[[], Any]) -> dict[str, Any]:
+def _own_share(call: Callable[[], Any], repeats: int) -> float:
+    """The part of the time in which hf_fastgen's code runs, and not transformers' or a layer of the model.
+
+    `attend` counts as the model's: it is the attention that stock computes too.
+    """
+    seconds, last = {True: 0.0, False: 0.0}, time.perf_counter()
+
+    def sample(_: int, frame: Any) -> None:
+        nonlocal last
+        while frame and not frame.f_globals.get("__name__", "").startswith(_OWNERS):
+            frame = frame.f_back
+        is_ours = (
+            bool(frame) and frame.f_globals["__name__"].startswith(_OWNERS[0]) and frame.f_code.co_name != "attend"
+        )
+        now = time.perf_counter()
+        seconds[is_ours] += now - last  # a signal waits for the running op, so samples differ in weight
+        last = now
+
+    signal.signal(signal.SIGALRM, sample)
+    signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+    try:
+        for _ in range(repeats):
+            call()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return seconds[True] / sum(seconds.values())
+
+
+def measure(
+    workload: Workload, runs: int, device: torch.device, tick: Callable[[], Any], is_whole_call: bool
+) -> dict[str, Any]:
     """One untimed call of each variant gives the answers to check. Timed runs then alternate."""
     first = {name: _seconds(call, 1, device) for name, call in workload.variants.items()}
     if not workload.agree(first["stock"][1], first["fast"][1]):
-        raise SystemExit("The answers differ from stock's, so no time is reported.")
+        return {"error": "The answers differ from stock's, so no time is reported."}
     warm = {
         name: seconds if seconds > 2 else _seconds(workload.variants[name], 1, device)[0]
         for name, (seconds, _) in first.items()
@@ -97,7 +130,11 @@ def measure(workload: Workload, runs: int, device: torch.device, tick: Callable[
         for name, seconds in times.items()
     }
     targets = [result for target in workload.targets if (result := _judge(target, variants))]
-    return {"variants": variants, "targets": targets, "figures": list(map(vars, workload.figures))}
+    figures = list(workload.figures)
+    if is_whole_call and device.type == "cpu":
+        share = _own_share(workload.variants["fast"], math.ceil(1 / warm["fast"]))
+        figures.append(Figure("% of the call in hf_fastgen", 100 * share, at_most=5))
+    return {"variants": variants, "targets": targets, "figures": list(map(vars, figures))}
 
 
 def _judge(target: Target, variants: dict[str, dict]) -> dict[str, Any] | None:

@@ -22,7 +22,11 @@ def banned_sequences(count: int) -> list[list[int]]:
 
 
 def real_step(context: Context) -> tuple[torch.Tensor, torch.Tensor]:
-    """32 rows of 32 tokens, and distilgpt2's logits for the next one."""
+    """32 rows of 32 tokens, and distilgpt2's logits for the next one. Or random ones, as wide as Llama 3's."""
+    if context.has_random_weights:
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(VOCABULARY, (32, 32), generator=generator)
+        return ids.to(context.device), 3 * torch.randn(32, 128_256, generator=generator).to(context.device)
     model, tokenizer = context.load(GPT2)
     ids = context.articles(tokenizer, 1, 1024).input_ids.view(32, 32)
     with torch.no_grad():
