@@ -14,7 +14,10 @@ from hf_fastgen.decoding.outputs import output_of
 from hf_fastgen.decoding.processing import Processing
 from hf_fastgen.decoding.rows import spread, worth_keeping
 from hf_fastgen.decoding.scorer import FastBeamScorer
+from hf_fastgen.processors.columns import largest
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
+
+_LONGEST_SHORTLIST = 16  # beyond it, one search of all an input's beams is quicker than one of each
 
 
 class BeamLoop:
@@ -28,7 +31,15 @@ class BeamLoop:
         self._logits: tuple | None = () if job.wants("output_logits") else None
         # With `output_logprobs`, each step's candidates [inputs, n]: their parents, tokens and log-probabilities.
         self._candidates: list[tuple[torch.Tensor, ...]] = []
-        self._scorer = self._make_scorer()
+        self._scorer = scorer = self._make_scorer()
+        looks_up_tokens = scorer.do_sample or scorer.beam_finish == "all" or "output_logprobs" in job.options
+        is_watched = (
+            self._scores is not None or type(scorer) is not FastBeamScorer or self._processing.needs_whole_batch
+        )
+        self._uses_shortlist = (
+            not (looks_up_tokens or is_watched) and scorer._candidates_per_input <= _LONGEST_SHORTLIST
+        )
+        self._scratch: torch.Tensor | None = None
 
     def _make_scorer(self) -> FastBeamScorer:
         job, config, options, device = self._job, self._job.config, self._job.options, self._job.input_ids.device
@@ -93,9 +104,11 @@ class BeamLoop:
         logits = runner.logits(input_ids)
         if self._logits is not None:
             self._logits += (spread(logits, runner.index, self._size),)
+        if self._uses_shortlist:
+            return self._scorer._advance(state, *self._shortlist(input_ids, logits))
         log_probs = logits.log_softmax(1)
         del logits
-        # A copy, since a caller's processor may work in place.
+        # A copy, since a processor may work in place.
         raw = spread(log_probs.clone(), runner.index, self._size) if kind == "raw" else None
         log_probs, whole = self._processing(input_ids, log_probs)
         if whole is None:
@@ -110,6 +123,14 @@ class BeamLoop:
             values = (whole if raw is None else raw)[rows, state.candidate_tokens]
             self._candidates.append((rows, state.candidate_tokens, values))
         return state
+
+    def _shortlist(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
+        """Each beam's best log-probabilities and their tokens [inputs, beams, n]."""
+        if self._scratch is None:  # kept, since fresh pages of this size cost as much as the softmax
+            self._scratch = torch.empty_like(logits)
+        log_probs, _ = self._processing(input_ids, torch.log_softmax(logits, 1, out=self._scratch[: len(logits)]))
+        best = largest(log_probs, min(self._scorer._candidates_per_input, log_probs.shape[1]))
+        return [spread(part, self._job.runner.index, self._size).unflatten(0, (-1, self._beams)) for part in best]
 
     def _result(self, state: BeamState) -> Any:
         job, result = self._job, self._scorer.finish(state)

@@ -4,6 +4,7 @@ import torch
 from transformers import LogitsProcessorList
 
 from hf_fastgen.decoding.rows import spread
+from hf_fastgen.processors.columns import on_scratch
 from hf_fastgen.processors.rows import for_rows, is_row_wise
 
 
@@ -21,7 +22,7 @@ class Processing:
             self._current = [for_rows(processor, rows, self._batch_size) for processor in self._all]
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The fed rows' scores, and the whole batch's if they were made."""
+        """The fed rows' scores, and the whole batch's if they were made. May write over `scores`."""
         if self.needs_whole_batch:
             if self._rows is not None:
                 scores = spread(scores, self._rows, self._batch_size)
@@ -30,5 +31,5 @@ class Processing:
         if self._rows is not None and self._current:
             input_ids = input_ids[self._rows]
         for processor in self._current:
-            scores = processor(input_ids, scores)
+            scores = on_scratch(processor, input_ids, scores)
         return scores, None

@@ -104,7 +104,9 @@ class Runner:
         )
         for key in self._traces:
             self._traces[key] += (getattr(outputs, key),)
-        return outputs.logits[:, -1].to(self._device, torch.float32, copy=True)
+        # Beam search only reads the logits, but a view would keep those of all positions alive.
+        is_copied = self._config.num_beams == 1 or self._config.output_logits or outputs.logits.shape[1] > 1
+        return outputs.logits[:, -1].to(self._device, torch.float32, copy=bool(is_copied))
 
     @property
     def _slots(self) -> SlotStore | None:

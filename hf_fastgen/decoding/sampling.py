@@ -113,10 +113,10 @@ class SamplingLoop:
         """The whole batch's tokens and faults. Keeps what the output is to hold of this step."""
         rows = self._job.runner.index
 
-        # Taken first, since a caller's processor may work in place.
+        # Taken first, since a processor may work in place.
         raw = logits.log_softmax(1) if self._logprobs_kind == "raw" else None
         if self._logits is not None:
-            self._logits += (spread(logits.clone() if self._job.own_processors else logits, rows, self._size),)
+            self._logits += (spread(logits.clone(), rows, self._size),)
         choice = self._chooser(self._input_ids, logits, self._noise.next())
         if self._scores is not None and choice.scores is not None:
             scores = spread(choice.scores, rows, self._size)

@@ -125,9 +125,20 @@ class FastBeamScorer:
             )
         if state.length >= self.max_length:
             raise ValueError(f"The sequences have reached `max_length` ({self.max_length}). Stop when `done` is true.")
-        log_probs = log_probs.float().reshape(inputs, beams, -1)
+        return self._advance(state, log_probs.float().reshape(inputs, beams, -1))
+
+    @property
+    def _candidates_per_input(self) -> int:
+        """So many that `num_beams` are left if each beam's every EOS is one."""
+        return max(2, 1 + len(self.eos_token_id)) * self.num_beams
+
+    def _advance(self, state: BeamState, log_probs: torch.Tensor, shortlist: torch.Tensor | None = None) -> BeamState:
+        """`log_probs` may be those of a `shortlist` of each beam's best tokens, if no other token is looked up."""
+        inputs, beams = state.tokens.shape
         is_forced = (state.start_positions > state.length)[:, None]
         ranks, parents, tokens = self._best_candidates(state, log_probs, is_forced)
+        if shortlist is not None:
+            tokens = shortlist.flatten(1).gather(1, parents * shortlist.shape[2] + tokens)
         count = ranks.shape[1]
         if self.beam_finish == "all":
             ranks, parents, tokens = self._with_every_eos(state, log_probs, ranks, parents, tokens)
@@ -193,13 +204,13 @@ class FastBeamScorer:
     def _best_candidates(
         self, state: BeamState, log_probs: torch.Tensor, is_forced: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Totals, parents and tokens [inputs, n]: so many that `num_beams` are left if each beam's every EOS is one."""
+        """Totals, parents and tokens [inputs, candidates]."""
         width = log_probs.shape[2]
         if state.length < state.forced_until:
             is_next = torch.arange(width, device=log_probs.device) == state.live.sequences[:, :, state.length, None]
             log_probs = torch.where(is_forced[:, :, None], torch.where(is_next, 0.0, -torch.inf), log_probs)
         totals = (log_probs + state.live.log_probs.clamp(min=_LAST_RESORT)[:, :, None]).flatten(1)
-        count = min(max(2, 1 + len(self.eos_token_id)) * self.num_beams, totals.shape[1])
+        count = min(self._candidates_per_input, totals.shape[1])
         if not self.do_sample:
             ranks, columns = largest(totals, count)
         else:

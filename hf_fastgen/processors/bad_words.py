@@ -10,6 +10,7 @@ from transformers import LogitsProcessor
 
 from hf_fastgen.device import is_host
 from hf_fastgen.options import OPTIONS, PROMPT_LENGTH
+from hf_fastgen.processors.columns import writable
 from hf_fastgen.tables.bad_words import BadWordTable
 from hf_fastgen.tables.cache import BoundedCache
 from hf_fastgen.tables.device_words import DeviceWords
@@ -79,7 +80,7 @@ class BadWordsLogitsProcessor(LogitsProcessor):
             banned = self._compiled.on_device[device](input_ids.to(device), self.prompt_length)
             # A model may have more tokens than its tokenizer, or fewer.
             return scores.masked_fill(torch.nn.functional.pad(banned, (0, width - banned.shape[1])), -torch.inf)
-        scores = scores.index_fill(1, torch.from_numpy(self._always[self._always < width]), -torch.inf)
+        scores = writable(scores).index_fill_(1, torch.from_numpy(self._always[self._always < width]), -torch.inf)
         for row, ids in enumerate(input_ids.cpu().numpy()):
             tokens = self.table.banned_after(ids, self.prompt_length)
             if len(tokens):

@@ -6,11 +6,25 @@ import torch
 
 from hf_fastgen.device import is_host
 
+_SCRATCH = "_hf_fastgen_is_scratch"
+
+
+def on_scratch(processor: Callable, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Runs a processor on `scores` that nobody needs afterwards, so that it may do without a copy."""
+    setattr(scores, _SCRATCH, True)
+    result = processor(input_ids, scores)
+    delattr(scores, _SCRATCH)
+    return result
+
+
+def writable(scores: torch.Tensor) -> torch.Tensor:
+    return scores if hasattr(scores, _SCRATCH) else scores.clone()
+
 
 def rewrite(
     scores: torch.Tensor, columns: torch.Tensor, chosen: torch.Tensor, update: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
-    """A copy of `scores` with `update` applied, once, at the `chosen` ones of `columns` [rows, n].
+    """`writable(scores)` with `update` applied, once, at the `chosen` ones of `columns` [rows, n].
 
     Columns may repeat, and those outside the vocabulary are ignored.
     """
@@ -19,7 +33,7 @@ def rewrite(
     first_is_chosen = (chosen & (columns == 0)).any(1, keepdim=True)
     columns = (columns * chosen).long()
     old = scores.gather(1, columns)
-    return scores.scatter(1, columns, torch.where(chosen | first_is_chosen, update(old), old))
+    return writable(scores).scatter_(1, columns, torch.where(chosen | first_is_chosen, update(old), old))
 
 
 def ban(scores: torch.Tensor, columns: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

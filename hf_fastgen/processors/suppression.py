@@ -10,16 +10,17 @@ from transformers import (
 )
 
 from hf_fastgen.device import is_host
+from hf_fastgen.processors.columns import writable
 
 
 def _without(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """A copy of `scores` with `tokens` banned in every row. As in stock, what is no token id is ignored."""
+    """`scores` with `tokens` banned in every row. As in stock, what is no token id is ignored."""
     width = scores.shape[-1]
     tokens = tokens.to(scores.device).reshape(-1)
     columns = tokens.long()
     is_token = (columns == tokens) & (columns >= 0) & (columns < width)
     if is_host(scores.device) and len(columns) * 16 < width:
-        return scores.index_fill(-1, columns[is_token], -torch.inf)
+        return writable(scores).index_fill_(-1, columns[is_token], -torch.inf)
     banned = is_token.new_zeros(width + 1).scatter_(0, torch.where(is_token, columns, width), True)
     return torch.where(banned[:width], -torch.inf, scores)
 
@@ -38,12 +39,12 @@ class FastSuppressTokensAtBeginLogitsProcessor(SuppressTokensAtBeginLogitsProces
         return _without(scores, self.begin_suppress_tokens) if input_ids.shape[-1] == self.begin_index else scores
 
 
-# Like stock's, these two always return a copy: a later processor may work in place, and `logits` must stay raw.
+# Like stock's, these two return a copy even when idle: a later processor may work in place, and `logits` must stay raw.
 class FastMinLengthLogitsProcessor(MinLengthLogitsProcessor):
     """`MinLengthLogitsProcessor` without a search of the vocabulary at each step."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return _without(scores, self.eos_token_id) if input_ids.shape[-1] < self.min_length else scores.clone()
+        return _without(scores, self.eos_token_id) if input_ids.shape[-1] < self.min_length else writable(scores)
 
 
 class FastMinNewTokensLengthLogitsProcessor(MinNewTokensLengthLogitsProcessor):
@@ -51,7 +52,7 @@ class FastMinNewTokensLengthLogitsProcessor(MinNewTokensLengthLogitsProcessor):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         is_short = input_ids.shape[-1] < self.prompt_length_to_skip + self.min_new_tokens
-        return _without(scores, self.eos_token_id) if is_short else scores.clone()
+        return _without(scores, self.eos_token_id) if is_short else writable(scores)
 
 
 class RowForcedEos(LogitsProcessor):

@@ -108,7 +108,7 @@ def sample_step(context: Context) -> Workload:
     )
     variants = {
         "stock": lambda: torch.multinomial(processors(ids, logits).softmax(-1), 1)[:, 0],
-        "fast": lambda: chooser(ids, logits, torch.rand(32, 2, device=ids.device)).tokens,
+        "fast": lambda: chooser(ids, logits.clone(), torch.rand(32, 2, device=ids.device)).tokens,
     }
     allowed = processors(ids, logits).isfinite()
     return Workload(

@@ -22,6 +22,7 @@ CALLS = {
     "per row": dict(do_sample=True, top_k=5, min_p=0.1, presence_penalty=0.5, per_row=PER_ROW, forced_eos_token_id=1),
     "samples": dict(do_sample=True, top_p=0.9, num_return_sequences=3, repetition_penalty=1.2, seed=1),
     "beams": dict(num_beams=3, stop_strings="end", beam_merge="text", min_new_tokens=2),
+    "shortlist": dict(num_beams=2, eos_token_id=1, output_scores=False, output_logprobs=None),
     "beam samples": dict(num_beams=2, do_sample=True, choices=["the cat sat on", "the dog ran to", "abcdef fedcba"]),
 }
 

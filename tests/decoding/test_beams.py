@@ -5,6 +5,7 @@ from scipy.stats import chi2_contingency
 
 import hf_fastgen
 from hf_fastgen import FastBeamScorer, plan
+from hf_fastgen.decoding.beams import BeamLoop
 from hf_fastgen.decoding.stores import SlotStore
 from tests.decoding.compare import (
     EOS_IDS,
@@ -248,3 +249,13 @@ def test_merging_by_text_on_a_real_model():
     plain = fast(model, **options, tokenizer=tokenizer)
     assert torch.equal(plain.sequences, model.generate(**options).sequences) and len(set(plain.texts)) == 11
     assert len(set(fast(model, **options, tokenizer=tokenizer, beam_merge="text").texts)) == 12
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_shortlist_gives_stocks_beams(device, either_path, family):
+    model = tiny_model(family, device)
+    options = dict(inputs_for(model, (7, 4, 6, 3)), num_beams=3, num_return_sequences=3, eos_token_id=[1, 5, 6])
+    options.update(max_new_tokens=20, min_new_tokens=2, no_repeat_ngram_size=2, early_stopping=True)
+    with calls_to(BeamLoop, "_shortlist") as shortlists:
+        assert torch.equal(fast(model, **options), model.generate(**options))
+    assert shortlists

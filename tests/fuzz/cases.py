@@ -61,7 +61,7 @@ def case(seed):
         return pick.sample(range(4, VOCABULARY), pick.randint(1, most))
 
     beams, is_sampled = pick.choice([(1, False), (1, False), (1, True), (1, True), (2, False), (3, False), (5, False)])
-    eos = [1, *tokens(pick.choice([1, 8, 50]))]
+    eos = [1, *tokens(pick.choice([1, 2, 8, 50]))]
     options = {**_inputs(model, pick), "num_beams": beams, "do_sample": is_sampled, "eos_token_id": eos}
     options |= {"max_new_tokens": pick.choice([1, 2, 5, 12, 30]), "pad_token_id": pick.choice([0, 0, 1, 3])}
     options |= _some(

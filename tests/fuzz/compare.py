@@ -42,11 +42,16 @@ def _compare_rows(output, expected):
             assert_close(ours.keys[is_whole], theirs.keys[is_whole])
 
 
+def _has_ties(expected):
+    scores = expected.sequences_scores
+    return bool((scores < _JUNK).any()) or len(scores.unique()) < len(expected.sequences.unique(dim=0))
+
+
 def _compare_beams(output, expected):
     is_real = expected.sequences_scores > _JUNK
     assert_close(output.sequences_scores[is_real], expected.sequences_scores[is_real])
     assert (output.sequences_scores[~is_real] < _JUNK).all()
-    if is_real.all() and len(expected.sequences_scores.unique()) == len(expected.sequences.unique(dim=0)):  # no ties
+    if not _has_ties(expected):
         assert output.sequences.tolist() == expected.sequences.tolist()
         assert torch.equal(output.beam_indices.long(), expected.beam_indices.long())
 
@@ -89,7 +94,8 @@ def compare(seed):
             return False
         (_compare_beams if options["num_beams"] > 1 else _compare_rows)(output, expected)
         torch.manual_seed(seed)
-        assert torch.equal(fast(model, **options, **new), output.sequences)
+        plain = fast(model, **options, **new)  # with no outputs to fill, it takes further shortcuts
+        assert torch.equal(plain, output.sequences) or (options["num_beams"] > 1 and _has_ties(expected))
         if options["do_sample"]:
             with contextlib.suppress(DecodingError):  # other draws may lead where every token is banned
                 _compare_alone(model, options, new, pick)
