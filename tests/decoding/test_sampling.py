@@ -305,7 +305,6 @@ def test_a_broken_row_that_has_ended_is_no_error(device):
     )
 
 
-@pytest.mark.parametrize("either_path", ["accelerator"], indirect=True)
 def test_an_output_survives_pickling():
     model = tiny_model("gpt2")
     output = fast(
