@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from transformers import LogitNormalization, TemperatureLogitsWarper
+from transformers import InfNanRemoveLogitsProcessor, LogitNormalization, TemperatureLogitsWarper
 
 from hf_fastgen.decoding.draw import draw, draw_among
 from hf_fastgen.decoding.faults import faults_of
@@ -62,6 +62,8 @@ class Chooser:
         self._processing, self._warpers = Processing(processors, len(is_sampled)), warpers
         self._kinds = [(sampled, sampled and top_k) for sampled, top_k in zip(is_sampled, has_top_k, strict=True)]
         self._device, self._wants_scores, self._wants_logprobs = device, wants_scores, wants_logprobs
+        # It turns bans into finite scores, which tie in great numbers, and stock's `scores` show them all.
+        self._may_narrow = not (wants_scores and InfNanRemoveLogitsProcessor in map(type, processors))
         self._make_lanes(list(range(len(is_sampled))))
 
     def restrict(self, rows: list[int]) -> None:
@@ -96,7 +98,7 @@ class Chooser:
     ) -> Choice:
         width, tokens = scores.shape[1], None
         # Twice k, because top-k keeps the tokens that tie with its last one.
-        if (cut := narrowing_cut(lane.warpers)) is not None and 2 * cut.top_k < width:
+        if self._may_narrow and (cut := narrowing_cut(lane.warpers)) is not None and 2 * cut.top_k < width:
             tokens = largest(scores, 2 * cut.top_k)[1].sort().values
             scores = scores.gather(1, tokens)
         peaks = scores.amax(1) if lane.warpers else None  # a warper may turn -inf into NaN

@@ -319,3 +319,10 @@ def test_logits_stay_raw_when_a_processor_works_in_place():
     options = dict(inputs_for(model), max_new_tokens=1, **EVERYTHING)
     output = fast(model, **options, logits_processor=[lambda ids, scores: scores.add_(1)])
     assert_close(output.logits, model.generate(**options).logits)
+
+
+def test_scores_keep_the_bans_that_were_made_finite():
+    model = tiny_model("llama")
+    options = dict(do_sample=True, top_k=3, forced_eos_token_id=1, remove_invalid_values=True, max_new_tokens=1)
+    options.update(inputs_for(model), **EVERYTHING)
+    assert_close(fast(model, **options).scores, model.generate(**options).scores)

@@ -65,6 +65,7 @@ def _compare_alone(model, options, new, pick):
         for row in range(len(options["attention_mask"]))
     ]
     by_position = ("logits_processor", "prefix_allowed_tokens_fn", "cache_implementation")
+    by_position += ("encoder_repetition_penalty",)  # transformers 4 applies it to the wrong samples
     options = {name: value for name, value in options.items() if name not in by_position}
     options.update(new, return_dict_in_generate=True)
     row, samples = pick.randrange(len(rows)), options.get("num_return_sequences", 1)
