@@ -8,6 +8,7 @@ from bench.measure import measure
 
 from hf_fastgen.decoding.stores import SlotStore
 
+pytestmark = pytest.mark.slow
 SMALL = dict(vocab_size=500, hidden_size=64, num_attention_heads=4, num_hidden_layers=2, initializer_range=0.15)
 BART = dict(decoder_layers=1, decoder_attention_heads=4, encoder_ffn_dim=64, decoder_ffn_dim=64, init_std=0.15)
 

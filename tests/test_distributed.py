@@ -78,6 +78,7 @@ def test_synced_ranks_may_finish_at_different_steps(tmp_path, monkeypatch):
     torch.multiprocessing.spawn(_generate_in_step, (tmp_path / "rendezvous",), nprocs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["generate", "fill-mask"])
 def test_one_process_and_two_write_the_same_file(tmp_path, task):
     tokenizer = tokenizer_of("byte_level")

@@ -86,6 +86,7 @@ def test_an_interruption_anywhere_leaves_the_next_call_right(options, error):
     assert after > 100
 
 
+@pytest.mark.slow
 def test_ever_new_lists_leave_memory_flat():
     model, common = setting()
     common.update(max_new_tokens=1, **inputs_for(model, (3,)))
