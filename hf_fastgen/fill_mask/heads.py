@@ -51,9 +51,9 @@ def limits_of(model: Any) -> Limits:
     if not isinstance(model, torch.nn.Module):
         reason = "the model is not a PyTorch module"
         return Limits(reason, reason, reason, None)
-    kind, modules = type(model), dict(model.named_modules())
+    kind, modules = type(model), _descendants(model)
     length = _most_tokens(model, modules)
-    if reason := next(filter(None, map(coupling_of, modules.values())), ""):
+    if reason := next(filter(None, (coupling_of(module) for _, module in modules)), ""):
         return Limits(reason, reason, reason, length)
     if kind.__name__ not in HEADS or not kind.__module__.startswith("transformers.models."):
         reason = f"{kind.__name__} is not among the tested models"
@@ -63,10 +63,18 @@ def limits_of(model: Any) -> Limits:
     return Limits(None, None, None, length)
 
 
-def _most_tokens(model: Any, modules: dict[str, torch.nn.Module]) -> int | None:
+def _descendants(model: torch.nn.Module) -> list[tuple[str, Any]]:
+    """With their own names. `named_modules` takes several times as long, which shows in a call on one short text."""
+    found: list[tuple[str, Any]] = [("", model)]
+    for _, module in found:
+        found += [child for child in module._modules.items() if child[1] is not None]
+    return found
+
+
+def _most_tokens(model: Any, modules: list[tuple[str, Any]]) -> int | None:
     """Only a table of positions sets a limit. Without one, stock serves any length, and so do we."""
-    for name, table in modules.items():
-        if name.endswith((".position_embeddings", ".embed_positions")) and isinstance(table, torch.nn.Embedding):
+    for name, table in modules:
+        if name in ("position_embeddings", "embed_positions") and isinstance(table, torch.nn.Embedding):
             rows = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
             return min(rows, getattr(model.config, "max_position_embeddings", rows))
     return None

@@ -17,6 +17,7 @@ class BoundedCache(Generic[T]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        key = frozenset([key])  # which remembers its hash, while a long tuple works it out at each look-up
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)

@@ -13,7 +13,6 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 _SHORTEST_RUN = 0.1  # seconds; quicker calls are repeated within a run
-_OWNERS = "hf_fastgen", "transformers", "torch.nn.modules"
 
 
 @dataclass(frozen=True)
@@ -74,20 +73,25 @@ def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
     return peak
 
 
-def _own_share(call: Callable[[], Any], repeats: int) -> float:
-    """The part of the time in which hf_fastgen's code runs, and not transformers' or a layer of the model.
+def _is_ours(frame: Any) -> bool:
+    """By the innermost function that is ours, transformers' or a layer's. Stock computes what `attend` does, too."""
+    while frame:
+        package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
+        if package == "transformers" or function in ("forward", "attend"):
+            return False
+        if package == "hf_fastgen":
+            return True
+        frame = frame.f_back
+    return False
 
-    `attend` counts as the model's: it is the attention that stock computes too.
-    """
+
+def _own_share(call: Callable[[], Any], repeats: int) -> float:
+    """The part of the time in which hf_fastgen's code runs."""
     seconds, last = {True: 0.0, False: 0.0}, time.perf_counter()
 
     def sample(_: int, frame: Any) -> None:
         nonlocal last
-        while frame and not frame.f_globals.get("__name__", "").startswith(_OWNERS):
-            frame = frame.f_back
-        is_ours = (
-            bool(frame) and frame.f_globals["__name__"].startswith(_OWNERS[0]) and frame.f_code.co_name != "attend"
-        )
+        is_ours = _is_ours(frame)
         now = time.perf_counter()
         seconds[is_ours] += now - last  # a signal waits for the running op, so samples differ in weight
         last = now
