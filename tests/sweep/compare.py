@@ -85,7 +85,9 @@ def _speed(explanation):
         return "stock", closed[plan.LOOP]
     paths = plan.DROPPING, plan.SHARING, "head at the masks"
     reason = next((closed[path] for path in paths if path in closed), "")
-    return "partly fast" if reason else "fast", re.sub(r"^the model type \S+|^\w+For\w+|^\w+Model\b", "the type", reason)
+    return "partly fast" if reason else "fast", re.sub(
+        r"^the model type \S+|^\w+For\w+|^\w+Model\b", "the type", reason
+    )
 
 
 def compare(kind, model_type, device="cpu"):
