@@ -27,6 +27,12 @@ def _select(cache: Any, index: torch.Tensor) -> None:
         layer.values = take(layer.values, index)
 
 
+def _with_spare_slots(stored: torch.Tensor, count: int) -> torch.Tensor:
+    """`cat` writes the result once, and `pad` would write it twice."""
+    groups, heads, _, features = stored.shape
+    return torch.cat([stored, stored.new_zeros(groups, heads, count, features)], 2)
+
+
 class RowStore:
     """Stock's layout: each row has its own keys and values. `cache` starts with those of each group."""
 
@@ -158,8 +164,8 @@ class SlotStore(GroupStore):
         self._sees, self._positions = pad(self._sees, (0, extra)), pad(self._positions, (0, extra))
         self._is_padding = pad(self._is_padding, (0, extra))
         for layer in filled_layers(self.cache):
-            layer.keys = pad(layer.keys, (0, 0, 0, extra))
-            layer.values = pad(layer.values, (0, 0, 0, extra))
+            layer.keys = _with_spare_slots(layer.keys, extra)
+            layer.values = _with_spare_slots(layer.values, extra)
 
     def follow(self, parents: torch.Tensor) -> None:
         self._sees = self._sees[parents]
