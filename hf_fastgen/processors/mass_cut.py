@@ -33,7 +33,10 @@ def find_cut(keys: torch.Tensor, probabilities: torch.Tensor, limit: float | tor
         return None
     bins = keys.detach().view(torch.int32) >> _SHIFT
     masses = keys.new_zeros(len(keys), _BINS + 1, dtype=torch.float64)
-    masses[:, 1:].scatter_add_(1, bins.long(), probabilities.detach().double())
+    # A few rows at a time, so that the 8-byte copies stay in the cache and need no fresh pages.
+    parts = (tensor.split(2 * torch.get_num_threads()) for tensor in (masses[:, 1:], bins, probabilities.detach()))
+    for some_masses, some_bins, some_probabilities in zip(*parts, strict=True):
+        some_masses.scatter_add_(1, some_bins.long(), some_probabilities.double())
     mass_before = masses.cumsum(1)
     cut_bin = (mass_before[:, 1:] <= limit).sum(1, keepdim=True)
     if (cut_bin == _BINS).any():

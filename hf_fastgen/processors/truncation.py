@@ -26,6 +26,7 @@ def nucleus(
     if cut is None:
         return None
     removed = probabilities < cut.key
+    del probabilities  # the result can take its pages
     removed[cut.tied_before] = True
     return torch.where(_spare(removed, scores, min_tokens_to_keep), filter_value, scores)
 
