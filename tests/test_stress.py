@@ -99,15 +99,17 @@ def test_ever_new_lists_leave_memory_flat():
                 {"choices": [[20 + number % 250], [20 + number // 250]]},
             ]
             model.generate(**common, **lists[number % 3], stop_strings=f"stop {number}")
+        sys._clear_type_cache()  # it holds on to thousands of attribute names
         gc.collect()
         tensors = sum(type(one) is torch.Tensor for one in gc.get_objects())
         return tracemalloc.get_traced_memory()[0], tensors
 
     with hf_fastgen.install():
-        held_after(range(601))
+        held_after(range(600))
         tracemalloc.start()
         try:
-            (memory, tensors), (later_memory, later_tensors) = held_after(range(601, 802)), held_after(range(802, 1003))
+            memory, tensors = zip(*(held_after(range(first, first + 150)) for first in (600, 750, 900)), strict=True)
         finally:
             tracemalloc.stop()
-    assert later_tensors <= tensors and later_memory - memory < 50_000  # one compiled list takes several thousand bytes
+    # A leak shows in both stretches, and a table that Python resizes in one. A compiled list takes thousands of bytes.
+    assert tensors[2] <= tensors[0] and min(memory[1] - memory[0], memory[2] - memory[1]) < 20_000
