@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -17,6 +18,10 @@ torch.set_num_threads(1)  # the models are tiny, and tox runs several suites at 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests that need no download run")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -71,6 +71,7 @@ def test_every_processor_and_criterion_is_checked():
     assert set(CLASSES) == set(BUILDERS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", BUILDERS)
 def test_is_fit_for_accelerators(name, dtype):

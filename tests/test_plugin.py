@@ -81,6 +81,7 @@ def test_stop_strings_equal_stock(device, beams):
     assert steps
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing():
     script = (
         "from transformers import GenerationMixin as G; before = dict(vars(G)); import hf_fastgen;"

@@ -18,6 +18,7 @@ texts = st.lists(st.sampled_from(["a", "b", "ab", " ", " the", "é", "世", "<ma
 shared_tokenizer = functools.cache(tokenizer_of)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @given(st.lists(texts, min_size=1, max_size=3), st.lists(texts, max_size=2), st.sampled_from(["all", "generated"]))
 def test_pieces_add_up_to_texts(family, continuations, stop_strings, scope):

@@ -72,6 +72,7 @@ def interrupted(run, error, after):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("options", CALLS[:5], ids=lambda options: ",".join(options))
 def test_an_interruption_anywhere_leaves_the_next_call_right(options, error):

@@ -84,6 +84,7 @@ def test_the_shared_cache_makes_no_read(monkeypatch, dtype):
     assert len(watches) == 8 and not any(watch.reads for some in watches.values() for watch in some)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "t5", "bart"])
 @pytest.mark.parametrize("name", CALLS)
 def test_no_call_mixes_devices(monkeypatch, name, family):

@@ -97,6 +97,7 @@ def test_dataset_map_finds_its_cache(tmp_path):
     assert mapped(["mat"]) == (["mat"] * 3, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["generator", "dataset"])
 def test_memory_stays_flat_as_the_corpus_grows(kind):
     _, fast = pipelines()

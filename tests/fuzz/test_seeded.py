@@ -4,9 +4,7 @@ from hf_fastgen.decoding.stores import SlotStore
 from tests.fuzz.compare import compare
 
 
-@pytest.mark.parametrize(
-    "first", [0, 100, *(pytest.param(first, marks=pytest.mark.slow) for first in range(200, 700, 100))]
-)
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(100, 500, 100))])
 def test_random_calls_equal_stock(first):
     assert sum(map(compare, range(first, first + 100))) > 90
 

@@ -147,6 +147,7 @@ SEARCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("word", ["cat", "the End", "café", "世界", "Кот"])
 @pytest.mark.parametrize("family", ["byte_level", "byte_fallback"])

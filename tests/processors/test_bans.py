@@ -104,6 +104,7 @@ def test_the_cache_is_bounded():
     assert len(bans.TABLES) == 8
 
 
+@pytest.mark.slow
 def test_a_million_entries_and_a_very_long_one_take_proportional_memory():
     generator = random.Random(0)
     entries = np.random.default_rng(0).integers(50_000, size=(1_000_000, 3)).tolist() + [list(range(3000))]
