@@ -47,6 +47,11 @@ def _has_ties(expected):
     return bool((scores < _JUNK).any()) or len(scores.unique()) < len(expected.sequences.unique(dim=0))
 
 
+def _all_tie(expected):
+    """`remove_invalid_values` makes a row of bans finite. More than 2k tokens then tie, and any 2k may be kept."""
+    return bool((torch.stack(expected.scores).amax(2) < _JUNK).any())
+
+
 def _compare_beams(output, expected):
     is_real = expected.sequences_scores > _JUNK
     assert_close(output.sequences_scores[is_real], expected.sequences_scores[is_real])
@@ -96,7 +101,8 @@ def compare(seed):
         (_compare_beams if options["num_beams"] > 1 else _compare_rows)(output, expected)
         torch.manual_seed(seed)
         plain = fast(model, **options, **new)  # with no outputs to fill, it takes further shortcuts
-        assert torch.equal(plain, output.sequences) or (options["num_beams"] > 1 and _has_ties(expected))
+        has_ties = _has_ties(expected) if options["num_beams"] > 1 else options["do_sample"] and _all_tie(expected)
+        assert torch.equal(plain, output.sequences) or has_ties
         if options["do_sample"]:
             with contextlib.suppress(DecodingError):  # other draws may lead where every token is banned
                 _compare_alone(model, options, new, pick)
