@@ -114,4 +114,6 @@ def _stock_fails_too(model, options, new, error):
         expected = _stock(model, options, new)
     except Exception:
         return True
-    return isinstance(error, DecodingError) and not torch.stack(expected.scores).amax(2).isfinite().all()
+    has_token = torch.stack(expected.scores).amax(2).isfinite().all()
+    is_junk = options["num_beams"] > 1 and _all_tie(expected) and (expected.sequences_scores < _JUNK).any()
+    return isinstance(error, DecodingError) and (not has_token or is_junk)
