@@ -54,7 +54,7 @@ class FastGenerationConfig(GenerationConfig):
     def to_json_string(self, *args: Any, **kwargs: Any) -> str:
         storable = copy.copy(self)
         storable.__dict__.update(dict.fromkeys(self._objects()))
-        for name in WORD_LISTS:  # may be sets or arrays
+        for name in (*WORD_LISTS, "stop_strings"):  # may be sets, arrays or columns
             if not isinstance(entries := unshared(vars(self).get(name)), str | None):
                 entries = sorted(entries, key=repr) if isinstance(entries, set | frozenset) else entries
                 setattr(storable, name, list(map(plain, as_entries(name, entries))))

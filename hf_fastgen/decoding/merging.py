@@ -71,12 +71,15 @@ class TextMerger(PrefixMerger):
 
     def __init__(self, tokenizer: Any, device: torch.device) -> None:
         token_text = TokenText(tokenizer)
-        key = fingerprint(tokenizer), frozenset(token_text.special_ids), device
+        key = fingerprint(tokenizer), device
         self._table = _TABLES.get(key, lambda: torch.from_numpy(_hash_table(token_text)).to(device))
         self._moduli = torch.tensor([*_PRIMES, 2], dtype=torch.int32).to(device)
 
     def initial_state(self, sequences: torch.Tensor) -> torch.Tensor:
-        return self._moduli.new_zeros(*sequences.shape[:2], len(self._moduli))
+        # After a prompt's text, "▁a" and "a" differ. A prompt without ids was given as embeddings.
+        is_shown = self._table[0, :, 1, -1][sequences.clamp(-1, self._table.shape[1] - 1)].bool()
+        has_begun = is_shown.any(2, keepdim=True) | (sequences.shape[2] == 0)
+        return torch.nn.functional.pad(has_begun.int(), (len(_PRIMES), 0))
 
     def update(self, state: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         factors, terms = self._table[state[..., -1].long(), tokens.clamp(max=self._table.shape[1] - 1)].unbind(2)

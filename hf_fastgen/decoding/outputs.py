@@ -59,7 +59,7 @@ class Record:
                 return "empty"
             if generated[-1] in eos_ids:
                 return "eos"
-            if self.reader.can_read and self._readings[row][1]:
+            if self.reader.has_stop_strings and self.reader.can_read and self._readings[row][1]:
                 return "stop_string"
             if len(generated) >= self.limits[row]:
                 return "length"

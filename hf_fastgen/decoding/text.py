@@ -19,11 +19,22 @@ class RowText:
     ) -> None:
         """Each stop set comes with whether its strings may begin in the prompt."""
         self._token_text, self._skips_space = token_text, is_choice
-        self._bytes = bytearray(b"".join(map(token_text.__getitem__, prompt)))
+        reach = max((stops.longest for stops, _ in stop_sets), default=0)
+        self._bytes = bytearray(b"".join(map(token_text.__getitem__, prompt[max(len(prompt) - reach, 0) :])))
         self._stop_sets = [(stops, 0 if reads_prompt else len(self._bytes)) for stops, reads_prompt in stop_sets]
-        self._held, self._held_places = bytearray(), list[int]()  # text not yet given out, and where it is in `_bytes`
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._is_first = True
+        self._decoder = codecs.getincrementaldecoder("utf-8")(token_text.errors)
+
+        # The text goes on from the prompt's. A prompt without ids was given as embeddings.
+        self._is_first, ending = bool(prompt), b""
+        for token in reversed(prompt):
+            ending = (token_text.shown(token, False) or b"") + ending
+            if token_text.shown(token, True) is not None:
+                self._is_first = False
+                break
+        # Text not yet given out, and where it is in `_bytes`. It begins with the space that the prompt's text lost.
+        owes_space = token_text.trims and not self._is_first and not is_choice
+        self._held = bytearray(ending[len(ending.rstrip()) :] if owes_space else b"")
+        self._held_places = list(range(len(self._bytes) - len(self._held), len(self._bytes)))
         self.met_stop_string = False
 
     def add(self, token: int, is_last: bool) -> str:
@@ -47,6 +58,8 @@ class RowText:
                 self.met_stop_string |= is_last
                 certain = min(certain, offset + found)
         count = len(self._held) if certain == end else bisect.bisect_left(self._held_places, certain)
+        if self._token_text.trims and not self.met_stop_string:
+            count = len(self._held[:count].rstrip())
         text = self._decoder.decode(bytes(self._held[:count]), final=is_last)
         del self._held[:count], self._held_places[:count]
         return text
@@ -67,6 +80,10 @@ class TextReader:
     def can_read(self) -> bool:
         return self._tokenizer is not None
 
+    @property
+    def has_stop_strings(self) -> bool:
+        return bool(self._criteria)
+
     def row(self, row: int, prompt: list[int]) -> RowText:
         if not self.can_read:
             raise ValueError("The generated text needs the model's tokenizer. Pass `tokenizer=` to `generate`.")
@@ -78,5 +95,4 @@ class TextReader:
             else (StopSet(criterion.stop_strings), True)
             for criterion in self._criteria
         ]
-        reach = max((stops.longest for stops, _ in stop_sets), default=0)
-        return RowText(self._token_text, stop_sets, prompt[max(len(prompt) - reach, 0) :], self._is_choice)
+        return RowText(self._token_text, stop_sets, prompt, self._is_choice)

@@ -9,7 +9,7 @@ import numpy as np
 from transformers.utils import logging
 
 from hf_fastgen.tables.cache import BoundedCache
-from hf_fastgen.tables.entries import check_size, cleaned, plain
+from hf_fastgen.tables.entries import check_size, cleaned, listed
 from hf_fastgen.tables.token_text import fingerprint
 
 # A child of transformers' logger, so that its verbosity setting applies as it does to stock's warning.
@@ -30,7 +30,7 @@ def _is_list(value: Any) -> bool:
 def _entries(targets: Any, name: str) -> tuple[Any, ...]:
     if not isinstance(targets, str) and not _is_list(targets):
         raise _NotAString(f"{name} has to be a string or a list of strings, but is {reprlib.repr(targets)}.")
-    entries = (targets,) if isinstance(targets, str) else tuple(plain(targets))
+    entries = (targets,) if isinstance(targets, str) else tuple(listed(name.strip("`"), targets))
     if not entries:
         raise ValueError(f"At least one target must be provided when passed, but {name} is empty.")
     return entries

@@ -34,18 +34,33 @@ class Text:
         return [*self.ids[: self.masks[mask]], *tokens, *self.ids[self.masks[mask] + 1 :]]
 
     def without_spaces(self, tokenizer: Any) -> "Text":
-        """A whole target brings its own space. Most tokenizers leave out the one before a mask, but not all."""
+        """With the white space before each mask as the filled text has it, less the space that a whole target brings.
+
+        A mask may swallow all the white space before it, or none.
+        """
+        parts = self.given.split(tokenizer.mask_token)[:-1] if isinstance(self.given, str) else []
+        gaps = (
+            [part[len(part.rstrip()) :] for part in parts] if len(parts) == len(self.masks) else [""] * len(self.masks)
+        )
         text = self
-        for place in reversed(self.masks):
+        for place, gap in zip(reversed(self.masks), reversed(gaps), strict=True):
+            if gap not in ("", " "):
+                starts = range(max(place - len(gap.encode()) - 1, 0), place)
+                start = next((at for at in starts if not tokenizer.decode(self.ids[at:place]).strip()), place)
+                # Unless the gap has merged with the text, as in ":\n".
+                if not start or not tokenizer.decode(self.ids[start - 1])[-1:].isspace():
+                    text = text._spliced(start, _gap_tokens(gap, tokenizer), place - start)
+                    continue
             if place and tokenizer.convert_ids_to_tokens(self.ids[place - 1]) in _SPACE_TOKENS:
                 text = text._spliced(place - 1, [])
         return text
 
-    def _spliced(self, place: int, tokens: Sequence[int]) -> "Text":
-        ids = [*self.ids[:place], *tokens, *self.ids[place + 1 :]]
-        columns = [*range(place), *[place] * len(tokens), *range(place + 1, len(self.ids))]
+    def _spliced(self, place: int, tokens: Sequence[int], count: int = 1) -> "Text":
+        """With `tokens` for the `count` from `place` on."""
+        ids = [*self.ids[:place], *tokens, *self.ids[place + count :]]
+        columns = [*range(place), *[place] * len(tokens), *range(place + count, len(self.ids))]
         encoded = {**_columns(self.encoded, columns), "input_ids": torch.tensor([ids], device="cpu")}
-        masks = [mask + (len(tokens) - 1) * (mask > place) for mask in self.masks]
+        masks = [mask + (len(tokens) - count) * (mask >= place + count) for mask in self.masks]
         return Text(self.position, self.given, encoded, ids, masks)
 
     def window(self, first: int, end: int, size: int, tokenizer: Any) -> tuple[Encoded, int] | None:
@@ -61,6 +76,14 @@ class Text:
         start = min(max((first + end - room) // 2, head), length - tail - room)
         columns = [*range(head), *range(start, start + room), *range(length - tail, length)]
         return _columns(self.encoded, columns), start - head
+
+
+def _gap_tokens(gap: str, tokenizer: Any) -> list[int]:
+    """The tokens of white space between two words, less the one with which the second word begins."""
+    texts = ["a", "a a", f"a{gap}a"]
+    word, spaced, gapped = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    own, tokens = spaced[len(word) : -1], gapped[len(word) : -1]
+    return tokens[:-1] if own and tokens[-1:] == own else tokens
 
 
 def _columns(encoded: Encoded, columns: list[int]) -> Encoded:

@@ -81,7 +81,7 @@ class ChoicesLogitsProcessor(LogitsProcessor):
             kinds = set(map(type, entries))
         has_strings = any(issubclass(kind, str) for kind in kinds)
         if has_strings:
-            require_tokenizer("choices", tokenizer)
+            require_tokenizer(tokenizer, "`choices`")
         eos = getattr(tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id
         eos_ids = tuple(dict.fromkeys(np.ravel(plain([] if eos is None else eos)).tolist()))
         if not eos_ids:
@@ -136,11 +136,9 @@ class ChoicesLogitsProcessor(LogitsProcessor):
         nodes = trie.find(branches, input_ids[:, start:])
         starts, counts = trie.starts[nodes], trie.counts[nodes]
 
-        # One EOS stands for all, or beams would find a choice once for each. It is free where nothing else can come.
-        eos_scores = scores[:, eos_ids]
-        eos = eos_ids[eos_scores.argmax(1, keepdim=True)]
-        closing = eos_scores.logsumexp(1, keepdim=True).masked_fill(~trie.is_end[nodes], -torch.inf)
-        closing = closing.masked_fill(counts == 0, 0)
+        # One EOS stands for all, or beams would find a choice once for each.
+        best_eos, place = scores[:, eos_ids].max(1, keepdim=True)
+        eos = eos_ids[place]
         if is_host(scores.device):
             result = _kept(scores, trie.next_tokens, starts[:, 0].numpy(), counts[:, 0].numpy())
         else:
@@ -148,7 +146,14 @@ class ChoicesLogitsProcessor(LogitsProcessor):
             is_real = offsets < counts
             tokens = torch.where(is_real, trie.next_tokens[(starts + offsets) * is_real], eos)
             result = torch.full_like(scores, -torch.inf).scatter_(1, tokens, scores.gather(1, tokens))
-        return result.scatter_(1, eos, closing)
+
+        # Ending has all the probability that goes on to no longer choice. So it is free where nothing else can come.
+        closing = torch.full_like(best_eos, -torch.inf)
+        if depth in trie.forks:
+            goes_on = result.scatter_(1, eos, closing) > -torch.inf
+            rest = scores.masked_fill(goes_on, -torch.inf).logsumexp(1, keepdim=True)
+            closing = torch.where(trie.is_end[nodes] & (best_eos > -torch.inf), rest, closing)
+        return result.scatter_(1, eos, closing.masked_fill(counts == 0, 0))
 
 
 def _kept(scores: torch.Tensor, tokens: torch.Tensor, starts: np.ndarray, counts: np.ndarray) -> torch.Tensor:

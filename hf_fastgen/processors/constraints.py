@@ -4,12 +4,15 @@ from typing import Any
 
 import transformers
 
+from hf_fastgen.call import call_on
 from hf_fastgen.options import PerRow
 from hf_fastgen.processors.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.processors.choices import ChoicesLogitsProcessor
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.processors.rows import WARPERS
+from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.tables.choice_tokens import wants_space_after
+from hf_fastgen.tables.entries import can_spell
 from hf_fastgen.tables.token_text import TokenText
 
 _OTHER_WARPERS = ("TopHLogitsWarper", "WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor")
@@ -26,12 +29,22 @@ def add_constraints(
     place = [*is_warper, True].index(True)
     if "bad_words" in options:
         match, ignore_case = options.get("bad_words_match", "word"), options.get("bad_words_ignore_case", True)
-        length = arguments["input_ids_seq_length"]
-        processors.insert(place, BadWordsLogitsProcessor(options["bad_words"], tokenizer, match, ignore_case, length))
+        length, stops = arguments["input_ids_seq_length"], _stop_strings(model, arguments["generation_config"], per_row)
+        ban = BadWordsLogitsProcessor(options["bad_words"], tokenizer, match, ignore_case, length, stops)
+        processors.insert(place, ban)
     if "choices" in options:
         while place and id(processors[place - 1]) in own:
             place -= 1
         processors.insert(place, _choices(processors, arguments, options["choices"], per_row, model, tokenizer))
+
+
+def _stop_strings(model: Any, config: Any, per_row: PerRow) -> list[str]:
+    """All at which a row's text may be cut."""
+    call = call_on(model)
+    own = (call.arguments.get("stopping_criteria") if call else None) or ()
+    lists = [item.stop_strings for item in own if isinstance(item, transformers.StopStringCriteria)]
+    lists += per_row.values("stop_strings", config.stop_strings) or [config.stop_strings]
+    return [string for strings in lists if strings is not None for string in as_strings(strings)]
 
 
 def _choices(
@@ -39,7 +52,8 @@ def _choices(
 ) -> ChoicesLogitsProcessor:
     config, length = arguments["generation_config"], arguments["input_ids_seq_length"]
     forced = int(config.forced_bos_token_id is not None and length == 1)
-    space = None if tokenizer is None else _common_space(model, tokenizer, arguments.get("encoder_input_ids"), length)
+    prompts = arguments.get("encoder_input_ids")
+    space = _common_space(model, tokenizer, prompts, length) if can_spell(tokenizer) else None
     eos = [] if config._eos_token_tensor is None else config._eos_token_tensor
     processor = ChoicesLogitsProcessor(choices, length + forced, eos, tokenizer, space, bans=processors)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_fastgen.tables.entries import check_size
+from hf_fastgen.tables.entries import check_size, listed
 from hf_fastgen.tables.ragged import Ragged
 from hf_fastgen.tables.token_text import UNKNOWN
 from hf_fastgen.tables.trie import MAX_TOKENS, SuffixTrie
@@ -28,7 +28,7 @@ def as_strings(stop_strings: Any, name: str = "stop_strings") -> tuple[str, ...]
         return (stop_strings,)
     if not isinstance(stop_strings, Iterable):
         raise _NotAString(f"`{name}` has to be a string or a list of strings, but is {reprlib.repr(stop_strings)}.")
-    strings = tuple(stop_strings)
+    strings = tuple(listed(name, stop_strings))
     check_size(name, strings)
     for index, string in enumerate(strings):
         if not isinstance(string, str):

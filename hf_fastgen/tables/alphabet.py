@@ -23,6 +23,7 @@ _KINDS = (
     r"[\u0338\u3099\u309a]",  # accents on signs and on kana
 )
 _LAST_DECOMPOSED = 0x2FA1D
+DOT = "\u0307"  # makes İ of I. Where case is ignored, it is dropped after I and i
 
 
 def code_points(text: str) -> np.ndarray:
@@ -54,6 +55,7 @@ class Alphabet(dict[int, str]):
     """Maps a code point to its symbols."""
 
     def __init__(self, ignore_case: bool) -> None:
+        self.ignores_case = ignore_case
         self._ranks, (self.first_letter, self.first_accent, self._end_of_letters) = ranking()
         text = "\0".join(map(chr, range(1, _LAST_DECOMPOSED + 1)))
         if ignore_case:  # Turkish pairs I with ı, and İ with i
@@ -69,7 +71,12 @@ class Alphabet(dict[int, str]):
         return self[code]
 
     def read(self, encoded: bytes) -> str:
-        return encoded.decode(errors="surrogateescape").translate(self)
+        return self.symbols_of(encoded.decode(errors="surrogateescape"))
+
+    def symbols_of(self, text: str) -> str:
+        if self.ignores_case and DOT in text:
+            text = text.replace("i" + DOT, "i").replace("I" + DOT, "i")
+        return text.translate(self)
 
     def is_letter(self, symbol: str) -> bool:
         """Whether it is part of a word. The empty string, for the text's start or end, is not."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import regex
 
+from hf_fastgen.tables.alphabet import DOT
 from hf_fastgen.tables.ragged import expand
 from hf_fastgen.tables.spellings import Spellings
 
@@ -32,33 +33,29 @@ def _forms(entry: str) -> set[str]:
         else {part}
         for place, part in enumerate(parts)
     ]
-    forms = set(map("".join, itertools.product(*orders)))
-    return forms | {form.replace("I\u0307", "İ") for form in forms}
+    return set(map("".join, itertools.product(*orders)))
 
 
 class BadWordTable:
     """Opening n has the spans from `offsets[2n]` on. Those from `offsets[2n + 1]` on need a word boundary before it."""
 
-    def __init__(self, entries: Iterable[str], spellings: Spellings) -> None:
+    def __init__(
+        self, entries: Iterable[str], spellings: Spellings, tokens: Iterable[int] = (), cuts: Sequence[str] = ()
+    ) -> None:
+        """`tokens` are always banned. Each of `cuts` ends a word, as a word boundary does."""
         self.spellings, self._alphabet = spellings, spellings.alphabet
         self.openings = {"": 0}
         self.always = np.zeros(len(spellings.encoded), bool)
+        self.always[list(tokens)] = True
         after_fragment: set[int] = set()
         spans = array("q")
-        for entry in entries:
-            for word in {form.translate(self._alphabet) for form in _forms(entry)}:
-                if len(word) > MAX_SYMBOLS:
-                    raise ValueError(
-                        f"The entry {reprlib.repr(entry)} of `bad_words` has {len(word):,} characters, "
-                        f"but the limit is {MAX_SYMBOLS}. Pass a list, with one word or phrase in each entry."
-                    )
-                limit = self._alphabet.first_letter if self._is_bounded(word[-1]) else self._alphabet.first_accent
-                self.always[spellings.inner.tokens_of(word, limit)] = True
-                after_fragment.update(spellings.inner_after_fragment.tokens_of(word, limit).tolist())
-                for opening, needs_boundary, (first, end) in self._completions(word, limit):
-                    if first < end:
-                        node = self.openings.setdefault(opening, len(self.openings))
-                        spans.extend((2 * node + needs_boundary, first, end))
+        for word, limit in self._words(entries, cuts):
+            self.always[spellings.inner.tokens_of(word, limit)] = True
+            after_fragment.update(spellings.inner_after_fragment.tokens_of(word, limit).tolist())
+            for opening, needs_boundary, (first, end) in self._completions(word, limit):
+                if first < end:
+                    node = self.openings.setdefault(opening, len(self.openings))
+                    spans.extend((2 * node + needs_boundary, first, end))
         groups, firsts, ends = np.array(spans).reshape(-1, 3).T
         order = np.argsort(groups, kind="stable")
         self.firsts, self.ends = firsts[order], ends[order]
@@ -66,6 +63,22 @@ class BadWordTable:
         self.after_fragment = sorted(after_fragment)  # banned unless their first bytes end a letter
         self.depth = max(map(len, self.openings))
         self.reach = 4 * (self.depth + 1)  # in bytes: enough for any opening and the character before it
+
+    def _words(self, entries: Iterable[str], cuts: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Each banned string of symbols, with the limit below which the symbol after it has to be."""
+        alphabet = self._alphabet
+        for entry in entries:
+            for word in set(map(alphabet.symbols_of, _forms(entry))):
+                if len(word) > MAX_SYMBOLS:
+                    raise ValueError(
+                        f"The entry {reprlib.repr(entry)} of `bad_words` has {len(word):,} characters, "
+                        f"but the limit is {MAX_SYMBOLS}. Pass a list, with one word or phrase in each entry."
+                    )
+                if self._is_bounded(word[-1]):
+                    yield word, alphabet.first_letter
+                    yield from ((word + cut, _ANY_SYMBOL) for cut in cuts)
+                else:
+                    yield word, alphabet.first_accent
 
     def _is_bounded(self, symbol: str) -> bool:
         return self.spellings.whole_words and self._alphabet.is_letter(symbol)
@@ -77,6 +90,15 @@ class BadWordTable:
         earliest = max(len(word) - spellings.longest, 0)
         for cut in range(earliest, len(word)):
             yield word[:cut], needs_boundary, span(word[cut:], limit)
+
+        # Or it begins with the dot of a decomposed İ, or with that dot's second byte.
+        if self._alphabet.ignores_case:
+            cut, dot = 0, DOT.encode()
+            while cut := word.find(self._alphabet[ord("i")], cut) + 1:
+                if (rest := word[cut:]) in spellings.after_dots:
+                    yield word[:cut], needs_boundary, span(read(dot) + rest, limit)
+                if rest in spellings.after_fragments:
+                    yield word[:cut] + read(dot[:1]), needs_boundary, span(read(dot[1:]) + rest, limit)
 
         # A token may also begin inside a character, which holds `word[start:end]`. "ß" holds "s" twice.
         for end in range(earliest + 1, len(word) + 1):

@@ -19,6 +19,7 @@ class ChoiceTrie:
     next_tokens: torch.Tensor  # [edges]
     is_end: torch.Tensor  # [nodes]
     widths: list[int]  # the largest count after 0, 1, 2, ... tokens
+    forks: frozenset[int]  # the lengths at which one sequence ends and another goes on
     largest_token: int
 
     @classmethod
@@ -31,12 +32,14 @@ class ChoiceTrie:
         edges = np.flatnonzero(parents >= 0)
         children = edges[np.argsort(parents[edges])]
         counts = np.bincount(parents[edges], minlength=len(parents))
-        starts, widths, level = np.cumsum(counts) - counts, [], np.array([ROOT])
+        starts, widths, level = np.cumsum(counts) - counts, list[int](), np.array([ROOT])
+        is_end, forks = np.bincount(ends, minlength=len(parents)) > 0, set()
         while len(level := children[expand(starts[level], counts[level])]):
+            if counts[level[is_end[level]]].any():
+                forks.add(len(widths))
             widths.append(int(counts[level].max()))
-        arrays = starts, counts, tokens[children], np.bincount(ends, minlength=len(parents)) > 0
-        starts_, counts_, next_tokens, is_end = map(torch.from_numpy, arrays)
-        return cls(trie, starts_, counts_, next_tokens, is_end, widths, int(tokens.max()))
+        starts_, counts_, next_tokens, is_end_ = map(torch.from_numpy, (starts, counts, tokens[children], is_end))
+        return cls(trie, starts_, counts_, next_tokens, is_end_, widths, frozenset(forks), int(tokens.max()))
 
     @property
     def longest(self) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from hf_fastgen.tables.alphabet import code_points
+from hf_fastgen.tables.alphabet import DOT, code_points
 from hf_fastgen.tables.bad_words import BadWordTable
 from hf_fastgen.tables.ragged import expand
 
@@ -43,7 +43,7 @@ class DeviceWords:
         spellings = table.spellings
         self._tokens, self._symbols = spellings.on(device)
         self._letters, self._no_symbol = spellings.alphabet.letters, ord(spellings.alphabet.read(bytes([_NO_BYTE])))
-        self._depth, self._reach = table.depth, table.reach
+        self._depth, self._reach, self._drops_dots = table.depth, table.reach, spellings.alphabet.ignores_case
 
         data, starts = _overlaid(table.openings)
         lengths = np.array([len(opening) for opening in table.openings])
@@ -75,6 +75,10 @@ class DeviceWords:
         input_ids = pad(input_ids, (1, 0), value=-1)  # so that there is a column
         data = self._tokens.tail(input_ids, self._reach, _NO_BYTE)
         characters = _characters(data)
+        if self._drops_dots:
+            before = pad(data, (1, -1))
+            is_dropped = (characters == ord(DOT)) & ((before == ord("i")) | (before == ord("I")))
+            characters = characters.masked_fill(is_dropped, _NO_CHARACTER)
         symbols = self._symbols.tail(characters, self._depth + 1, self._no_symbol).flip(1)  # newest first
 
         new_bytes = self._tokens.lengths_of(input_ids[:, 1 + prompt_length :]).sum(1, keepdim=True)

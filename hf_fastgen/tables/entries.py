@@ -7,12 +7,16 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.tables.trie import MAX_TOKENS
 
 MAX_ENTRIES = 4_000_000
 _MAX_TOKEN_ID = 2**23
 _INTEGERS = (int, np.integer)
+# What copying from a page leaves behind. The joiners are not here, because they change how a word is written.
+INVISIBLE = "\u00ad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2066\u2067\u2068\u2069\ufeff"
+_MARGINS = re.compile(f"^[\\s{INVISIBLE}]+|[\\s{INVISIBLE}]+$")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -21,10 +25,24 @@ def check_size(name: str, entries: Collection[Any]) -> None:
         raise ValueError(f"`{name}` has {len(entries):,} entries, but the limit is {MAX_ENTRIES:,}.")
 
 
-def require_tokenizer(name: str, tokenizer: Any) -> None:
-    if not hasattr(tokenizer, "convert_tokens_to_string"):
-        given = "" if tokenizer is None else f" A {type(tokenizer).__name__} is none."
-        raise ValueError(f"`{name}` works on text, and needs the model's tokenizer. Pass `tokenizer=`.{given}")
+def can_spell(tokenizer: Any) -> bool:
+    """Whether it can say what a single token reads as. The tokenizers of mistral-common cannot."""
+    method = getattr(tokenizer, "convert_tokens_to_string", None)
+    return (
+        method is not None and getattr(method, "__func__", None) is not PreTrainedTokenizerBase.convert_tokens_to_string
+    )
+
+
+def require_tokenizer(tokenizer: Any, user: str = "An option or output") -> None:
+    if can_spell(tokenizer):
+        return
+    if hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise ValueError(
+            f"{user} works on text, but a {type(tokenizer).__name__} cannot give the text of single tokens. "
+            "Pass `tokenizer=PreTrainedTokenizerFast.from_pretrained(...)`, which reads the model's tokenizer.json."
+        )
+    given = "" if tokenizer is None else f" A {type(tokenizer).__name__} is none."
+    raise ValueError(f"{user} works on text, and needs the model's tokenizer. Pass `tokenizer=`.{given}")
 
 
 def plain(value: Any) -> Any:
@@ -32,19 +50,33 @@ def plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value.tolist() if hasattr(value, "tolist") else value
 
 
+def listed(name: str, entries: Any) -> Any:
+    """As `plain`, and a table's one column. Iterating over a DataFrame would give the names of its columns."""
+    columns = getattr(entries, "column_names", None) or getattr(entries, "columns", None)
+    if columns is not None and hasattr(entries, "shape") and len(entries.shape) == 2:
+        if len(columns) != 1:
+            raise ValueError(
+                f"`{name}` is a table with the {len(columns)} columns {reprlib.repr(list(columns))}. Pass one of them."
+            )
+        entries = entries[columns[0]]
+    return entries.to_pylist() if hasattr(entries, "to_pylist") else plain(entries)
+
+
 def as_entries(name: str, entries: str | Collection[Any]) -> tuple[Any, ...]:
-    """A bare string is one entry."""
+    """A bare string has an entry on each line, unless it is all white space."""
     if isinstance(entries, str):
-        return (entries,)
+        entries = [line for line in entries.splitlines() if line.strip()] or [entries]
     check_size(name, entries)
-    return tuple(entries if isinstance(entries, tuple) else plain(entries))
+    return tuple(entries if isinstance(entries, tuple) else listed(name, entries))
 
 
 def cleaned(name: str, entry: str) -> str:
-    """A line of a file, without the white space around it or a byte order mark."""
-    if not entry.isascii() and _SURROGATE.search(entry):
+    """A line of a file, without the white space and invisible characters around it."""
+    if entry.isascii():
+        return entry.strip()
+    if _SURROGATE.search(entry):
         raise ValueError(f"The entry {reprlib.repr(entry)} of `{name}` is not valid text. Check its file's encoding.")
-    return entry.lstrip("\ufeff").strip()
+    return _MARGINS.sub("", entry) or entry.lstrip("\ufeff").strip()
 
 
 def require_each(name: str, entries: Sequence[Any], is_valid: Callable[[Any], bool], expected: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_fastgen.tables.alphabet import alphabet_of
+from hf_fastgen.tables.alphabet import DOT, alphabet_of
 from hf_fastgen.tables.cache import BoundedCache
 from hf_fastgen.tables.ragged import Ragged
 from hf_fastgen.tables.token_text import UNKNOWN, TokenText, fingerprint
@@ -43,6 +43,8 @@ class Spellings:
             b"" if text == UNKNOWN or token in token_text.special_ids else text
             for token, text in enumerate(token_text.of_all_tokens())
         ]
+        self.special_ids = {tokenizer.convert_ids_to_tokens(token): token for token in token_text.special_ids}
+        self.spaces_all_words = token_text.spaces_all_words
         texts = list(map(self.alphabet.read, self.encoded))
         self.longest = max(map(len, texts))
         self.whole = SortedTexts(texts, list(range(len(texts))))
@@ -52,6 +54,8 @@ class Spellings:
         }
         rests = [texts[token][len(fragment) :] for token, fragment in self.fragments.items()]
         self.after_fragments = {rest[:length] for rest in rests for length in range(len(rest) + 1)}
+        dot = self.alphabet.symbols_of(DOT)
+        self.after_dots = {text[1:end] for text in texts if text[:1] == dot for end in range(1, len(text) + 1)}
 
         # The endings at which a match may start: in any text, or only if the fragment before them ends no letter.
         certain: tuple[list[str], list[int]] = [], []

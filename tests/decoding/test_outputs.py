@@ -37,9 +37,8 @@ def test_texts_are_what_the_tokenizer_decodes(family):
     texts = ["the cat stopping, café 世界", "<mask> the <pad>dog", [len(tokenizer) + 1, *tokenizer.encode("the end")]]
     model, options = scripted(tokenizer, "the", texts)
     output = fast(model, **options)
-    assert output.texts == tokenizer.batch_decode(
-        output.sequences[:, options["input_ids"].shape[1] :], skip_special_tokens=True
-    )
+    wholes = tokenizer.batch_decode(output.sequences, skip_special_tokens=True)
+    assert ["the" + text for text in output.texts] == wholes
 
 
 def test_texts_need_a_tokenizer_but_reasons_do_not():

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from transformers import pipeline
+from transformers import AddedToken, pipeline
 from transformers.pipelines import PipelineException
 
 from hf_fastgen import FastFillMaskPipeline
@@ -49,6 +49,20 @@ def test_a_target_inside_a_word_leaves_the_text_its_tokens(family):
     assert answer["sequence"] == "the stops"
     left, right = around_masks(fast.tokenizer, "the stop<mask>")
     assert answer["log_score"] == pytest.approx(chained(fast, left, answer["tokens"], right), abs=1e-4)
+
+
+@pytest.mark.parametrize("swallows", [False, True])
+@pytest.mark.parametrize("gap", ["\n", "\n\n", "\t", "  ", " \n", "\n ", "\u00a0"], ids=ascii)
+@pytest.mark.parametrize("before", ["the end:", ""])
+def test_the_white_space_before_a_mask_is_that_of_the_filled_text(before, gap, swallows):
+    _, fast = pipelines(family="byte_level")
+    fast.tokenizer.add_tokens([AddedToken("<mask>", lstrip=swallows, special=True)], special_tokens=True)
+    text = f"{before}{gap}<mask> sat"
+    (answer,) = fast(text, targets="the", whole_targets=True)
+    assert answer["sequence"] == text.replace("<mask>", "the")
+    ids, tokens, right = fast.tokenizer.encode(answer["sequence"]), answer["tokens"], fast.tokenizer.encode(" sat")
+    expected = chained(fast, ids[: -len(tokens + right)], tokens, right)
+    assert [answer["log_score"], fast.score(text, "the").item()] == pytest.approx([expected] * 2, abs=1e-4)
 
 
 def test_lines_of_a_file_work_like_clean_words():
@@ -227,4 +241,7 @@ def test_roberta_scores_the_word_that_was_meant():
     answer = fast(text, targets=words, whole_targets=True)
     assert [one["sequence"] for one in answer] == [f"She poured a cup of {word}." for word in reversed(words)]
     assert answer[0]["score"] == pytest.approx(0.40, abs=0.01)
+    *left, paris, end = fast.tokenizer.encode("Capital of France:\nParis")
+    score = fast.score("Capital of France:\n<mask>", "Paris").item()
+    assert score == pytest.approx(chained(fast, left, [paris], [end]), abs=1e-4)
     torch.testing.assert_close(fast.score(text, words), expected_scores(fast, [text], words), atol=1e-4, rtol=0)

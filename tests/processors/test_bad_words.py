@@ -205,7 +205,17 @@ def test_rows_are_judged_apart_whatever_the_width_of_the_scores(either_path, dev
 
 
 @pytest.mark.parametrize(
-    "entries", ["cat", ["\ufeffcat\r\n", "", "  ", " cat ", "cat"], ("cat",), {"cat"}, {"cat": 1}.keys()], ids=repr
+    "entries",
+    [
+        "cat",
+        "\ufeffcat\r\n\ncat\n",
+        "\u200bc\u00adat\u200e",
+        ["\ufeffcat\r\n", "", "  ", " cat ", "cat"],
+        ("cat",),
+        {"cat"},
+        {"cat": 1}.keys(),
+    ],
+    ids=repr,
 )
 def test_takes_lists_as_they_come(entries):
     tokenizer, spellings = vocabulary("byte_level")
@@ -218,9 +228,74 @@ def test_takes_lists_as_they_come(entries):
 def test_a_blank_list_bans_nothing_and_an_edited_one_is_compiled_again(either_path):
     tokenizer, spellings = vocabulary("byte_level")
     entries = [" "]
-    assert banned(BadWordsLogitsProcessor(entries, tokenizer), [[5]], len(spellings)) == [set()]
+    with pytest.warns(UserWarning, match='bans nothing.*"substring"'):
+        assert banned(BadWordsLogitsProcessor(entries, tokenizer), [[5]], len(spellings)) == [set()]
     entries.append("the")
     assert spellings.index(b" the") in banned(BadWordsLogitsProcessor(entries, tokenizer), [[5]], len(spellings))[0]
+
+
+def bans_along(text, *arguments, **options):
+    """The bans after each byte of `text`."""
+    tokenizer, spellings = vocabulary("byte_level")
+    ids = [spellings.index(bytes([byte])) for byte in text.encode()]
+    processor = BadWordsLogitsProcessor(arguments[0], tokenizer, *arguments[1:], **options)
+    return [banned(processor, [ids[:end]], len(spellings))[0] for end in range(len(ids) + 1)]
+
+
+@pytest.mark.parametrize("gap", ["\u00a0", "\t", "\u200b", " \u200b", "\u2009", "  ", "\u2060 "], ids=ascii)
+def test_odd_spaces_ban_what_the_clean_entry_does(gap):
+    clean = ["to the", *{"\u200b": ["tothe"]}.get(gap, [])]
+    assert bans_along("to the cat", [f"to{gap}the"]) == bans_along("to the cat", [*clean, f"to{gap}the"])
+    assert bans_along("to th", [f"to{gap}the"])[-1] == bans_along("to th", ["to the"])[-1] != set()
+
+
+def test_white_space_is_banned_as_a_substring_unless_it_is_a_blank_line(either_path):
+    spellings = vocabulary("byte_level")[1]
+    breaks = {token for token, spelling in enumerate(spellings) if b"\n" in spelling}
+    assert bans_along("", "\n", "substring") == bans_along("", ["", "\n", "xyz"], "substring") == [breaks]
+    assert [spellings.index(b"\n") in bans for bans in bans_along("a\n", ["\n\n"], "substring")] == [False, False, True]
+    assert bans_along("", ["xyz\n", "\n"], "substring") == bans_along("", ["xyz", "\n"]) == [set()]
+
+
+def test_a_special_token_is_banned_by_its_id(either_path):
+    assert bans_along("", ["<mask>\n", "</S>"]) == [{3, EOS}]
+    assert bans_along("", ["<mask>", "</S>"], ignore_case=False) == [{3}]
+    with pytest.warns(UserWarning, match="special token '<mask>' among other text"):
+        assert bans_along("", ["a <mask>"]) == [set()]
+
+
+@pytest.mark.parametrize("entry", ["kilim", "KİLİM", "KI\u0307LIM", "kılım"], ids=ascii)
+@pytest.mark.parametrize("text", ["KI\u0307LI\u0307M", "ki\u0307lim", "KİLI\u0307M"], ids=ascii)
+def test_a_decomposed_dotted_i_counts_as_i(entry, text, either_path):
+    tokenizer = tokenizer_of("byte_fallback")
+    tokenizer.add_tokens(["\u0307M", "I\u0307M"])
+    processor = BadWordsLogitsProcessor([entry], tokenizer)
+    for last in ("M", "m", "\u0307M", "I\u0307M"):
+        if text.endswith(last):
+            ids = tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in text.removesuffix(last).encode()])
+            token = tokenizer.convert_tokens_to_ids(last if len(last) > 1 else f"<0x{ord(last):02X}>")
+            assert token in banned(processor, [ids], len(tokenizer))[0]
+
+
+@pytest.mark.parametrize("way", ["stop_strings", "per_row", "stopping_criteria"])
+@pytest.mark.parametrize("stop", ["ed", "ed to"])
+def test_a_stop_string_cannot_cut_a_banned_word_out_of_a_longer_one(way, stop, either_path):
+    tokenizer, spellings = vocabulary("sentencepiece")
+    model = tiny_model("gpt2", vocab_size=len(tokenizer))
+    script = torch.tensor(tokenizer.encode("the stopped to the end"))
+    given = {
+        "stop_strings": stop,
+        "per_row": [{"stop_strings": [stop]}],
+        "stopping_criteria": [hf_fastgen.FastStopStringCriteria(tokenizer, stop)],
+    }
+    options = dict(input_ids=script[None, :1], tokenizer=tokenizer, max_new_tokens=2, return_dict_in_generate=True)
+    options["logits_processor"] = [
+        lambda ids, scores: scores + 99 * (torch.arange(len(spellings)) == script[ids.shape[1]])
+    ]
+    assert fast(model, **options, bad_words="stopp").texts == [" stopped to"]
+    assert fast(model, **options, **{way: given[way]}).texts == [" stopp"]
+    (text,) = fast(model, **options, **{way: given[way]}, bad_words="stopp").texts
+    assert not re.search(r"\bstopp\b", text)
 
 
 def test_a_row_with_nothing_left_raises():

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_fastgen
 from hf_fastgen import ChoicesLogitsProcessor
@@ -37,9 +38,12 @@ def test_keeps_the_tokens_that_continue_a_choice(choices, rows, either_path, dev
         tokens = [choice[len(ids)] for choice in choices if choice[: len(ids)] == ids and choice != ids]
         expected[row, tokens] = scores[row, tokens]
         if ids in choices or not tokens:
-            expected[row, EOS] = scores[row, EOS] if tokens else 0
+            others = [token for token in range(9) if token not in tokens]
+            expected[row, EOS] = scores[row, others].logsumexp(0) if tokens else 0
     ids, given_scores = torch.tensor([[7, 7, *row] for row in rows], device=device), scores.clone()
-    assert torch.equal(ChoicesLogitsProcessor(choices, 2, EOS)(ids, scores), expected)
+    result = ChoicesLogitsProcessor(choices, 2, EOS)(ids, scores)
+    torch.testing.assert_close(result, expected)
+    assert torch.equal(result[:, EOS + 1 :], expected[:, EOS + 1 :])
     assert torch.equal(scores, given_scores)
 
 
@@ -54,10 +58,10 @@ def test_every_row_is_a_choice(family, search, either_path, device):
 
 
 def log_probability(model, prompt, choice):
-    tokens = choice + [EOS] * any(other[: len(choice)] == choice != other for other in CHOICES)
-    ids = torch.tensor([prompt + tokens], device=model.device)
+    longer = list({other[len(choice)] for other in CHOICES if other[: len(choice)] == choice != other})
     with torch.no_grad():
-        return model(ids).logits[0, len(prompt) - 1 : -1].log_softmax(1)[range(len(tokens)), tokens].sum().item()
+        steps = model(torch.tensor([prompt + choice], device=model.device)).logits[0, len(prompt) - 1 :].log_softmax(1)
+    return (steps[range(len(choice)), choice].sum() + (1 - steps[-1, longer].exp().sum()).log()).item()
 
 
 @pytest.mark.parametrize("surplus", [0, 3])
@@ -75,6 +79,22 @@ def test_enough_beams_rank_the_choices_exactly(seed, surplus, either_path, devic
         scores = [score for score, _ in ranking] + [-torch.inf] * surplus
         assert_close(output.sequences_scores[own].cpu(), torch.tensor(scores))
         assert output.finish_reasons[own] == ["eos"] * len(CHOICES) + ["empty"] * surplus
+
+
+def test_a_banned_eos_stays_banned_where_a_longer_choice_goes_on(either_path, device):
+    scores = torch.zeros(1, 9, device=device).index_fill(1, torch.tensor([EOS], device=device), -torch.inf)
+    result = ChoicesLogitsProcessor([[5], [5, 6]], 0, EOS)(torch.tensor([[5]], device=device), scores)
+    assert result.isfinite().nonzero().tolist() == [[0, 6]]
+
+
+@pytest.mark.checkpoint
+@pytest.mark.slow
+def test_a_choice_that_begins_another_is_not_at_a_loss():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name).float(), AutoTokenizer.from_pretrained(name)
+    options = dict(tokenizer("The capital of France is", return_tensors="pt"), tokenizer=tokenizer, max_new_tokens=5)
+    options.update(choices=["Paris", "Lyon", "Paris Hilton"], return_dict_in_generate=True)
+    assert [fast(model, **options, num_beams=beams).texts for beams in (1, 3)] == [["Paris"]] * 2
 
 
 def test_only_the_call_sets_a_length_penalty():

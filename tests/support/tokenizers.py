@@ -1,7 +1,13 @@
 """Tiny tokenizers of each family, made without a download."""
 
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import ByT5Tokenizer, M2M100Tokenizer, MarianTokenizer, PreTrainedTokenizerFast
 
 CORPUS = [
     "abcdef the cat sat on the mat and the dog ran to the end",
@@ -10,10 +16,29 @@ CORPUS = [
 ] * 3
 SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
 FAMILIES = ["byte_level", "byte_fallback", "sentencepiece", "wordpiece"]
+# Stock's stop strings misread these, so they are held to `decode` alone. All but the first are written in Python.
+OTHER_FAMILIES = ["word_ends", "marian", "m2m100", "byt5"]
+
+
+def _slow_sentencepiece(family):
+    model = io.BytesIO()
+    options = dict(vocab_size=50, hard_vocab_limit=False, character_coverage=1.0, minloglevel=2, num_threads=1)
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), model_writer=model, **options)
+    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    pieces = ["<pad>", "</s>", "<unk>", "<s>", *map(trained.id_to_piece, range(3, len(trained)))]
+    with tempfile.TemporaryDirectory() as folder:
+        spm, vocabulary = Path(folder, "spm"), Path(folder, "vocab.json")
+        spm.write_bytes(model.getvalue())
+        vocabulary.write_text(json.dumps({piece: index for index, piece in enumerate(pieces)}))
+        if family == "marian":
+            return MarianTokenizer(str(spm), str(spm), str(vocabulary), bos_token="<s>")
+        return M2M100Tokenizer(str(vocabulary), str(spm))
 
 
 def tokenizer_of(family):
     """A new one each time, so that a test may edit it. The ids of the special tokens are 0 to 3."""
+    if family in ("marian", "m2m100", "byt5"):
+        return ByT5Tokenizer(extra_ids=0) if family == "byt5" else _slow_sentencepiece(family)
     special = list(SPECIAL.values())
     if family == "wordpiece":
         words = sorted({word for line in CORPUS for word in line.split()})
@@ -21,6 +46,11 @@ def tokenizer_of(family):
         pieces = dict.fromkeys([*special, *letters, *(f"##{letter}" for letter in letters), "##ing", "##ed", *words])
         backend = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="<unk>"))
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    elif family == "word_ends":
+        backend = Tokenizer(models.BPE(unk_token="<unk>", end_of_word_suffix="</w>"))
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.BPEDecoder()
+        options = dict(vocab_size=70, special_tokens=special, end_of_word_suffix="</w>", show_progress=False)
+        backend.train_from_iterator([*CORPUS, " ".join("abcdefghijklmnopqrstuvwxyz")], trainers.BpeTrainer(**options))
     elif family == "byte_level":
         backend = Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
