@@ -11,12 +11,22 @@ class Defaults:
     level: Level | None = None  # set by `install`
 
 
+@dataclass
+class Prompts:
+    """Some of a pipeline's prompts, which one call serves."""
+
+    places: list[int]  # in the pipeline's whole list
+    seeds: dict[Any, int]  # what each `torch.Generator` has given for that list
+    record: Any = None  # the loop leaves it here
+
+
 @dataclass(frozen=True)
 class Purpose:
-    """Why `explain` or `stream` makes a call."""
+    """Why `explain`, `stream` or a pipeline makes a call."""
 
     is_dry_run: bool = False
     listener: Any = None
+    prompts: Prompts | None = None
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +43,9 @@ BIAS_MATCHES_WHOLE_INPUT = _bias_matches_whole_input()
 CACHE_NAMES: list[str] = generation.ALL_CACHE_NAMES
 CACHE = CACHE_NAMES[0]
 _HAS_PREFILL = hasattr(GenerationMixin, "_prefill")
-TENDED_CACHES = CACHE_NAMES if _HAS_PREFILL else [CACHE]  # those that stock's loops reorder and return
+_TAKES_LENGTH = "next_sequence_length" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+RETURNED_CACHES = CACHE_NAMES if _HAS_PREFILL else [CACHE]
+REORDERED_CACHES = CACHE_NAMES if _TAKES_LENGTH else [CACHE]
 STREAMS_BEFORE_CRITERIA = not hasattr(generation, "StopCheck")
 # Whether beam sampling ranks its candidates by score. Older versions keep them in the order drawn.
 SORTS_BEAM_SAMPLES = "sort" in GenerationMixin._get_top_k_continuations.__code__.co_names
@@ -61,7 +64,7 @@ def first_forward(model: Any, input_ids: torch.Tensor, config: Any, model_kwargs
 
 def next_forward(model: Any, forward: Callable, input_ids: torch.Tensor, model_kwargs: dict[str, Any]) -> Any:
     """Run the last token of `input_ids`, or all of them if there is no cache."""
-    length = {"next_sequence_length": 1 if model_kwargs["use_cache"] else None} if _HAS_PREFILL else {}
+    length = {"next_sequence_length": 1 if model_kwargs["use_cache"] else None} if _TAKES_LENGTH else {}
     return forward(**model.prepare_inputs_for_generation(input_ids, **length, **model_kwargs), return_dict=True)
 
 

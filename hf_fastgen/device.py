@@ -8,8 +8,8 @@ LATE_TYPES = {"mps"}  # tests add "cpu"
 
 
 def is_host(device: torch.device) -> bool:
-    """Whether shortcuts that depend on a tensor's values are allowed on this device."""
-    return device.type in HOST_TYPES
+    """Whether shortcuts that depend on a tensor's values are allowed: on this device, and outside a compiled graph."""
+    return device.type in HOST_TYPES and not torch.compiler.is_compiling()
 
 
 def is_read_late(device: torch.device, is_compiled: bool) -> bool:

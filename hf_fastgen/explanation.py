@@ -42,8 +42,6 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
     config = args[1] if len(args) > 1 else kwargs.get("generation_config")
     if not plugin.is_attached() or requested(model, config, kwargs)[0] is None:
         return Explanation.of({"everything": "call `hf_fastgen.install()`, or use a `FastGenerationConfig`"})
-    if isinstance(kwargs.get("custom_generate"), str):
-        return Explanation.of({"everything": "`custom_generate` names code that replaces `generate`"})
     if kwargs.get("streamer") is not None:
         kwargs["streamer"] = _SilentStreamer()
     token = PURPOSE.set(Purpose(is_dry_run=True))

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from hf_fastgen import loops, plan
-from hf_fastgen.call import CURRENT, PURPOSE, RUNNING, Call, Defaults, DryRunEnded, Purpose, call_on, settings_of
+from hf_fastgen.call import CURRENT, PURPOSE, RUNNING, Call, DryRunEnded, Purpose, call_on, settings_of
 from hf_fastgen.decoding.attention import SEATING, attend
 from hf_fastgen.decoding.encoder import encode_distinct
-from hf_fastgen.options import WORD_LISTS, PerRow
+from hf_fastgen.options import PerRow
 from hf_fastgen.preparation import requested
 from hf_fastgen.processors.constraints import add_constraints
 from hf_fastgen.processors.options import processors_for
@@ -29,16 +29,22 @@ def _by_name(stock: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, 
 def generate(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
     is_outermost = CURRENT.get() is None
     call = Call(model, _by_name(stock, args, kwargs), (is_outermost and PURPOSE.get()) or Purpose())
-    if isinstance(kwargs.get("custom_generate"), str):  # none of the other hooks need run
+    is_custom, is_paged = isinstance(kwargs.get("custom_generate"), str), kwargs.get("cache_implementation") == "paged"
+    if is_custom or is_paged:  # none of the other hooks need run
         settings, _ = requested(model, call.arguments.get("generation_config"), kwargs)
-        if settings is not None and settings.options:
-            raise ValueError(f"Cannot use `{next(iter(settings.options))}`: `custom_generate` replaces `generate`.")
-    token = CURRENT.set(call)
+        reason = f"{'`custom_generate`' if is_custom else 'continuous batching'} replaces `generate`"
+        if names := [*(settings.options if settings else ()), *["stream"] * (call.purpose.listener is not None)]:
+            raise ValueError(f"Cannot use `{names[0]}`: {reason}.")
+        _leave_to_stock(call, reason)
+    token, before = CURRENT.set(call), dict(vars(model))
     try:
         RUNNING.add(call)
         return stock(model, *args, **kwargs)
     except DryRunEnded:
-        vars(model).pop("_cache", None)  # a static cache that was never filled fails when it is used again
+        # Preparing a call may leave a static cache on the model, which fails if it is used again unfilled.
+        for name in vars(model).keys() - before.keys():
+            del vars(model)[name]
+        vars(model).update(before)
         raise
     finally:
         RUNNING.discard(call)
@@ -69,6 +75,9 @@ def get_logits_processor(stock: Callable, model: Any, *args: Any, **kwargs: Any)
     config, call, per_row = arguments["generation_config"], call_on(model), PerRow([])
     settings = settings_of(config)
     obstacle = plan.loop_obstacle(model, call, config, settings)
+    if arguments.get("input_ids_seq_length") is None:  # its loop knows processors by their classes
+        plan.refuse_conflicts(model, None, config, settings, "continuous batching has its own")
+        return stock(model, *args, **kwargs)
     plan.refuse_conflicts(model, call, config, settings, obstacle)
     if call is not None:
         if "per_row" in settings.options:
@@ -89,9 +98,11 @@ def get_stopping_criteria(stock: Callable, model: Any, *args: Any, **kwargs: Any
     if call is None:
         return fast_criteria(build, arguments, PerRow([]), 0) if settings.level else build(**arguments)
     is_scoped = settings.options.get("stop_scope") == "generated"
-    unread_length = call.processor_arguments["input_ids_seq_length"] if is_scoped else 0
+    unread_length = call.processor_arguments.get("input_ids_seq_length", 0) if is_scoped else 0
     criteria = fast_criteria(build, arguments, call.per_row, unread_length) if settings.level else build(**arguments)
     plan.note_classes(call, criteria, arguments.get("stopping_criteria"), settings)
+    if settings.options and not arguments["generation_config"].is_assistant:
+        plan.warn_if_unused(arguments["generation_config"], settings.options, call.per_row, criteria)
     if call.loop_obstacle:
         _leave_to_stock(call, call.loop_obstacle)
     return criteria
@@ -127,17 +138,3 @@ def sdpa(stock: Callable, module: Any, query: Any, key: Any, *args: Any, **kwarg
 
 def merge_lists(stock: Callable, model: Any, default_list: list, custom_list: list) -> list:
     return stock(model, with_own_in_place(default_list, custom_list), custom_list)
-
-
-def pipeline_forward(stock: Callable, pipeline: Any, model_inputs: Any, **kwargs: Any) -> Any:
-    """Under `install`, the text-generation pipeline supplies its tokenizer to a call that works on text."""
-    configs = kwargs.get("generation_config"), vars(pipeline).get("generation_config"), pipeline.model.generation_config
-    given = {**getattr(pipeline, "_generate_kwargs", {}), **kwargs}
-    needs_text = any(
-        any(source.get(name) is not None for name in ("stop_strings", "per_row", *WORD_LISTS))
-        or source.get("beam_merge") == "text"
-        for source in (given, *(vars(config) for config in configs if config is not None))
-    )
-    if Defaults.level and needs_text:
-        kwargs.setdefault("tokenizer", pipeline.tokenizer)
-    return stock(pipeline, model_inputs, **kwargs)

@@ -1,10 +1,11 @@
 """Turns a call that `generate` has prepared into a job for one of our loops, and runs it."""
 
 import copy
+import math
 from typing import Any
 
 import torch
-from transformers import ForcedEOSTokenLogitsProcessor
+from transformers import ForcedEOSTokenLogitsProcessor, MaxLengthCriteria
 
 from hf_fastgen import compat, plan
 from hf_fastgen.call import Call, DryRunEnded, settings_of
@@ -12,10 +13,12 @@ from hf_fastgen.decoding import prefixes
 from hf_fastgen.decoding.beams import BeamLoop
 from hf_fastgen.decoding.chooser import narrowing_cut, split_warpers
 from hf_fastgen.decoding.job import Job
-from hf_fastgen.decoding.rows import index_of
+from hf_fastgen.decoding.rows import groups_of, index_of, tensors_in
 from hf_fastgen.decoding.runner import Freedom, Runner
 from hf_fastgen.decoding.sampling import SamplingLoop, pad_token_of
 from hf_fastgen.processors.suppression import RowForcedEos
+
+_ENDLESS = 2**23  # tokens, for a limit of infinity
 
 
 def run(call: Call, input_ids: torch.Tensor, processors: list, criteria: list, config: Any, kwargs: dict) -> Any:
@@ -24,8 +27,10 @@ def run(call: Call, input_ids: torch.Tensor, processors: list, criteria: list, c
     model_kwargs = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus")}
     rows_obstacle = plan.rows_obstacle(call, config, model_kwargs, rows)
     loop_ids, parts = _prefix_parts(call, input_ids, config, model_kwargs, rows_obstacle)
-    limits = _limits(call, config, rows, length, parts)
-    if getattr(model_kwargs.get(compat.CACHE), "is_compileable", False) and length + max(limits) > config.max_length:
+    row_limits = _row_limits(call, config, rows, length, parts)
+    limits = _limits(config, criteria, rows, length, row_limits)
+    is_static = getattr(model_kwargs.get(compat.CACHE), "is_compileable", False)
+    if is_static and row_limits and length + max(row_limits) > config.max_length:
         raise ValueError(
             "`per_row` asks for more tokens than the static cache holds. Raise the call's `max_new_tokens`."
         )
@@ -38,6 +43,12 @@ def run(call: Call, input_ids: torch.Tensor, processors: list, criteria: list, c
     warpers = split_warpers(processors, own)[1]
     call.paths.update({plan.LOOP: None, plan.DROPPING: dropping_obstacle, plan.PROMPT_ONCE: rows_obstacle})
     call.paths[plan.SHARING] = sharing_obstacle
+    if call.purpose.is_dry_run and not rows_obstacle:
+        repeats = max(config.num_beams, config.num_return_sequences)
+        groups = groups_of([input_ids, *tensors_in(model_kwargs).values()], repeats)
+        alone = "no two rows have the same prompt" if len(set(groups)) == rows else None
+        call.paths.update({plan.PROMPT_ONCE: alone, plan.SHARING: sharing_obstacle or alone})
+        call.paths[plan.DROPPING] = dropping_obstacle or ("there is one input" if rows == config.num_beams else None)
     if config.do_sample and config.num_beams == 1:
         call.paths[plan.NARROWING] = (
             None if narrowing_cut(warpers) else "`top_k` is off, or another warper needs all tokens"
@@ -51,11 +62,14 @@ def run(call: Call, input_ids: torch.Tensor, processors: list, criteria: list, c
     if parts:
         runner = prefixes.runner_for(model, config, loop_ids, parts, model_kwargs, freedom)
         processors = prefixes.processors_by_part(
-            processors, own + warpers, parts, lambda part: _processors_for_part(call, config, part, limits)
+            processors,
+            own + warpers,
+            parts,
+            lambda part: _processors_for_part(call, config, part, row_limits or limits),
         )
     else:
         runner = Runner(model, config, input_ids, model_kwargs, freedom)
-        processors = _with_limits(processors, own, config, [length + limit for limit in limits], input_ids.device)
+        processors = _with_limits(processors, own, length, row_limits, input_ids.device)
     job = Job(
         model=model,
         config=config,
@@ -64,6 +78,8 @@ def run(call: Call, input_ids: torch.Tensor, processors: list, criteria: list, c
         input_ids=loop_ids,
         prompts=input_ids,
         limits=limits,
+        has_row_limits=row_limits is not None,
+        pipeline=call.purpose.prompts,
         processors=processors,
         own_processors=own,
         criteria=criteria,
@@ -90,22 +106,37 @@ def _prefix_parts(
     return (input_ids, []) if obstacle else prefixes.split(input_ids, mask, config._decoder_start_token_tensor)
 
 
-def _limits(call: Call, config: Any, rows: int, length: int, parts: list[prefixes.Part]) -> list[int]:
-    """How many tokens each row may generate."""
-    limits = [config.max_length - length] * rows
+def _tokens_until(max_length: float, length: int) -> int:
+    """Stock compares lengths with a limit that may be any number, and only after the first token."""
+    return max(math.ceil(min(max_length - length, _ENDLESS)), 1)
+
+
+def _row_limits(call: Call, config: Any, rows: int, length: int, parts: list[prefixes.Part]) -> list[int] | None:
+    """What stands for `max_new_tokens` in each row, unless it is the config's in all."""
+    common = [_tokens_until(config.max_length, length)] * rows
+    limits = list(common)
     if config.max_new_tokens is None and config.max_length == call.given_max_length:  # padding does not count
         for part in parts:
             for row in part.rows:
-                limits[row] = max(config.max_length - part.prefixes.shape[1], 1)
+                limits[row] = _tokens_until(config.max_length, part.prefixes.shape[1])
     own = call.per_row.values("max_new_tokens", 0) or limits
-    return [int(row_limit or limit) for row_limit, limit in zip(own, limits, strict=True)]
+    limits = [int(row_limit or limit) for row_limit, limit in zip(own, limits, strict=True)]
+    return None if limits == common else limits
 
 
-def _with_limits(processors: list, own: list, config: Any, max_lengths: list[int], device: torch.device) -> list:
-    if set(max_lengths) == {config.max_length}:
+def _limits(config: Any, criteria: list, rows: int, length: int, row_limits: list[int] | None) -> list[int]:
+    """The most tokens that each row will generate. The caller's own length criterion replaces the one that was built."""
+    if config.num_beams > 1 and config.max_length == math.inf:
+        raise ValueError("Beam search needs a finite `max_length` or `max_new_tokens`.")
+    bounds = [item.max_length for item in criteria if type(item) is MaxLengthCriteria and config.num_beams == 1]
+    return row_limits or [_tokens_until(min(bounds, default=config.max_length), length)] * rows
+
+
+def _with_limits(processors: list, own: list, length: int, limits: list[int] | None, device: torch.device) -> list:
+    if limits is None:
         return processors
     return [
-        RowForcedEos(index_of(max_lengths, device)[:, None], processor.eos_token_id.to(device).reshape(-1))
+        RowForcedEos(index_of(limits, device)[:, None] + length, processor.eos_token_id.to(device).reshape(-1))
         if type(processor) is ForcedEOSTokenLogitsProcessor and not any(processor is other for other in own)
         else processor
         for processor in processors
@@ -121,4 +152,4 @@ def _processors_for_part(call: Call, config: Any, part: prefixes.Part, limits: l
     processors = call.model._get_logits_processor(**{**arguments, **changes})
     call.processor_arguments = arguments
     own = arguments.get("logits_processor") or []
-    return _with_limits(processors, own, config, [length + limit for limit in limits], part.index.device)
+    return _with_limits(processors, own, length, limits, part.index.device)

@@ -196,13 +196,14 @@ class PerRow:
         entries = settings.options.get("per_row")
         if entries is None:
             return cls([])
+        cls.require_prompts(entries, prompts, "batch")
+        return cls([entry or {} for entry in entries for _ in range(samples)])
+
+    @staticmethod
+    def require_prompts(entries: Collection[Any], prompts: int, owner: str) -> None:
         if len(entries) != prompts:
             fault = f"row {len(entries)} has no entry" if len(entries) < prompts else f"row {prompts} has no prompt"
-            raise ValueError(
-                f"`per_row` has {len(entries)} entries, but the batch has {prompts} prompts: {fault}. "
-                "In a pipeline, set `batch_size` to the number of prompts."
-            )
-        return cls([entry or {} for entry in entries for _ in range(samples)])
+            raise ValueError(f"`per_row` has {len(entries)} entries, but the {owner} has {prompts} prompts: {fault}.")
 
     def values(self, name: str, default: Any) -> list[Any] | None:
         """Each row's value, or None if no row has its own."""

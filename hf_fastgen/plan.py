@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import torch
-from transformers import DynamicCache, EncoderDecoderCache, EosTokenCriteria, GenerationMixin
+from transformers import DynamicCache, EncoderDecoderCache, EosTokenCriteria, GenerationMixin, StopStringCriteria
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -13,8 +13,10 @@ from hf_fastgen import compat
 from hf_fastgen.call import Call
 from hf_fastgen.coupling import coupling_of
 from hf_fastgen.decoding.rows import tensors_in
-from hf_fastgen.options import OPTIONS, Settings
+from hf_fastgen.known_code import foreign_code, modules_of
+from hf_fastgen.options import OPTIONS, PerRow, Settings
 from hf_fastgen.processors.replacements import is_ours
+from hf_fastgen.warning import warn
 
 LOOP, DROPPING, PROMPT_ONCE = "decoding loop", "finished rows leave the batch", "each prompt computed once"
 SHARING, NARROWING, PREFIXES = "shared cache", "sampling on the top-k alone", "padded decoder prefixes"
@@ -98,7 +100,7 @@ def refuse_conflicts(model: Any, call: Call | None, config: Any, settings: Setti
             conflict = f"it does not work with beam search, and `num_beams` is {config.num_beams}"
         elif need == "beams" and config.num_beams == 1:
             conflict = "it applies to beam search, and `num_beams` is 1"
-        elif name == "output_logprobs" and not config.return_dict_in_generate:
+        elif name == "output_logprobs" and not (config.return_dict_in_generate or (call and call.purpose.prompts)):
             conflict = "`return_dict_in_generate` is not True, so there is no output to hold them"
         elif name in ("per_row", "output_logprobs") and model.config.model_type == "whisper":
             conflict = "Whisper's own `generate` regroups the rows and rebuilds the output"
@@ -106,12 +108,41 @@ def refuse_conflicts(model: Any, call: Call | None, config: Any, settings: Setti
             raise ValueError(f"Cannot use `{name}`: {conflict}.")
 
 
+def warn_if_unused(config: Any, options: dict[str, Any], per_row: PerRow, criteria: list) -> None:
+    """An option that only modifies another has no effect alone."""
+
+    def is_on(name: str, off: Any) -> bool:
+        value = getattr(config, name, None)
+        return any(one not in (None, off) for one in per_row.values(name, value) or [value])
+
+    repeats = is_on("repetition_penalty", 1) or is_on("no_repeat_ngram_size", 0)
+    needs = {
+        "bad_words_match": ("bad_words" in options, "`bad_words`"),
+        "bad_words_ignore_case": ("bad_words" in options, "`bad_words`"),
+        "repetition_scope": (repeats, "`repetition_penalty` or `no_repeat_ngram_size`"),
+        "repetition_window": (repeats, "`repetition_penalty` or `no_repeat_ngram_size`"),
+        "stop_scope": (any(isinstance(item, StopStringCriteria) for item in criteria), "`stop_strings`"),
+        "seed": (is_on("do_sample", False), "`do_sample=True`"),
+        "brevity_penalty": (is_on("length_penalty", 0), "a `length_penalty` other than 0"),
+    }
+    for name, (is_met, needed) in needs.items():
+        if name in options and not is_met:
+            warn(f"`{name}` has no effect without {needed}.")
+    greedy = [
+        row for row in per_row.rows if not (config.do_sample if row.get("do_sample") is None else row["do_sample"])
+    ]
+    for name in ("temperature", "top_k", "top_p", "min_p", "seed"):
+        if any(row.get(name) is not None for row in greedy):
+            warn(f"`{name}` in `per_row` has no effect on a row without `do_sample=True`.")
+
+
 def model_obstacle(model: Any, config: Any) -> str | None:
     """Against running the model on other rows than stock does."""
     if config.output_attentions or config.output_hidden_states:
         return "attentions or hidden states are requested"
-    if not type(model).forward.__module__.startswith("transformers.models."):
-        return f"{type(model).__name__} is not an architecture of transformers"
+    modules = modules_of(model)
+    if reason := next(filter(None, (_module_obstacle(module) for _, module in modules)), None) or foreign_code(modules):
+        return reason
     if "prepare_inputs_for_generation" in vars(model):
         return "the model's inputs are rewritten, as in prompt tuning"
     text_config = model.config.get_text_config(decoder=True)
@@ -119,10 +150,10 @@ def model_obstacle(model: Any, config: Any) -> str | None:
         return "the model keeps a state for each row"
     if any("capacity" in name and value for name, value in vars(text_config).items()):
         return "experts have a capacity, so rows influence each other"
-    return _module_obstacle(model, is_in_stack=False)
+    return None
 
 
-def _module_obstacle(module: torch.nn.Module, is_in_stack: bool) -> str | None:
+def _module_obstacle(module: torch.nn.Module) -> str | None:
     state = vars(module)
     if module.training and (hasattr(module, "config") or state.get("p")):  # PEFT's layers are made in that mode
         return "the model is in training mode"
@@ -132,15 +163,7 @@ def _module_obstacle(module: torch.nn.Module, is_in_stack: bool) -> str | None:
         or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
     ):
         return "the model is compiled, and each new shape would compile it again"
-    if coupling := coupling_of(module):
-        return coupling
-    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-        source = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        if source.startswith("peft.") or (is_in_stack and not source.startswith(("transformers.", "torch."))):
-            return "a layer has a forward hook, which may hold a value for each row"
-    is_in_stack = is_in_stack or isinstance(module, torch.nn.ModuleList)
-    obstacles = (_module_obstacle(child, is_in_stack) for child in module._modules.values() if child is not None)
-    return next(filter(None, obstacles), None)
+    return coupling_of(module)
 
 
 def inputs_obstacle(model: Any, model_kwargs: dict[str, Any], rows: int) -> str | None:
@@ -201,4 +224,5 @@ def may_overrun(call: Call, config: Any) -> bool:
     """A step past the end would show in a cache that the caller gets, and to the caller's own code."""
     lists = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
     has_cache = any(call.arguments.get(name) is not None for name in compat.CACHE_NAMES)
-    return not (config.return_dict_in_generate or has_cache or any(map(call.arguments.get, lists)))
+    is_watched = any(map(call.arguments.get, lists)) or foreign_code(modules_of(call.model))
+    return not (config.return_dict_in_generate or has_cache or is_watched)

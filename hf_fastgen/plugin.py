@@ -4,14 +4,15 @@ import contextlib
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AttentionInterface, GenerationMixin, TextGenerationPipeline
+from transformers import AttentionInterface, GenerationMixin, Pipeline, TextGenerationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from hf_fastgen import compat, hooks, plan, preparation
+from hf_fastgen import compat, hooks, pipelines, plan, preparation
 from hf_fastgen.call import RUNNING, Defaults
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.options import Level, check_level
@@ -26,6 +27,7 @@ class _Patch:
     hook: Callable
     parameters: str  # what the function has to take first, after `self`
     wrapper: Any = None
+    stock: Any = None
 
     def check(self) -> None:
         stock = getattr(self.owner, self.name, None)
@@ -41,21 +43,25 @@ class _Patch:
 
     def apply(self) -> None:
         if self.wrapper is None:
-            stock = getattr(self.owner, self.name)
-
-            @functools.wraps(stock)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                return self.hook(stock, *args, **kwargs)
-
-            setattr(wrapper, plan.HOOK_MARK, True)
-            self.wrapper = wrapper
-            setattr(self.owner, self.name, wrapper)
+            self.stock = getattr(self.owner, self.name)
+            self.wrapper = _wrapped(self.stock, self.hook)
+            setattr(self.wrapper, plan.HOOK_MARK, True)
+            setattr(self.owner, self.name, self.wrapper)
 
     def revert(self) -> None:
         # Under somebody else's later patch ours has to stay, and then passes every call through.
         if self.wrapper is not None and getattr(self.owner, self.name) is self.wrapper:
-            setattr(self.owner, self.name, self.wrapper.__wrapped__)
+            setattr(self.owner, self.name, self.stock)
             self.wrapper = None
+
+
+def _wrapped(stock: Any, hook: Callable) -> Callable:
+    """`hook` around `stock`, but inside a copy of its `deprecate_kwarg`, whose warning names the frame that calls it."""
+    if getattr(stock, "__globals__", {}).get("__name__") != "transformers.utils.deprecation":
+        return functools.wraps(stock)(lambda *args, **kwargs: hook(stock, *args, **kwargs))
+    inner = types.CellType(_wrapped(stock.__wrapped__, hook))
+    cells = tuple(inner if cell.cell_contents is stock.__wrapped__ else cell for cell in stock.__closure__)
+    return functools.wraps(stock)(types.FunctionType(stock.__code__, stock.__globals__, closure=cells))
 
 
 class _Kernels:
@@ -96,7 +102,9 @@ _PATCHES = [
         "generation_config stopping_criteria tokenizer",
     ),
     _Patch(GenerationMixin, "_merge_criteria_processor_list", hooks.merge_lists, "default_list custom_list"),
-    _Patch(TextGenerationPipeline, "_forward", hooks.pipeline_forward, "model_inputs"),
+    _Patch(TextGenerationPipeline, "_forward", pipelines.forward, "model_inputs"),
+    _Patch(Pipeline, "run_single", pipelines.run_single, "inputs preprocess_params forward_params postprocess_params"),
+    _Patch(Pipeline, "get_iterator", pipelines.get_iterator, "inputs num_workers batch_size preprocess_params"),
 ]
 
 

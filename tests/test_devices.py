@@ -99,6 +99,7 @@ FAULTS = {
     "mask index": (stepping(lambda ids, scores: scores[scores > 0]), UNREADABLE, "nonzero|index"),
     "float64": (stepping(lambda ids, scores: scores.double().float()), AssertionError, "float64"),
     "take": (stepping(lambda ids, scores: scores.take(ids)), AssertionError, "not on mps"),
+    "index_copy": (stepping(lambda ids, s: s.index_copy(0, ids[:, 0], s)), AssertionError, "not on mps"),
     "isin": (stepping(lambda ids, scores: torch.isin(ids, ids)), AssertionError, "not on mps"),
     "row loop": (stepping(lambda ids, scores: torch.stack([row + 1 for row in scores])), AssertionError, "over rows"),
     "step transfer": (stepping(lambda ids, scores: torch.ones(2).to(ids.device)), AssertionError, "in a step"),

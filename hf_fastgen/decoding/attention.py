@@ -60,11 +60,9 @@ class Seating:
             mask = self.fold(self.attended).to(query.device).repeat(1, repeats, 1)[:, None]
             if bias is not None:
                 bias = bias[0, :, 0][:, self.positions.to(bias.device)].transpose(0, 1)[:, :, None]
-        if mask is not None and mask.dtype == torch.bool:
-            mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
-        if bias is None:
-            return mask
-        return bias if mask is None else mask + bias
+        if bias is None or mask is None:
+            return mask if bias is None else bias
+        return torch.where(mask, bias, torch.finfo(query.dtype).min) if mask.dtype == torch.bool else mask + bias
 
 
 def attend(

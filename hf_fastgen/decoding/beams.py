@@ -9,7 +9,7 @@ from hf_fastgen.decoding.beam_state import BeamState
 from hf_fastgen.decoding.faults import raise_first
 from hf_fastgen.decoding.job import Job
 from hf_fastgen.decoding.merging import TextMerger
-from hf_fastgen.decoding.noise import as_integer
+from hf_fastgen.decoding.noise import seed_at
 from hf_fastgen.decoding.outputs import output_of
 from hf_fastgen.decoding.processing import Processing
 from hf_fastgen.decoding.rows import spread, worth_keeping
@@ -52,8 +52,8 @@ class BeamLoop:
                 raise ValueError('`beam_merge="text"` needs the model\'s tokenizer. Pass `tokenizer=`.')
             merger = TextMerger(job.tokenizer, device)
         generator = None
-        if "seed" in options and config.do_sample:
-            generator = torch.Generator(device).manual_seed(as_integer(options["seed"]))
+        if config.do_sample and (seed := job.seed()) is not None:
+            generator = torch.Generator(device).manual_seed(seed_at(seed, job.places[0]))
         own = set(map(id, job.own_criteria))
         others = [
             item for item in job.criteria_but_length() if type(item) is not FastEosTokenCriteria or id(item) in own
@@ -139,7 +139,7 @@ class BeamLoop:
         lengths = result.generated_lengths[:, :count].flatten()
         end = start + int(lengths.max())
         sequences = result.sequences[:, :count, :end].flatten(0, 1)
-        if not job.config.return_dict_in_generate:
+        if not job.wants_record:
             return job.returned(sequences, rows)
         beam_indices = result.beam_indices[:, :count, start:end].flatten(0, 1)
         live_sequences = job.returned(result.live_sequences.flatten(0, 1), slice(None))
@@ -151,6 +151,8 @@ class BeamLoop:
             live_sequences=live_sequences.view_as(result.live_sequences),
             live_scores=result.live_scores,
         )
+        if not job.config.return_dict_in_generate:
+            return job.returned(sequences, rows)
         return output_of(
             record,
             job.model.config.is_encoder_decoder,

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria
 
+from hf_fastgen.call import Prompts
+from hf_fastgen.decoding.noise import as_integer
 from hf_fastgen.decoding.outputs import Record
 from hf_fastgen.decoding.text import TextReader
 from hf_fastgen.options import PerRow
@@ -29,6 +31,8 @@ class Job:
     input_ids: torch.Tensor  # [rows, length] as the loop sees them, each prompt repeated for its beams or samples
     prompts: torch.Tensor  # the same, as they are returned
     limits: list[int]  # [rows] of generated tokens
+    has_row_limits: bool  # no criterion in `criteria` stands for `limits`
+    pipeline: Prompts | None
     processors: list
     own_processors: list  # those among them that the caller passed
     criteria: list
@@ -42,6 +46,22 @@ class Job:
 
     def wants(self, flag: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, flag))
+
+    @property
+    def wants_record(self) -> bool:
+        return bool(self.config.return_dict_in_generate or "output_logprobs" in self.options)
+
+    @property
+    def places(self) -> list[int]:
+        prompts = len(self.input_ids) // max(self.config.num_beams, self.config.num_return_sequences)
+        return self.pipeline.places if self.pipeline and len(self.pipeline.places) == prompts else list(range(prompts))
+
+    def seed(self) -> int | None:
+        """A generator gives one seed for a pipeline's whole list."""
+        seed, drawn = self.options.get("seed"), self.pipeline.seeds if self.pipeline else {}
+        if seed is not None and seed not in drawn:
+            drawn[seed] = as_integer(seed)
+        return drawn.get(seed)
 
     def criteria_but_length(self) -> list:
         """Without the length criterion that `generate` built, which `limits` stands for."""
@@ -62,7 +82,7 @@ class Job:
             item.max_length - length for item in self.criteria_but_length() if isinstance(item, MaxLengthCriteria)
         ]
         timers = [item for item in self.criteria if isinstance(item, MaxTimeCriteria)]
-        return Record(
+        record = Record(
             sequences,
             length,
             lengths,
@@ -72,3 +92,6 @@ class Job:
             reader=self.reader(),
             **more,
         )
+        if self.pipeline is not None:
+            self.pipeline.record = record
+        return record

@@ -24,19 +24,26 @@ def _mix(state: np.ndarray, value: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
+def seed_at(seed: int, place: int) -> int:
+    """A seed for the prompt at that place of a list. The first keeps the list's."""
+    return int(_mix(np.array([seed], np.uint64), np.array([place]))[0]) if place else seed
+
+
 class Noise:
     """Two uniform numbers per row and step. Seeded ones are made on the host, so every device gets the same."""
 
     def __init__(
-        self, call_seed: Any, row_seeds: list[Any], is_sampled: list[bool], samples: int, device: torch.device
+        self, call_seed: Any, row_seeds: list[Any], is_sampled: list[bool], places: list[int], device: torch.device
     ) -> None:
+        """`places` has each prompt's index in the caller's whole list."""
+        samples = len(row_seeds) // len(places)
         self._device, self._step = device, 0
         prompt, sample = np.divmod(np.arange(len(row_seeds)), samples)
         is_own = np.array([seed is not None for seed in row_seeds])
         shared_seed = 0 if call_seed is None else as_integer(call_seed)
         seeds = [shared_seed if seed is None else as_integer(seed) for seed in row_seeds[::samples]]
         keys = _mix(np.array(seeds, np.uint64)[prompt], np.zeros_like(prompt))
-        self._keys = _mix(_mix(keys, np.where(is_own, 0, prompt + 1)), sample)
+        self._keys = _mix(_mix(keys, np.where(is_own, 0, np.array(places)[prompt] + 1)), sample)
         is_seeded = is_own | (call_seed is not None)
         self._uses_seeds = bool((is_seeded & is_sampled).any())
         self._uses_global_stream = bool((~is_seeded & is_sampled).any())

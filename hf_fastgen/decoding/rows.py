@@ -37,7 +37,7 @@ def spread(values: torch.Tensor, rows: torch.Tensor, batch_size: int) -> torch.T
     """The whole batch, given the `values` of its `rows` in order. The other rows are 0."""
     if len(rows) == batch_size:
         return values
-    return values.new_zeros(batch_size, *values.shape[1:]).index_copy_(0, rows, values)
+    return values.new_zeros(batch_size, *values.shape[1:]).index_put_((rows,), values)
 
 
 def groups_of(tensors: list[torch.Tensor], repeats: int) -> list[int]:

@@ -119,7 +119,7 @@ class Runner:
         """
         if self._stores:
             self._stores[0].follow(parents)  # cross-attention is the same for all beams of an input
-        elif (name := self._cache_name()) and hasattr(self._model, "_reorder_cache"):
+        elif (name := self._cache_name(compat.REORDERED_CACHES)) and hasattr(self._model, "_reorder_cache"):
             self._kwargs[name] = self._model._reorder_cache(self._kwargs[name], parents)
         elif name and not hasattr(self._kwargs[name], "reorder_cache"):
             raise ValueError(f"{type(self._model).__name__} has a cache that beam search cannot reorder.")
@@ -146,8 +146,8 @@ class Runner:
         for store, pieces in zip(self._stores, self._departed, strict=False):
             pieces.append(Piece(self.index[index], store.entries(index), store.cache.get_seq_length()))
 
-    def _cache_name(self) -> str | None:
-        return next((name for name in compat.TENDED_CACHES if self._kwargs.get(name) is not None), None)
+    def _cache_name(self, names: list[str]) -> str | None:
+        return next((name for name in names if self._kwargs.get(name) is not None), None)
 
     def outputs(self) -> dict[str, Any]:
         """The keys of stock's output that come from the model. The cache has stock's layout and every row."""
@@ -156,7 +156,7 @@ class Runner:
             if departed:
                 length = cache.get_seq_length()
                 assemble(cache, [*departed, Piece(self.index, entries_in(cache), length)], self._batch_size, length)
-        outputs = {**self._traces, compat.CACHE: self._kwargs.get(self._cache_name() or "")}
+        outputs = {**self._traces, compat.CACHE: self._kwargs.get(self._cache_name(compat.RETURNED_CACHES) or "")}
         if self._model.config.is_encoder_decoder:
             for key, flag in _DECODER_TRACES.items():
                 if getattr(self._config, flag):

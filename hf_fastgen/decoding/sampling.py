@@ -35,9 +35,9 @@ class SamplingLoop:
             wants_logprobs=self._logprobs_kind == "processed",
         )
         row_seeds = per_row.values("seed", None) or [None] * self._size
-        self._noise = Noise(job.options.get("seed"), row_seeds, is_sampled, config.num_return_sequences, device)
+        self._noise = Noise(job.seed(), row_seeds, is_sampled, job.places, device)
         self._criteria = StoppingCriteriaList(job.criteria)
-        if set(job.limits) != {config.max_length - job.input_ids.shape[1]}:
+        if job.has_row_limits:
             max_lengths = index_of(job.limits, device) + job.input_ids.shape[1]
             self._criteria = StoppingCriteriaList([RowMaxLength(max_lengths), *job.criteria_but_length()])
         pad = pad_token_of(config, job.tokenizer)
@@ -49,6 +49,7 @@ class SamplingLoop:
         self._logits: tuple | None = () if job.wants("output_logits") else None
         self._logprobs: list[torch.Tensor] = []
         self._heard_live, self._heard_steps = [True] * self._size, 0  # what the host knows, maybe one step late
+        self._was_live = self._heard_live
         # A caller's criterion may ask the streamer what it has seen.
         self._streams_first = job.streamer is not None and compat.STREAMS_BEFORE_CRITERIA and bool(job.own_criteria)
 
@@ -81,7 +82,9 @@ class SamplingLoop:
 
     def _drop_finished(self) -> None:
         runner = self._job.runner
-        is_live = [self._heard_live[row] for row in runner.rows]
+        # A cache that is returned holds each row's closing token, so the row is fed once more.
+        is_needed = self._was_live if self._job.config.return_dict_in_generate else self._heard_live
+        is_live = [is_needed[row] for row in runner.rows]
         if self._job.drops_rows and (kept := worth_keeping(is_live, runner.index.device)):
             runner.keep(kept)
             self._chooser.restrict(runner.rows)
@@ -102,12 +105,12 @@ class SamplingLoop:
     def _hear(self, news: torch.Tensor | LateRead) -> None:
         job, (tokens, faults, is_live) = self._job, news.tolist()  # the step's one read
         raise_first(faults, self._heard_steps)
-        was_live, self._heard_live = self._heard_live, list(map(bool, is_live))
+        self._was_live, self._heard_live = self._heard_live, list(map(bool, is_live))
         self._heard_steps += 1
         if job.streamer is not None and not self._streams_first:
             job.streamer.put(torch.tensor(tokens, device="cpu"))
         if job.listener is not None:
-            job.listener.step(tokens, was_live, self._heard_live)
+            job.listener.step(tokens, self._was_live, self._heard_live)
 
     def _choose(self, logits: torch.Tensor, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The whole batch's tokens and faults. Keeps what the output is to hold of this step."""
@@ -129,10 +132,12 @@ class SamplingLoop:
     def _result(self) -> Any:
         job = self._job
         sequences = job.returned(self._input_ids, slice(None))
+        if not job.wants_record:
+            return sequences
+        logprobs = torch.stack(self._logprobs[: self._heard_steps], 1) if self._logprobs else None
+        record = job.record(self._input_ids, self._lengths, job.limits, logprobs=logprobs)
         if not job.config.return_dict_in_generate:
             return sequences
-        logprobs = torch.stack(self._logprobs, 1) if self._logprobs else None
-        record = job.record(self._input_ids, self._lengths, job.limits, logprobs=logprobs)
         keys = {"sequences": sequences, "scores": self._scores, "logits": self._logits, **job.runner.outputs()}
         return output_of(record, job.model.config.is_encoder_decoder, **keys)
 

@@ -15,7 +15,9 @@ from hf_fastgen.processors.columns import largest
 
 # An empty place still has to hold a token. It ranks at this score, above -inf, so that it takes an allowed one:
 # a caller's constraint may fail on a sequence that it forbade. No such score is ever stored.
-_LAST_RESORT = -1e9
+_LAST_RESORT = -1e30
+# Callers ban with -1e9 too. That is judged against the best candidate, since a low temperature lowers all of them.
+_BANNED_BELOW_BEST = 1e9
 
 
 class FastBeamScorer:
@@ -243,7 +245,8 @@ class FastBeamScorer:
         beams.sequences[:, :, state.length] = tokens
         first_rows = torch.arange(len(parents), device=parents.device)[:, None] * self.num_beams
         beams.beam_indices[:, :, state.length] = first_rows + parents
-        log_probs = torch.where((beams.log_probs > -torch.inf) & (ranks > _LAST_RESORT), ranks, -torch.inf)
+        floor = ranks.amax(1, keepdim=True).clamp(min=_LAST_RESORT / 2)
+        log_probs = ranks.masked_fill(floor - ranks >= _BANNED_BELOW_BEST, -torch.inf)
         merger_state = beams.merger_state
         if self.beam_merge is not None and merger_state is not None:
             updated = self.beam_merge.update(merger_state, tokens)

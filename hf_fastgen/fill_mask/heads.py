@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_fastgen.coupling import coupling_of
+from hf_fastgen.known_code import Modules, foreign_code, modules_of
 
 Head = Callable[[Any, torch.Tensor], torch.Tensor]
 
@@ -45,36 +46,34 @@ class Limits:
     padding: str | None
     batching: str | None
     length: int | None  # the most tokens that the model takes
+    is_watched: bool = False  # by other people's code, which has to see stock's batches
 
 
 def limits_of(model: Any) -> Limits:
     if not isinstance(model, torch.nn.Module):
         reason = "the model is not a PyTorch module"
         return Limits(reason, reason, reason, None)
-    kind, modules = type(model), _descendants(model)
+    kind, modules = type(model), modules_of(model)
     length = _most_tokens(model, modules)
+    if foreign := foreign_code(modules):
+        return Limits(foreign, foreign, foreign, length, is_watched=True)
     if reason := next(filter(None, (coupling_of(module) for _, module in modules)), ""):
         return Limits(reason, reason, reason, length)
     if kind.__name__ not in HEADS or not kind.__module__.startswith("transformers.models."):
         reason = f"{kind.__name__} is not among the tested models"
         return Limits(reason, reason, None, length)
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model) or model._compiled_call_impl:
-        return Limits("the model's `forward` is hooked, replaced or compiled", None, None, length)
+        return Limits("the model's `forward` is wrapped or compiled", None, None, length)
     return Limits(None, None, None, length)
 
 
-def _descendants(model: torch.nn.Module) -> list[tuple[str, Any]]:
-    """With their own names. `named_modules` takes several times as long, which shows in a call on one short text."""
-    found: list[tuple[str, Any]] = [("", model)]
-    for _, module in found:
-        found += [child for child in module._modules.items() if child[1] is not None]
-    return found
-
-
-def _most_tokens(model: Any, modules: list[tuple[str, Any]]) -> int | None:
+def _most_tokens(model: Any, modules: Modules) -> int | None:
     """Only a table of positions sets a limit. Without one, stock serves any length, and so do we."""
     for name, table in modules:
-        if name in ("position_embeddings", "embed_positions") and isinstance(table, torch.nn.Embedding):
+        if isinstance(table, torch.nn.Embedding) and name.rpartition(".")[2] in (
+            "position_embeddings",
+            "embed_positions",
+        ):
             rows = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
             return min(rows, getattr(model.config, "max_position_embeddings", rows))
     return None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hf_fastgen.fill_mask.batching import Encoded, batches, collate
+from hf_fastgen.fill_mask.corpora import windows
 from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
 from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
@@ -106,7 +107,8 @@ class Reader:
         indices: list[int] = []
         states: list[torch.Tensor] = []
         by_length = batches(texts, pipeline.device, self._batch_size, may_pad=not self._limits.padding)
-        for batch in ([index] for index in range(len(texts))) if self.keeps_order else by_length:
+        size = (self._limits.is_watched and self._batch_size) or 1
+        for batch in windows(iter(range(len(texts))), size) if self.keeps_order else by_length:
             inputs = collate([texts[index] for index in batch], self.tokenizer.pad_token_id or 0)
             places = [(row, place) for row, index in enumerate(batch) for place in queries[index].places]
             if states and sum(map(len, states)) + len(places) > _MASKS_PER_HEAD:

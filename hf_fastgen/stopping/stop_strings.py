@@ -66,9 +66,13 @@ class FastStopStringCriteria(StopStringCriteria):
         if is_host(device):
             stopped = [self._stops(row, ids) for row, ids in enumerate(recent.tolist())]
             return torch.tensor(stopped, dtype=torch.bool, device=device)
+        self._move_to(device)
+        return self._on_device[device](recent)
+
+    @torch.compiler.assume_constant_result  # so it runs outside a compiled graph, which cannot call the tokenizer
+    def _move_to(self, device: torch.device) -> None:
         if device not in self._on_device:
             self._on_device[device] = DeviceStopSets(self._sets, self.token_text.on(device))
-        return self._on_device[device](recent)
 
     def _stops(self, row: int, ids: list[int]) -> bool:
         text = b"".join(map(self.token_text.__getitem__, ids))

@@ -1,12 +1,10 @@
-import contextlib
-
 import torch
 from transformers import EncoderDecoderCache
 
 import hf_fastgen
 from hf_fastgen import compat
 from hf_fastgen.decoding.runner import Runner
-from tests.support.spies import calls_to
+from tests.support.spies import calls_to, rows_fed  # noqa: F401
 
 EVERYTHING = dict(return_dict_in_generate=True, output_scores=True, output_logits=True)
 # So many that rows end at different steps.
@@ -24,14 +22,6 @@ def fast(model, **options):
 def paths(model, **options):
     with hf_fastgen.install():
         return hf_fastgen.explain(model, **options)
-
-
-@contextlib.contextmanager
-def rows_fed(module):
-    sizes = []
-    hook = module.register_forward_hook(lambda module, args, output: sizes.append(len(output[0])))
-    yield sizes
-    hook.remove()
 
 
 def assert_close(actual, expected):

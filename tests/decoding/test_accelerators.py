@@ -157,6 +157,9 @@ def test_the_check_is_not_late_where_a_further_step_would_show(monkeypatch, opti
 def test_a_fault_that_is_heard_late_names_its_own_step(monkeypatch):
     monkeypatch.setattr(device_paths, "LATE_TYPES", {"cpu"})
     model = tiny_model("llama")
-    with rows_fed(model) as sizes, pytest.raises(ValueError, match="new token 3 of row 0.*NaN"):
-        model.lm_head.register_forward_hook(lambda _, args, logits: logits * torch.nan if len(sizes) == 2 else logits)
-        fast(model, **inputs_for(model), min_new_tokens=9, max_new_tokens=9)
+    options = dict(inputs_for(model, (7,)), min_new_tokens=9, max_new_tokens=9)
+    second = model.generate(**options)[0, 8]
+    model.get_input_embeddings().weight.data[second] = torch.nan
+    with calls_to(device_paths.LateRead, "tolist") as reads, pytest.raises(ValueError, match="token 3 of row 0.*NaN"):
+        fast(model, **options)
+    assert reads

@@ -27,6 +27,8 @@ LENGTHS = (7, 4, 6, 2)
 def assert_same_search(model, **options):
     options = {**inputs_for(model, LENGTHS), "max_new_tokens": 12, "num_beams": 3, **EVERYTHING, **options}
     expected, output = model.generate(**options), fast(model, **options)
+    plain = {name: value for name, value in options.items() if name not in EVERYTHING}
+    assert torch.equal(fast(model, **plain), expected.sequences)  # as users call it, which takes other shortcuts
     assert_same_layout(output, expected)
     assert_close(output.sequences_scores, expected.sequences_scores)
     assert_close(output.beam_indices, expected.beam_indices)

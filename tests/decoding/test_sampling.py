@@ -47,7 +47,7 @@ def test_greedy_equals_stock_while_rows_leave(device, either_path, family, overr
         for key in ("scores", "logits"):
             assert_close(torch.stack(output[key])[:length, row], torch.stack(expected[key])[:length, row])
         for ours, theirs in list(zip(cache_layers(output), cache_layers(expected), strict=True))[:2]:
-            valid = max(ours.keys.shape[2] - (steps - length), 0)
+            valid = max(ours.keys.shape[2] - max(steps - length - 1, 0), 0)  # the closing token is part of the row
             assert_close(ours.keys[row, :, :valid], theirs.keys[row, :, :valid])
 
 

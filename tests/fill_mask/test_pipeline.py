@@ -8,7 +8,7 @@ import hf_fastgen
 from hf_fastgen import FastFillMaskPipeline
 from hf_fastgen.fill_mask import targets
 from hf_fastgen.fill_mask.heads import HEADS
-from tests.support.spies import calls_to
+from tests.support.spies import calls_to, fed_to
 from tests.support.tokenizers import tokenizer_of
 
 TEXTS = [
@@ -48,13 +48,9 @@ def assert_same(fast, stock):
 
 
 def encoded_shapes(fast, *args, **kwargs):
-    shapes = []
-    hook = fast.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: shapes.append(tuple(ids[0].shape))
-    )
-    fast(*args, **kwargs)
-    hook.remove()
-    return shapes
+    with fed_to(fast.model.get_input_embeddings()) as inputs:
+        fast(*args, **kwargs)
+    return [tuple(ids.shape) for ids in inputs if not ids.is_floating_point()]
 
 
 @pytest.mark.parametrize(("model_type", "overrides"), TESTED)

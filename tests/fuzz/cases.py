@@ -4,6 +4,7 @@ import functools
 import random
 
 import torch
+from transformers import MaxLengthCriteria
 
 from tests.support.models import inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -12,6 +13,7 @@ VOCABULARY = 300
 _MODELS = [
     *[(family, ()) for family in ("gpt2", "llama", "opt", "bloom", "t5", "bart")],
     ("mistral", (("sliding_window", 6),)),
+    ("gpt2", (("vocab_size", 50_257),)),
     ("llama", (("attn_implementation", "eager"),)),
 ]
 _WORDS = ["the", "cat", "a", "e", "an", "st", "the end", "B", "."]
@@ -20,7 +22,7 @@ _WORDS = ["the", "cat", "a", "e", "an", "st", "the end", "B", "."]
 @functools.cache
 def model_of(family, overrides):
     """In double precision, so that rounding decides no choice. Eager attention gives NaN there."""
-    model = tiny_model(family, vocab_size=VOCABULARY, **dict(overrides))
+    model = tiny_model(family, **{"vocab_size": VOCABULARY, **dict(overrides)})
     return model if model.config._attn_implementation == "eager" else model.double()
 
 
@@ -86,6 +88,9 @@ def case(seed):
         prefix_allowed_tokens_fn=[lambda row, ids: list(range(1 + (row + len(ids)) % 3, VOCABULARY, 3))],
     )
     options |= _some(pick, 0.04, exponential_decay_length_penalty=[(2, 1.3)], cache_implementation=["static"])
+    if beams == 1 and "cache_implementation" not in options:
+        own_limit = [MaxLengthCriteria(pick.choice([3, 11, 14.5, 25])), *options.get("stopping_criteria", ())]
+        options |= _some(pick, 0.12, stopping_criteria=[own_limit], max_new_tokens=[0.5, 4.5, 7.0])
     if "input_ids" in options:
         options |= _some(pick, 0.08, encoder_no_repeat_ngram_size=[1, 2], encoder_repetition_penalty=[1.5])
     if beams > 1:
@@ -101,6 +106,8 @@ def case(seed):
             pick, 0.35, temperature=[0.5, 1.7], top_k=[0, 1, 7], top_p=[0.3, 0.9], num_return_sequences=[2, 11]
         )
         options |= _some(pick, 0.1, min_p=[0.1], typical_p=[0.6], epsilon_cutoff=[0.01], eta_cutoff=[0.02])
+    if is_sampled and model.config.vocab_size > VOCABULARY:  # so wide a row has a top-p of its own
+        options |= {"top_k": 0, "top_p": 0.9, "num_return_sequences": 1}
     new = _some(
         pick,
         0.06,
@@ -111,6 +118,8 @@ def case(seed):
         repetition_window=[1, 4],
         stop_scope=["generated"],
     )
+    if model.config.vocab_size > VOCABULARY:
+        options["max_new_tokens"] = min(options["max_new_tokens"], 5)
     if "stop_strings" in options or "bad_words" in new:
         options["tokenizer"] = _tokenizer()
     return model, options, new

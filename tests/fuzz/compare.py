@@ -1,6 +1,7 @@
 """Runs a random call through our loops and through stock's, and compares the two."""
 
 import contextlib
+import math
 import random
 from unittest import mock
 
@@ -37,9 +38,20 @@ def _compare_rows(output, expected):
     drawn = torch.stack(output.scores, 1).gather(2, output.sequences[:, -is_live.shape[1] :, None])[..., 0]
     assert drawn[is_live].gt(-torch.inf).all()
     if compat.CACHE in expected:
-        is_whole = is_live[:, -1]
+        is_whole = is_live[:, max(is_live.shape[1] - 2, 0)]
         for ours, theirs in zip(cache_layers(output), cache_layers(expected), strict=True):
             assert_close(ours.keys[is_whole], theirs.keys[is_whole])
+
+
+def _compare_second_turn(model, options, output, expected):
+    """Each goes on from its own cache, with the padding after a row's end masked."""
+    is_live = torch.arange(len(expected.scores)) < output.generated_lengths[:, None]
+    mask = options["attention_mask"].repeat_interleave(options.get("num_return_sequences", 1), 0)
+    ids = torch.nn.functional.pad(expected.sequences, (0, 2), value=11)
+    turn = {"input_ids": ids, "attention_mask": torch.cat([mask, is_live, torch.ones_like(ids[:, :2])], 1)}
+    turn.update(max_new_tokens=2, min_new_tokens=2, **EVERYTHING)
+    ours = fast(model, **turn, **{compat.CACHE: output[compat.CACHE]})
+    assert_close(ours.logits, model.generate(**turn, **{compat.CACHE: expected[compat.CACHE]}).logits)
 
 
 def _has_ties(expected):
@@ -64,7 +76,7 @@ def _compare_beams(output, expected):
 def _compare_alone(model, options, new, pick):
     """A row with its own options and seed gets in a batch what it gets alone."""
     rows = [
-        {"seed": row, "max_new_tokens": pick.randint(1, options["max_new_tokens"])}
+        {"seed": row, "max_new_tokens": pick.randint(1, math.ceil(options["max_new_tokens"]))}
         | pick.choice([{}, {"do_sample": False}, {"top_k": 0}, {"temperature": 0.7, "top_p": 0.8}, {"top_k": 3}])
         | pick.choice([{}, {"repetition_penalty": 1.3}, {"presence_penalty": 1.0}])
         for row in range(len(options["attention_mask"]))
@@ -99,10 +111,16 @@ def compare(seed):
         except (ValueError, TypeError, IndexError, RuntimeError, AttributeError):
             return False
         (_compare_beams if options["num_beams"] > 1 else _compare_rows)(output, expected)
+        has_turns = not model.config.is_encoder_decoder and "input_ids" in options and options["num_beams"] == 1
+        if has_turns and compat.CACHE in expected and "cache_implementation" not in options:
+            _compare_second_turn(model, options, output, expected)
         torch.manual_seed(seed)
         plain = fast(model, **options, **new)  # with no outputs to fill, it takes further shortcuts
         has_ties = _has_ties(expected) if options["num_beams"] > 1 else options["do_sample"] and _all_tie(expected)
         assert torch.equal(plain, output.sequences) or has_ties
+        torch.manual_seed(seed)
+        lean = fast(model, **options, **new, return_dict_in_generate=True)
+        assert torch.equal(lean.sequences, output.sequences) or has_ties
         if options["do_sample"]:
             with contextlib.suppress(DecodingError):  # other draws may lead where every token is banned
                 _compare_alone(model, options, new, pick)

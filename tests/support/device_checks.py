@@ -19,6 +19,12 @@ from hf_fastgen.tables.cache import BoundedCache
 FAKE = torch.device("meta")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 _UNRELIABLE_ON_MPS = {"isin", "multinomial", "exponential_"}
+# These have a kernel for mps in torch 2.13, and none in 2.6, which is the oldest that we accept. By the two versions'
+# `native_functions.yaml`, without special functions, linear algebra, ops on images and backward passes.
+_LATE_ON_MPS = """_assert_async _cummax_helper _cummin_helper _embedding_bag _embedding_bag_forward_only _logcumsumexp
+    _sample_dirichlet _standard_gamma _to_sparse _unique angle cauchy erfc gcd geometric hardshrink index_copy
+    index_reduce kthvalue lcm log_normal nanmedian native_dropout nonzero_static round.decimals rsub.Tensor sinc
+    unique_dim vdot"""
 
 
 @functools.cache
@@ -29,6 +35,8 @@ def _declarations():
 
 def runs_on_mps(name):
     block = _declarations().get(name, "")
+    if {name, name.partition(".")[0].rstrip("_")} & set(_LATE_ON_MPS.split()):
+        return False
     if re.search(r"\bMPS\b|Composite(Ex|Im)plicitAutograd(NonFunctional)?[:,]", block):
         return True
     if delegate := re.search(r"structured_delegate: (\S+)", block):

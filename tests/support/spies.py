@@ -1,6 +1,10 @@
 import contextlib
 from unittest import mock
 
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
+
 
 @contextlib.contextmanager
 def calls_to(owner, name="__call__"):
@@ -14,3 +18,48 @@ def calls_to(owner, name="__call__"):
     spy.__wrapped__ = original  # `LogitsProcessorList` reads the signature
     with mock.patch.object(owner, name, spy):
         yield calls
+
+
+class _Products(TorchFunctionMode):
+    def __init__(self, weight, record):
+        super().__init__()
+        self.weight, self.record = weight, record
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if len(args) > 1 and any(arg is self.weight for arg in args[1:3]):
+            self.record(args[1] if func is torch.addmm else args[0])
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def fed_to(layer, measure=lambda tensor: tensor):
+    """A measure of each input of a linear layer or an embedding. A hook would close the paths that it should watch."""
+    seen = []
+    with _Products(layer.weight, lambda tensor: seen.append(measure(tensor))):
+        yield seen
+
+
+def _first_linear(module):
+    stack = next(child for child in module.modules() if isinstance(child, torch.nn.ModuleList))
+    return next(child for child in stack.modules() if isinstance(child, torch.nn.Linear | Conv1D))
+
+
+def rows_fed(model):
+    """The rows of each pass of a model, or of an encoder."""
+    head = model.get_output_embeddings()
+    if head is None:
+        return fed_to(_first_linear(model), len)
+    return _only_states(head)
+
+
+@contextlib.contextmanager
+def _only_states(head):
+    sizes = []  # the head may share its weight with the embedding, which takes ids
+    with _Products(head.weight, lambda tensor: sizes.extend([len(tensor)] * tensor.is_floating_point())):
+        yield sizes
+
+
+def tokens_fed(model):
+    """The tokens of each pass through the first layer of a model's decoder, or of an encoder."""
+    stack = model.get_decoder() if model.config.is_encoder_decoder and model.can_generate() else model
+    return fed_to(_first_linear(stack), lambda states: states.shape[:-1].numel())

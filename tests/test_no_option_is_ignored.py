@@ -1,0 +1,124 @@
+"""Each option has its effect, raises or warns, by whichever way it is given."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+from transformers import pipeline
+
+import hf_fastgen
+from hf_fastgen import plan
+from hf_fastgen.options import OPTIONS, ROW_OPTIONS
+from tests.decoding.compare import paths
+from tests.support.models import inputs_for, tiny_model
+from tests.support.tokenizers import tokenizer_of
+
+TOKENIZER, PROMPT = tokenizer_of("byte_level"), "the cat sat"
+# A few tokens, so that the text repeats itself and spells some words in two ways.
+LIKELY = ["a", "b", "ab", "A", "Ġthe", "</s>"]
+BASE = dict(max_new_tokens=16, do_sample=False, suppress_tokens=[0, 2, 3])
+BASE["sequence_bias"] = [[[token], 12.0 if token > 1 else 8.0] for token in TOKENIZER.convert_tokens_to_ids(LIKELY)]
+PROMPT_START = TOKENIZER.encode(PROMPT)[0]
+LONG = {"min_new_tokens": 16}
+SAMPLED = {**LONG, "do_sample": True, "temperature": 2.0, "seed": 0}
+BEAMS = {"num_beams": 4, "num_return_sequences": 4, "eos_token_id": TOKENIZER.convert_tokens_to_ids(["</s>", "a"])}
+MANY_ENDS = {**BEAMS, "max_new_tokens": 5, "early_stopping": "never"}
+NO_ENDS = [[ids, bias] for ids, bias in BASE["sequence_bias"] if ids[0] not in BEAMS["eos_token_id"]]
+
+
+class Shortest(hf_fastgen.FastBeamScorer):
+    def penalized(self, log_probs, lengths):
+        return -log_probs
+
+
+# Each option's value, and the options with which it has an effect.
+CASES = {
+    "bad_words": (["a", "b", "ab", "the"], LONG),
+    "bad_words_match": ("substring", {**SAMPLED, "bad_words": "b"}),
+    "bad_words_ignore_case": (False, {**SAMPLED, "bad_words": ["A", "B"], "bad_words_match": "substring"}),
+    "choices": (["dog", "mat"], {}),
+    "presence_penalty": (2.0, LONG),
+    "frequency_penalty": (2.0, LONG),
+    "repetition_scope": ("generated", {**LONG, "no_repeat_ngram_size": 1, "sequence_bias": [[[PROMPT_START], 30.0]]}),
+    "repetition_window": (1, {**LONG, "no_repeat_ngram_size": 1}),
+    "stop_scope": ("generated", {**LONG, "stop_strings": ["ta", "tb", "tA", "t "]}),
+    "seed": (1, SAMPLED),
+    "per_row": ([{"max_new_tokens": 2}], LONG),
+    "output_logprobs": ("raw", {}),
+    "beam_scorer": (Shortest, BEAMS),
+    "brevity_penalty": ("t5", {**MANY_ENDS, "length_penalty": 2.0}),
+    "beam_merge": ("text", {"num_beams": 150, "num_return_sequences": 150, "max_new_tokens": 3}),
+    "beam_finish": ("all", {**BEAMS, "length_penalty": 0.0, "sequence_bias": NO_ENDS}),
+}
+ROW_CASES = {
+    "do_sample": (True, {**LONG, "seed": 0}),
+    "temperature": (0.01, SAMPLED),
+    "top_k": (1, SAMPLED),
+    "top_p": (0.1, SAMPLED),
+    "min_p": (1.0, SAMPLED),
+    "repetition_penalty": (9.0, LONG),
+    "presence_penalty": (2.0, LONG),
+    "frequency_penalty": (2.0, LONG),
+    "max_new_tokens": (2, LONG),
+    "stop_strings": (["a", "b", "A", "e"], LONG),
+    "seed": (1, SAMPLED),
+}
+ALL_CASES = {name: ({name: value}, context) for name, (value, context) in CASES.items()}
+ALL_CASES |= {f"row {name}": ({"per_row": [{name: value}]}, context) for name, (value, context) in ROW_CASES.items()}
+
+
+@functools.cache
+def generator():
+    return pipeline("text-generation", tiny_model("gpt2", vocab_size=len(TOKENIZER)), tokenizer=TOKENIZER)
+
+
+def by_generate(**options):
+    inputs = TOKENIZER(PROMPT, return_tensors="pt")
+    output = generator().model.generate(**inputs, **options, tokenizer=TOKENIZER, return_dict_in_generate=True)
+    return [value.tolist() if isinstance(value, torch.Tensor) else value for value in vars(output._record).values()
+            if isinstance(value, torch.Tensor)], output.texts  # fmt: skip
+
+
+def by_pipeline(**options):
+    return generator()(PROMPT, **options)
+
+
+def by_stream(**options):
+    inputs = TOKENIZER(PROMPT, return_tensors="pt")
+    return list(hf_fastgen.stream(generator().model, **inputs, **options, tokenizer=TOKENIZER))
+
+
+def test_every_option_has_a_case():
+    assert set(CASES) == set(OPTIONS) and set(ROW_CASES) == set(ROW_OPTIONS)
+
+
+@pytest.mark.parametrize("is_alone", [False, True], ids=["in use", "alone"])
+@pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
+    (option, context), name = ALL_CASES[case], case.removeprefix("row ")
+    context = {**BASE, **(LONG if is_alone and name != "choices" else context)}
+    if is_alone and name == "do_sample":
+        context["seed"] = 0
+    hf_fastgen.install()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            answer = way(**context | option)
+        except ValueError as error:
+            assert f"`{name}`" in str(error) if way is not by_stream else "Cannot use" in str(error)
+            assert is_alone or way is by_stream
+            return
+    if unused := [warning for warning in caught if f"`{name}`" in str(warning.message)]:
+        assert is_alone and (way is by_stream or unused[0].filename == __file__)
+    else:
+        assert answer != way(**context)
+
+
+def test_explain_reports_what_the_call_will_do():
+    model = tiny_model("llama")
+    different = paths(model, **inputs_for(model, (5, 5)))
+    assert plan.DROPPING in different.fast and {plan.SHARING, plan.PROMPT_ONCE} <= set(different.stock)
+    assert {plan.SHARING, plan.PROMPT_ONCE} <= set(paths(model, **inputs_for(model, (5, 5)), num_beams=2).fast)
+    assert plan.DROPPING in paths(model, **inputs_for(model, (5,))).stock

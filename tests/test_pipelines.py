@@ -1,0 +1,64 @@
+"""Our options through the text-generation pipeline."""
+
+import pytest
+import torch
+from transformers import pipeline
+from transformers.pipelines.pt_utils import KeyDataset
+
+import hf_fastgen
+from tests.support.models import tiny_model
+from tests.support.tokenizers import tokenizer_of
+
+PROMPTS = ["the cat", "the cat", "the dog ran to", "the cat"]
+SAMPLED = dict(do_sample=True, max_new_tokens=6, min_new_tokens=6, temperature=1.0)
+
+
+@pytest.fixture
+def generator():
+    hf_fastgen.install()
+    tokenizer = tokenizer_of("byte_level")
+    tokenizer.padding_side = "left"
+    return pipeline("text-generation", tiny_model("gpt2", vocab_size=300), tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("seed", [lambda: 1, lambda: torch.Generator().manual_seed(1)], ids=["integer", "generator"])
+def test_a_seed_goes_by_the_place_in_the_whole_list(generator, seed, beams):
+    options = dict(SAMPLED, num_beams=beams)
+    expected = generator(PROMPTS, **options, seed=seed(), batch_size=4)
+    assert len({results[0]["generated_text"] for results in expected}) == 4
+    assert generator(PROMPTS[0], **options, seed=seed()) == expected[0]
+    for batch_size in (None, 1, 3):
+        for inputs in (PROMPTS, (text for text in PROMPTS), KeyDataset([{"text": text} for text in PROMPTS], "text")):
+            assert list(generator(inputs, **options, seed=seed(), batch_size=batch_size)) == expected
+
+
+def test_a_seed_gives_what_generate_gives_on_one_batch(generator):
+    inputs = generator.tokenizer(PROMPTS[:2], return_tensors="pt")
+    results = generator(PROMPTS[:2], **SAMPLED, seed=1, return_tensors=True)
+    ids = generator.model.generate(**inputs, **SAMPLED, seed=1)
+    assert [one[0]["generated_token_ids"] for one in results] == ids.tolist()
+
+
+@pytest.mark.parametrize("batch_size", [None, 2, 3])
+def test_per_row_has_an_entry_for_each_prompt_of_the_list(generator, batch_size):
+    rows = [{"seed": row, "max_new_tokens": row + 1} for row in range(4)]
+    expected = [generator(prompt, **SAMPLED, per_row=[row]) for prompt, row in zip(PROMPTS, rows, strict=True)]
+    assert generator(PROMPTS, **SAMPLED, per_row=rows, batch_size=batch_size) == expected
+    for entries in (rows[:2], rows * 2):
+        for inputs in (PROMPTS, (text for text in PROMPTS)):
+            with pytest.raises(ValueError, match=f"`per_row` has {len(entries)} entries, but the input has"):
+                list(generator(inputs, **SAMPLED, per_row=entries, batch_size=batch_size))
+
+
+@pytest.mark.parametrize("extra", [{}, {"return_dict_in_generate": True}, {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_results_hold_logprobs_and_the_finish_reason(generator, batch_size, extra):
+    options = dict(SAMPLED, **extra, num_return_sequences=2, output_logprobs="raw", return_tensors=True)
+    for results in [*generator(PROMPTS, **options, batch_size=batch_size), generator(PROMPTS[2], **options)]:
+        assert len(results) == 2
+        for result in results:
+            ids = torch.tensor([token for token in result["generated_token_ids"] if token])
+            expected = generator.model(ids[None]).logits[0, -7:-1].log_softmax(1).gather(1, ids[-6:, None])[:, 0]
+            assert result["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+            assert result["finish_reason"] == "length"
