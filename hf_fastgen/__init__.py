@@ -1,15 +1,17 @@
 """Faster `generate()` and fill-mask for Hugging Face transformers. Importing this package changes nothing."""
 
+from hf_fastgen import released_paths
+from hf_fastgen.beam.merging import PrefixMerger
+from hf_fastgen.beam.scorer import FastBeamScorer
+from hf_fastgen.beam.state import BeamResult, BeamState
 from hf_fastgen.config import FastGenerationConfig
-from hf_fastgen.decoding.beam_state import BeamResult, BeamState
-from hf_fastgen.decoding.merging import PrefixMerger
-from hf_fastgen.decoding.scorer import FastBeamScorer
-from hf_fastgen.explanation import explain
+from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
+from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.plugin import install, uninstall
-from hf_fastgen.processors.bad_words import BadWordsLogitsProcessor
+from hf_fastgen.integration.explanation import explain
+from hf_fastgen.integration.plugin import install, uninstall
+from hf_fastgen.integration.streaming import stream
 from hf_fastgen.processors.bans import FastNoBadWordsLogitsProcessor, FastSequenceBiasLogitsProcessor
-from hf_fastgen.processors.choices import ChoicesLogitsProcessor
 from hf_fastgen.processors.repetition import (
     FastEncoderNoRepeatNGramLogitsProcessor,
     FastNoRepeatNGramLogitsProcessor,
@@ -31,7 +33,6 @@ from hf_fastgen.processors.truncation import (
 )
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
-from hf_fastgen.streaming import stream
 
 __all__ = [
     "BadWordsLogitsProcessor",
@@ -65,3 +66,5 @@ __all__ = [
     "stream",
     "uninstall",
 ]
+
+released_paths.register()

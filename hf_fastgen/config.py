@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from hf_fastgen import plugin
-from hf_fastgen.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, WORD_LISTS, check, unshared
-from hf_fastgen.tables.entries import as_entries, plain
+from hf_fastgen.integration import plugin
+from hf_fastgen.text.entries import as_entries, plain
+from hf_fastgen.utils.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, WORD_LISTS, check, unshared
 
 
 class FastGenerationConfig(GenerationConfig):

@@ -6,8 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import hf_fastgen
-from hf_fastgen import device as device_paths
-from hf_fastgen import plugin
+from hf_fastgen.integration import plugin
+from hf_fastgen.utils import device as device_paths
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, GenerationConfig, pipeline
 
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig, FastNoBadWordsLogitsProcessor
+from tests.integration.test_plugin import is_fast
 from tests.support.models import tiny_model
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
-from tests.test_plugin import is_fast
 
 
 def test_works_without_install_and_after_uninstall_and_leaves_other_calls_alone():
@@ -64,7 +64,7 @@ def test_loads_a_plain_config(tmp_path):
 
 def test_unpickling_attaches_the_hooks():
     saved = pickle.dumps(FastGenerationConfig())
-    hf_fastgen.plugin._State.is_permanent = False
+    hf_fastgen.integration.plugin._State.is_permanent = False
     hf_fastgen.uninstall()
     assert is_fast(tiny_model("gpt2"), generation_config=pickle.loads(saved))
 

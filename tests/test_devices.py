@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from transformers import LogitsProcessor, StoppingCriteria
 
 import hf_fastgen as fast
-from hf_fastgen.decoding.prefixes import Part
+from hf_fastgen.engine.prefixes import Part
 from tests.support.device_checks import DTYPES, check, watching
 from tests.support.tokenizers import tokenizer_of
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hf_fastgen
-from hf_fastgen import call
-from tests.decoding.compare import EOS_IDS, fast
+from hf_fastgen.planning import call
+from tests.support.compare import EOS_IDS, fast
 from tests.support.models import inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
 

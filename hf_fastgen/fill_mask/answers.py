@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
-from hf_fastgen.decoding.scorer import FastBeamScorer
+from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.fill_mask.candidates import Candidate, Candidates, best_tokens
 from hf_fastgen.fill_mask.reader import Job, Query, Reader, together
 from hf_fastgen.fill_mask.texts import Text
 
 
-def _per_mask(tokenizer: Any, text: Text, fillings: list[list[tuple[list[int], dict[str, Any]]]]) -> list[Any]:
+def _per_mask(
+    tokenizer: PreTrainedTokenizerBase, text: Text, fillings: list[list[tuple[list[int], dict[str, Any]]]]
+) -> list[Any]:
     """Stock's structure, from each mask's candidates: their tokens, and their entries without `sequence`."""
     pad_id, is_single = tokenizer.pad_token_id, len(text.masks) == 1
 
@@ -42,7 +45,7 @@ def stock_answer(reader: Reader, text: Text, top_k: int, allowed: np.ndarray | N
     return _per_mask(reader.tokenizer, text, [[entry(*pair) for pair in best] for masks in replies for best in masks])
 
 
-def whole_answer(tokenizer: Any, text: Text, top_k: int, candidates: Candidates) -> Job[list[Any]]:
+def whole_answer(tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, candidates: Candidates) -> Job[list[Any]]:
     def entry(log_score: float, tokens: list[int], word: str) -> tuple[list[int], dict[str, Any]]:
         scores = {"score": math.exp(log_score), "log_score": log_score}
         return tokens, {**scores, "token": tokens[0], "tokens": tokens, "token_str": word}
@@ -51,7 +54,9 @@ def whole_answer(tokenizer: Any, text: Text, top_k: int, candidates: Candidates)
     return _per_mask(tokenizer, text, [[entry(*candidate) for candidate in best] for best in found])
 
 
-def joint_answer(tokenizer: Any, text: Text, top_k: int, num_beams: int, candidates: Candidates) -> Job[list[Any]]:
+def joint_answer(
+    tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, num_beams: int, candidates: Candidates
+) -> Job[list[Any]]:
     """A step fills one mask. The scorer's tokens are the ranks of each beam's candidates."""
     scorer = FastBeamScorer(num_beams, len(text.masks))
     state = scorer.start(torch.zeros(1, 0, dtype=torch.long))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_fastgen.device import is_host
+from hf_fastgen.utils.device import is_host
 
 Encoded = Mapping[str, torch.Tensor]  # each [1, length]
 

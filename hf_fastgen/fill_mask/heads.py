@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
-from hf_fastgen.coupling import coupling_of
-from hf_fastgen.known_code import Modules, foreign_code, modules_of
+from hf_fastgen.planning.coupling import coupling_of
+from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
 
 Head = Callable[[Any, torch.Tensor], torch.Tensor]
 
 
-def _deberta_head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _deberta_head(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
     return model.cls(hidden) if model.legacy else model.lm_predictions(hidden, model.deberta.embeddings.word_embeddings)
 
 
-def _distilbert_head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _distilbert_head(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
     return model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))))
 
 
@@ -49,7 +50,7 @@ class Limits:
     is_watched: bool = False  # by other people's code, which has to see stock's batches
 
 
-def limits_of(model: Any) -> Limits:
+def limits_of(model: PreTrainedModel) -> Limits:
     if not isinstance(model, torch.nn.Module):
         reason = "the model is not a PyTorch module"
         return Limits(reason, reason, reason, None)
@@ -67,7 +68,7 @@ def limits_of(model: Any) -> Limits:
     return Limits(None, None, None, length)
 
 
-def _most_tokens(model: Any, modules: Modules) -> int | None:
+def _most_tokens(model: PreTrainedModel, modules: Modules) -> int | None:
     """Only a table of positions sets a limit. Without one, stock serves any length, and so do we."""
     for name, table in modules:
         if isinstance(table, torch.nn.Embedding) and name.rpartition(".")[2] in (
@@ -80,7 +81,7 @@ def _most_tokens(model: Any, modules: Modules) -> int | None:
 
 
 def states_at(
-    model: Any, batch: dict[str, torch.Tensor], places: list[tuple[int, int]], limits: Limits
+    model: PreTrainedModel, batch: dict[str, torch.Tensor], places: list[tuple[int, int]], limits: Limits
 ) -> torch.Tensor:
     """[places, features] what `logits_of` needs: hidden states, or the logits where the head cannot run apart."""
     states = model(**batch)["logits"] if limits.head else model.base_model(**batch)[0]
@@ -102,7 +103,9 @@ class _SomeRows(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def logits_of(model: Any, states: torch.Tensor, limits: Limits, tokens: np.ndarray | None = None) -> torch.Tensor:
+def logits_of(
+    model: PreTrainedModel, states: torch.Tensor, limits: Limits, tokens: np.ndarray | None = None
+) -> torch.Tensor:
     """[places, vocabulary], or [places, tokens]."""
 
     def logits() -> torch.Tensor:

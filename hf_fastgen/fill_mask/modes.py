@@ -12,7 +12,7 @@ from hf_fastgen.fill_mask.scoring import log_scores, relative_log_scores
 from hf_fastgen.fill_mask.targets import TargetLists, first_tokens
 from hf_fastgen.fill_mask.texts import Text
 from hf_fastgen.fill_mask.whole_targets import TargetsByPlace
-from hf_fastgen.options import COUNT, FLAG
+from hf_fastgen.utils.options import COUNT, FLAG
 
 Mode = Callable[[Text], Job[Any]]
 OPTIONS = {"whole_targets": FLAG, "length_normalize": FLAG, "joint": FLAG, "num_beams": COUNT}

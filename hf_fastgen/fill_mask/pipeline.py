@@ -14,7 +14,7 @@ from hf_fastgen.fill_mask.corpora import Answers
 from hf_fastgen.fill_mask.job_runner import JobRunner
 from hf_fastgen.fill_mask.reader import Reader
 from hf_fastgen.fill_mask.targets import TargetLists, target_ids
-from hf_fastgen.tables.entries import plain
+from hf_fastgen.text.entries import plain
 
 _BY_TOKEN_BUDGET = 0  # as a batch size
 

@@ -6,11 +6,12 @@ from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from hf_fastgen.tables.cache import BoundedCache
-from hf_fastgen.tables.entries import check_size, cleaned, listed
-from hf_fastgen.tables.token_text import fingerprint
+from hf_fastgen.text.entries import check_size, cleaned, listed
+from hf_fastgen.text.token_text import fingerprint
+from hf_fastgen.utils.bounded_cache import BoundedCache
 
 # A child of transformers' logger, so that its verbosity setting applies as it does to stock's warning.
 logger = logging.get_logger("transformers.pipelines.fill_mask.hf_fastgen")
@@ -79,11 +80,11 @@ class TargetLists:
             raise ValueError(f"`targets` needs a list for each text, but has {self.count} for {count} texts.")
 
 
-def tokenizer_key(tokenizer: Any) -> Hashable:
+def tokenizer_key(tokenizer: PreTrainedTokenizerBase) -> Hashable:
     return fingerprint(tokenizer), tokenizer.truncation_side, getattr(tokenizer, "split_special_tokens", False)
 
 
-def target_ids(tokenizer: Any, targets: str | Iterable[str]) -> np.ndarray:
+def target_ids(tokenizer: PreTrainedTokenizerBase, targets: str | Iterable[str]) -> np.ndarray:
     """The distinct ids that stand for `targets`: a vocabulary entry's own, or else its first token's."""
     distinct = _resolved(tokenizer, TargetLists(targets).words)[1]
     if not len(distinct):
@@ -91,7 +92,7 @@ def target_ids(tokenizer: Any, targets: str | Iterable[str]) -> np.ndarray:
     return distinct.copy()
 
 
-def first_tokens(tokenizer: Any, lists: TargetLists) -> np.ndarray:
+def first_tokens(tokenizer: PreTrainedTokenizerBase, lists: TargetLists) -> np.ndarray:
     """By the same rule, an id for each of `lists.words`. None may be dropped or unknown."""
     ids = _resolved(tokenizer, lists.words)[0]
     for index in np.flatnonzero((ids == _DROPPED) | (ids == tokenizer.unk_token_id)).tolist():
@@ -100,11 +101,11 @@ def first_tokens(tokenizer: Any, lists: TargetLists) -> np.ndarray:
     return ids
 
 
-def _resolved(tokenizer: Any, words: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+def _resolved(tokenizer: PreTrainedTokenizerBase, words: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
     return RESOLVED.get((tokenizer_key(tokenizer), words), lambda: _resolve(tokenizer, words))
 
 
-def _resolve(tokenizer: Any, words: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+def _resolve(tokenizer: PreTrainedTokenizerBase, words: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Each word's id, and the distinct ones."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     look_up = tokenizer.get_vocab().get if backend is None else backend.token_to_id

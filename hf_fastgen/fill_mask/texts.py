@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.fill_mask.batching import Encoded
 
@@ -33,7 +34,7 @@ class Text:
     def ids_with(self, mask: int, tokens: Sequence[int]) -> list[int]:
         return [*self.ids[: self.masks[mask]], *tokens, *self.ids[self.masks[mask] + 1 :]]
 
-    def without_spaces(self, tokenizer: Any) -> "Text":
+    def without_spaces(self, tokenizer: PreTrainedTokenizerBase) -> "Text":
         """With the white space before each mask as the filled text has it, less the space that a whole target brings.
 
         A mask may swallow all the white space before it, or none.
@@ -63,7 +64,7 @@ class Text:
         masks = [mask + (len(tokens) - count) * (mask >= place + count) for mask in self.masks]
         return Text(self.position, self.given, encoded, ids, masks)
 
-    def window(self, first: int, end: int, size: int, tokenizer: Any) -> tuple[Encoded, int] | None:
+    def window(self, first: int, end: int, size: int, tokenizer: PreTrainedTokenizerBase) -> tuple[Encoded, int] | None:
         """`size` tokens around those from `first` to `end`, and how far these move left. None if they do not fit."""
         framing = set(tokenizer.all_special_ids) - {tokenizer.mask_token_id, tokenizer.unk_token_id}
         head, tail = (
@@ -78,7 +79,7 @@ class Text:
         return _columns(self.encoded, columns), start - head
 
 
-def _gap_tokens(gap: str, tokenizer: Any) -> list[int]:
+def _gap_tokens(gap: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens of white space between two words, less the one with which the second word begins."""
     texts = ["a", "a a", f"a{gap}a"]
     word, spaced, gapped = tokenizer(texts, add_special_tokens=False)["input_ids"]

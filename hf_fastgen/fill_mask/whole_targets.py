@@ -4,16 +4,16 @@ import reprlib
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import regex
+from transformers import PreTrainedTokenizerBase
 
+from hf_fastgen.constraints.choice_tokens import adds_own_space
 from hf_fastgen.fill_mask.targets import TargetLists, tokenizer_key
 from hf_fastgen.fill_mask.texts import Text
-from hf_fastgen.tables.cache import BoundedCache
-from hf_fastgen.tables.choice_tokens import adds_own_space
-from hf_fastgen.tables.entries import cleaned
+from hf_fastgen.text.entries import cleaned
+from hf_fastgen.utils.bounded_cache import BoundedCache
 
 
 class Place(Enum):
@@ -31,7 +31,7 @@ _SIGN = regex.compile(r"[\p{P}\p{Han}$+<=>^`|~]")
 _ANCHORS = {Place.WORD: "ŋʔжωqxzjvkbdfghlmprtn9", Place.SIGN: "§|~。;:,."}
 
 
-def place_of(text: Text, mask: int, tokenizer: Any) -> Place:
+def place_of(text: Text, mask: int, tokenizer: PreTrainedTokenizerBase) -> Place:
     parts = text.given.split(tokenizer.mask_token) if isinstance(text.given, str) else []
     if len(parts) <= mask + 1:
         return Place.SPACE
@@ -70,7 +70,7 @@ WHOLE_TARGETS: BoundedCache[WholeTargets] = BoundedCache(16)
 class TargetsByPlace(dict[Place, WholeTargets]):
     """A call's `lists.words`, tokenized for each kind of place when it is first met."""
 
-    def __init__(self, tokenizer: Any, lists: TargetLists) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, lists: TargetLists) -> None:
         self._tokenizer, self._lists = tokenizer, lists
         self.__missing__(Place.SPACE)  # so that a faulty target raises before any work is done
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from transformers import NoBadWordsLogitsProcessor, SequenceBiasLogitsProcessor
 
-from hf_fastgen import compat
-from hf_fastgen.tables.biases import BiasTable
-from hf_fastgen.tables.cache import BoundedCache
-from hf_fastgen.tables.entries import check_size, flatten, require_each
+from hf_fastgen.processors.bias_tables import BiasTable
+from hf_fastgen.processors.rows import RowProcessor
+from hf_fastgen.text.entries import check_size, flatten, require_each
+from hf_fastgen.utils import compat
+from hf_fastgen.utils.bounded_cache import BoundedCache
 
 TABLES: BoundedCache[BiasTable] = BoundedCache(8)
 
@@ -71,7 +72,7 @@ def _matches(table: BiasTable, input_ids: torch.Tensor, scores: torch.Tensor) ->
     return biases.always.to(scores.dtype), biases.matches(context)
 
 
-class FastSequenceBiasLogitsProcessor(SequenceBiasLogitsProcessor):
+class FastSequenceBiasLogitsProcessor(SequenceBiasLogitsProcessor, RowProcessor):
     """`SequenceBiasLogitsProcessor` on a trie that is compiled once per list."""
 
     def __init__(self, sequence_bias: list | dict[tuple[int, ...], float]) -> None:
@@ -91,7 +92,7 @@ class FastSequenceBiasLogitsProcessor(SequenceBiasLogitsProcessor):
         return total.add_(scores)
 
 
-class FastNoBadWordsLogitsProcessor(NoBadWordsLogitsProcessor):
+class FastNoBadWordsLogitsProcessor(NoBadWordsLogitsProcessor, RowProcessor):
     """`NoBadWordsLogitsProcessor` on a trie that is compiled once per list."""
 
     def __init__(self, bad_words_ids: list[list[int]], eos_token_id: int | list[int] | torch.Tensor | None = None):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from hf_fastgen.device import is_host
+from hf_fastgen.utils.device import is_host
 
 _SCRATCH = "_hf_fastgen_is_scratch"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hf_fastgen.device import is_host
+from hf_fastgen.utils.device import is_host
 
 # A bin is a float's exponent and the first 5 bits of its fraction. For floats from 0 up, bins are in their order.
 _SHIFT = 18

@@ -8,8 +8,9 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
 )
 
-from hf_fastgen.options import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.columns import ban, rewrite
+from hf_fastgen.processors.rows import RowProcessor
+from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 
 
 def ban_continuations(scores: torch.Tensor, input_ids: torch.Tensor, source: torch.Tensor, size: int) -> torch.Tensor:
@@ -22,8 +23,10 @@ def ban_continuations(scores: torch.Tensor, input_ids: torch.Tensor, source: tor
     return ban(scores, ngrams[..., -1].expand_as(is_begun).flatten(0, 1), is_begun.flatten(0, 1))
 
 
-class FastRepetitionPenaltyLogitsProcessor(RepetitionPenaltyLogitsProcessor):
+class FastRepetitionPenaltyLogitsProcessor(RepetitionPenaltyLogitsProcessor, RowProcessor):
     """`RepetitionPenaltyLogitsProcessor` with one copy of the scores. `penalty` may be a tensor [rows, 1]."""
+
+    row_attributes = ("penalty", "prompt_ignore_length")
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if scores.dim() != 2 or input_ids.dim() != 2:  # continuous batching
@@ -40,15 +43,17 @@ class FastRepetitionPenaltyLogitsProcessor(RepetitionPenaltyLogitsProcessor):
         return torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
 
 
-class FastNoRepeatNGramLogitsProcessor(NoRepeatNGramLogitsProcessor):
+class FastNoRepeatNGramLogitsProcessor(NoRepeatNGramLogitsProcessor, RowProcessor):
     """`NoRepeatNGramLogitsProcessor` without a mask as wide as the vocabulary."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return ban_continuations(scores, input_ids, input_ids, self.ngram_size)
 
 
-class FastEncoderNoRepeatNGramLogitsProcessor(EncoderNoRepeatNGramLogitsProcessor):
+class FastEncoderNoRepeatNGramLogitsProcessor(EncoderNoRepeatNGramLogitsProcessor, RowProcessor):
     """`EncoderNoRepeatNGramLogitsProcessor` that stays on the device."""
+
+    row_attributes = ("encoder_input_ids",)
 
     def __init__(self, encoder_ngram_size: int, encoder_input_ids: torch.Tensor) -> None:
         # Stock checks the size, and has no n-grams to collect.
@@ -61,11 +66,13 @@ class FastEncoderNoRepeatNGramLogitsProcessor(EncoderNoRepeatNGramLogitsProcesso
         return ban_continuations(scores, input_ids, self.encoder_input_ids, self.ngram_size)
 
 
-class OccurrencePenaltyLogitsProcessor(LogitsProcessor):
+class OccurrencePenaltyLogitsProcessor(LogitsProcessor, RowProcessor):
     """Subtracts `presence_penalty` from each token after the first `prompt_length`, and `frequency_penalty` each time.
 
     Either may be a tensor [rows, 1].
     """
+
+    row_attributes = ("presence", "frequency")
 
     def __init__(
         self,

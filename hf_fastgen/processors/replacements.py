@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from hf_fastgen.processors import bans, repetition, suppression, truncation
+from hf_fastgen.processors.rows import is_ours
 
 # These keep stock's constructor and attributes.
 _SAME_ATTRIBUTES = {
@@ -80,7 +81,3 @@ def with_own_in_place(built: list, own: list) -> list:
     """Put each of our classes that the caller passed where stock would put the class that it replaces."""
     by_stock_class = {type(item).__base__: item for item in reversed(own) if is_ours(item)}
     return type(built)(by_stock_class.get(type(item), item) for item in built)
-
-
-def is_ours(item: Any) -> bool:
-    return type(item).__module__.startswith("hf_fastgen.")

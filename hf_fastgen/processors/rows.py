@@ -1,59 +1,55 @@
-"""Which processors can run on some of a batch's rows, or on some of its columns."""
+"""`RowProcessor`: how a processor says that it can run on some of a batch's rows, or on some of its columns."""
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
 
-from hf_fastgen.processors import bad_words, bans, choices, repetition, scope, suppression, truncation
 
-# Each class that treats rows apart and remembers nothing, with its attributes that may hold a value per row.
-# These look only at the values in a row, so neither the columns' order nor those at -inf matter to them.
-WARPERS: dict[type, tuple[str, ...]] = {
-    transformers.TemperatureLogitsWarper: ("temperature",),
-    truncation.FastTopKLogitsWarper: (),
-    truncation.RowTopK: ("ks",),
-    truncation.FastTopPLogitsWarper: ("top_p",),
-    truncation.FastMinPLogitsWarper: ("min_p",),
-    truncation.FastTypicalLogitsWarper: (),
-    transformers.EpsilonLogitsWarper: (),
-    transformers.EtaLogitsWarper: (),
-    transformers.LogitNormalization: (),
+class RowProcessor:
+    """Treats rows apart, and depends on its arguments, `input_ids` and `scores` alone."""
+
+    # Attributes that may hold a tensor with a value for each row, or for each input.
+    row_attributes: ClassVar[tuple[str, ...]] = ()
+    # A warper looks only at the values in a row, so neither the columns' order nor those at -inf matter to it.
+    is_warper: ClassVar[bool] = False
+
+
+_STOCK_WARPERS = {
+    transformers.TemperatureLogitsWarper,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.LogitNormalization,
 }
-_ROW_WISE: dict[type, tuple[str, ...]] = {
-    **WARPERS,
-    bad_words.BadWordsLogitsProcessor: (),
-    choices.ChoicesLogitsProcessor: (),
-    bans.FastNoBadWordsLogitsProcessor: (),
-    bans.FastSequenceBiasLogitsProcessor: (),
-    repetition.FastEncoderNoRepeatNGramLogitsProcessor: ("encoder_input_ids",),
-    repetition.FastNoRepeatNGramLogitsProcessor: (),
-    repetition.FastRepetitionPenaltyLogitsProcessor: ("penalty", "prompt_ignore_length"),
-    repetition.OccurrencePenaltyLogitsProcessor: ("presence", "frequency"),
-    scope.ScopedNoRepeatNGramLogitsProcessor: ("places",),
-    scope.ScopedRepetitionPenaltyLogitsProcessor: ("penalty", "places"),
-    suppression.FastMinLengthLogitsProcessor: (),
-    suppression.FastMinNewTokensLengthLogitsProcessor: (),
-    suppression.FastSuppressTokensAtBeginLogitsProcessor: (),
-    suppression.FastSuppressTokensLogitsProcessor: (),
-    suppression.RowForcedEos: ("max_lengths",),
-    transformers.ExponentialDecayLengthPenalty: (),
-    transformers.ForcedBOSTokenLogitsProcessor: (),
-    transformers.ForcedEOSTokenLogitsProcessor: (),
-    transformers.InfNanRemoveLogitsProcessor: (),
-    transformers.SuppressTokensAtBeginLogitsProcessor: (),
-    transformers.SuppressTokensLogitsProcessor: (),
+_STOCK_ROW_WISE = _STOCK_WARPERS | {
+    transformers.ExponentialDecayLengthPenalty,
+    transformers.ForcedBOSTokenLogitsProcessor,
+    transformers.ForcedEOSTokenLogitsProcessor,
+    transformers.InfNanRemoveLogitsProcessor,
+    transformers.SuppressTokensAtBeginLogitsProcessor,
+    transformers.SuppressTokensLogitsProcessor,
 }
+
+
+def is_ours(item: Any) -> bool:
+    """False for a caller's subclass, which may do anything."""
+    return type(item).__module__.startswith("hf_fastgen.")
 
 
 def is_row_wise(processor: Any) -> bool:
-    return type(processor) in _ROW_WISE
+    return type(processor) in _STOCK_ROW_WISE or (is_ours(processor) and isinstance(processor, RowProcessor))
+
+
+def is_warper(processor: Any) -> bool:
+    return type(processor) in _STOCK_WARPERS or (is_row_wise(processor) and getattr(processor, "is_warper", False))
 
 
 def for_rows(processor: Any, rows: torch.Tensor, batch_size: int) -> Any:
     """A row-wise processor for a batch of `batch_size`, made for its `rows` alone."""
-    names = [name for name in _ROW_WISE[type(processor)] if isinstance(getattr(processor, name), torch.Tensor)]
+    is_temperature = type(processor) is transformers.TemperatureLogitsWarper
+    attributes = ("temperature",) if is_temperature else getattr(processor, "row_attributes", ())
+    names = [name for name in attributes if isinstance(getattr(processor, name), torch.Tensor)]
     if names:
         processor = copy.copy(processor)
     for name in names:

@@ -2,13 +2,13 @@
 
 import torch
 
-from hf_fastgen.options import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.columns import rewrite
 from hf_fastgen.processors.repetition import (
     FastNoRepeatNGramLogitsProcessor,
     FastRepetitionPenaltyLogitsProcessor,
     ban_continuations,
 )
+from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 
 _HIDDEN = -1
 
@@ -45,6 +45,8 @@ class ScopedRepetitionPenaltyLogitsProcessor(_Scope, FastRepetitionPenaltyLogits
     Tokens that are 0 in the prompts' `attention_mask` are passed over.
     """
 
+    row_attributes = ("penalty", "places")
+
     def __init__(
         self,
         penalty: float,
@@ -65,6 +67,8 @@ class ScopedNoRepeatNGramLogitsProcessor(_Scope, FastNoRepeatNGramLogitsProcesso
 
     Tokens that are 0 in the prompts' `attention_mask` are passed over.
     """
+
+    row_attributes = ("places",)
 
     def __init__(
         self,

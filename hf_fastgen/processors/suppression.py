@@ -9,8 +9,9 @@ from transformers import (
     SuppressTokensLogitsProcessor,
 )
 
-from hf_fastgen.device import is_host
 from hf_fastgen.processors.columns import writable
+from hf_fastgen.processors.rows import RowProcessor
+from hf_fastgen.utils.device import is_host
 
 
 def _without(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -25,14 +26,14 @@ def _without(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return torch.where(banned[:width], -torch.inf, scores)
 
 
-class FastSuppressTokensLogitsProcessor(SuppressTokensLogitsProcessor):
+class FastSuppressTokensLogitsProcessor(SuppressTokensLogitsProcessor, RowProcessor):
     """`SuppressTokensLogitsProcessor` without a search of the vocabulary at each step."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return _without(scores, self.suppress_tokens)
 
 
-class FastSuppressTokensAtBeginLogitsProcessor(SuppressTokensAtBeginLogitsProcessor):
+class FastSuppressTokensAtBeginLogitsProcessor(SuppressTokensAtBeginLogitsProcessor, RowProcessor):
     """`SuppressTokensAtBeginLogitsProcessor` that costs nothing after its step."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -40,14 +41,14 @@ class FastSuppressTokensAtBeginLogitsProcessor(SuppressTokensAtBeginLogitsProces
 
 
 # Like stock's, these two return a copy even when idle: a later processor may work in place, and `logits` must stay raw.
-class FastMinLengthLogitsProcessor(MinLengthLogitsProcessor):
+class FastMinLengthLogitsProcessor(MinLengthLogitsProcessor, RowProcessor):
     """`MinLengthLogitsProcessor` without a search of the vocabulary at each step."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return _without(scores, self.eos_token_id) if input_ids.shape[-1] < self.min_length else writable(scores)
 
 
-class FastMinNewTokensLengthLogitsProcessor(MinNewTokensLengthLogitsProcessor):
+class FastMinNewTokensLengthLogitsProcessor(MinNewTokensLengthLogitsProcessor, RowProcessor):
     """`MinNewTokensLengthLogitsProcessor` without a search of the vocabulary at each step."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -55,8 +56,10 @@ class FastMinNewTokensLengthLogitsProcessor(MinNewTokensLengthLogitsProcessor):
         return _without(scores, self.eos_token_id) if is_short else writable(scores)
 
 
-class RowForcedEos(LogitsProcessor):
+class RowForcedEos(LogitsProcessor, RowProcessor):
     """Forces EOS as the last token of each row, whose `max_lengths` [rows, 1] differ."""
+
+    row_attributes = ("max_lengths",)
 
     def __init__(self, max_lengths: torch.Tensor, eos_token_id: torch.Tensor) -> None:
         self.max_lengths, self.eos_token_id = max_lengths, eos_token_id

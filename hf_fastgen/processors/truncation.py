@@ -5,6 +5,7 @@ from transformers import LogitsProcessor, MinPLogitsWarper, TopKLogitsWarper, To
 
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.processors.mass_cut import find_cut, is_worthwhile
+from hf_fastgen.processors.rows import RowProcessor
 
 
 def _spare(removed: torch.Tensor, merits: torch.Tensor, count: int) -> torch.Tensor:
@@ -31,16 +32,21 @@ def nucleus(
     return torch.where(_spare(removed, scores, min_tokens_to_keep), filter_value, scores)
 
 
-class FastTopKLogitsWarper(TopKLogitsWarper):
+class FastTopKLogitsWarper(TopKLogitsWarper, RowProcessor):
     """`TopKLogitsWarper` that ranks only the parts of a row that can hold its k largest."""
+
+    is_warper = True
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         values, _ = largest(scores.flatten(0, -2), min(self.top_k, scores.shape[-1]))
         return torch.where(scores < values[:, -1].view(*scores.shape[:-1], 1), self.filter_value, scores)
 
 
-class FastTopPLogitsWarper(TopPLogitsWarper):
+class FastTopPLogitsWarper(TopPLogitsWarper, RowProcessor):
     """`TopPLogitsWarper` that, on a CPU, does not sort the vocabulary."""
+
+    row_attributes = ("top_p",)
+    is_warper = True
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         kept = nucleus(scores, 1 - self.top_p, self.filter_value, self.min_tokens_to_keep)
@@ -48,8 +54,11 @@ class FastTopPLogitsWarper(TopPLogitsWarper):
         return super().__call__(input_ids, scores.contiguous()) if kept is None else kept
 
 
-class FastMinPLogitsWarper(MinPLogitsWarper):
+class FastMinPLogitsWarper(MinPLogitsWarper, RowProcessor):
     """`MinPLogitsWarper` that ranks nothing unless more than the best token has to stay."""
+
+    row_attributes = ("min_p",)
+    is_warper = True
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         probabilities = scores.softmax(-1)
@@ -60,8 +69,10 @@ class FastMinPLogitsWarper(MinPLogitsWarper):
         return torch.where(removed, self.filter_value, scores)
 
 
-class FastTypicalLogitsWarper(TypicalLogitsWarper):
+class FastTypicalLogitsWarper(TypicalLogitsWarper, RowProcessor):
     """`TypicalLogitsWarper` that, on a CPU, does not sort the vocabulary."""
+
+    is_warper = True
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if is_worthwhile(scores):
@@ -75,8 +86,11 @@ class FastTypicalLogitsWarper(TypicalLogitsWarper):
         return super().__call__(input_ids, scores.contiguous())
 
 
-class RowTopK(LogitsProcessor):
+class RowTopK(LogitsProcessor, RowProcessor):
     """Top-k with its own k [rows, 1] for each row. `top_k` is at least the largest of them."""
+
+    row_attributes = ("ks",)
+    is_warper = True
 
     def __init__(self, ks: torch.Tensor, top_k: int) -> None:
         self.ks, self.top_k = ks, top_k

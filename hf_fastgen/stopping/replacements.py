@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import EosTokenCriteria, StopStringCriteria
 
-from hf_fastgen.options import PerRow
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria, RowStopStrings
+from hf_fastgen.utils.options import PerRow
 
 
 def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row: PerRow, unread_length: int) -> list:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_fastgen.tables.entries import check_size, listed
-from hf_fastgen.tables.ragged import Ragged
-from hf_fastgen.tables.token_text import UNKNOWN
-from hf_fastgen.tables.trie import MAX_TOKENS, SuffixTrie
+from hf_fastgen.text.entries import check_size, listed
+from hf_fastgen.text.token_text import UNKNOWN
+from hf_fastgen.text.trie import MAX_TOKENS, SuffixTrie
+from hf_fastgen.utils.ragged import Ragged
 
 # Up to this many strings are compared all at once, in a few kernels. More go into a trie, which takes some per byte.
 _MOST_COMPARED = 32

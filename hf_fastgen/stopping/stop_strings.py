@@ -4,12 +4,12 @@ import reprlib
 from typing import Any
 
 import torch
-from transformers import StopStringCriteria
+from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
-from hf_fastgen.device import is_host
-from hf_fastgen.options import PROMPT_LENGTH
 from hf_fastgen.stopping.stop_set import DeviceStopSets, StopSet, as_strings
-from hf_fastgen.tables.token_text import TokenText
+from hf_fastgen.text.token_text import TokenText
+from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.options import PROMPT_LENGTH
 
 
 class FastStopStringCriteria(StopStringCriteria):
@@ -18,7 +18,9 @@ class FastStopStringCriteria(StopStringCriteria):
     A row stops when a stop string ends inside its last token. No match may begin in the first `prompt_length` tokens.
     """
 
-    def __init__(self, tokenizer: Any, stop_strings: str | list[str], prompt_length: int = 0) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stop_strings: str | list[str], prompt_length: int = 0
+    ) -> None:
         self.stop_strings = as_strings(stop_strings)
         self._prepare(tokenizer, [self.stop_strings], prompt_length)
         if not self._can_match():
@@ -27,7 +29,9 @@ class FastStopStringCriteria(StopStringCriteria):
                 "Give at least one string that it can write."
             )
 
-    def _prepare(self, tokenizer: Any, string_sets: list[tuple[str, ...]], prompt_length: int) -> None:
+    def _prepare(
+        self, tokenizer: PreTrainedTokenizerBase, string_sets: list[tuple[str, ...]], prompt_length: int
+    ) -> None:
         PROMPT_LENGTH.require("prompt_length", prompt_length)
         self.prompt_length = prompt_length
         self.token_text = TokenText(tokenizer)
@@ -82,5 +86,7 @@ class FastStopStringCriteria(StopStringCriteria):
 class RowStopStrings(FastStopStringCriteria):
     """Other stop strings for each row."""
 
-    def __init__(self, tokenizer: Any, string_sets: list[tuple[str, ...]], prompt_length: int) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, string_sets: list[tuple[str, ...]], prompt_length: int
+    ) -> None:
         self._prepare(tokenizer, string_sets, prompt_length)

@@ -11,7 +11,7 @@ import hf_fastgen
 from bench.context import Context
 from bench.generation import GPT2, generate_with
 from bench.measure import Target, Workload
-from hf_fastgen.decoding.chooser import Chooser
+from hf_fastgen.sampling.sampler import Chooser
 
 VOCABULARY = 50_257
 

@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 
 import hf_fastgen
-from hf_fastgen import compat, device
-from hf_fastgen.decoding.faults import DecodingError
-from tests.decoding.compare import EVERYTHING, assert_close, cache_layers, fast
+from hf_fastgen.sampling.faults import DecodingError
+from hf_fastgen.utils import compat, device
 from tests.fuzz.cases import case
+from tests.support.compare import EVERYTHING, assert_close, cache_layers, fast
 
 _JUNK = -1e6  # stock scores missing hypotheses near -1e9, before the length penalty
 

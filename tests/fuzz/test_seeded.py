@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.decoding.stores import SlotStore
+from hf_fastgen.cache.stores import SlotStore
 from tests.fuzz.compare import compare
 
 

@@ -17,7 +17,7 @@ from hf_fastgen import (
     ScopedNoRepeatNGramLogitsProcessor,
     ScopedRepetitionPenaltyLogitsProcessor,
 )
-from tests.decoding.compare import EOS_IDS, fast
+from tests.support.compare import EOS_IDS, fast
 from tests.support.models import PAD, inputs_for, tiny_model
 
 KINDS = {

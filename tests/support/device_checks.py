@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_fastgen.tables.cache import BoundedCache
+from hf_fastgen.utils.bounded_cache import BoundedCache
 
 # Fake cuda and mps do not work on a CPU build, and plain meta tensors let some mixes of devices pass.
 FAKE = torch.device("meta")

@@ -8,7 +8,7 @@ import torch
 from transformers import FillMaskPipeline, GenerationConfig
 
 import hf_fastgen
-from hf_fastgen import plan
+from hf_fastgen.planning import plan
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
 from tests.support.models import ragged_ids
 from tests.support.tokenizers import tokenizer_of

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen import plan
+from hf_fastgen.planning import plan
 from tests.sweep.compare import compare
 
 
@@ -28,5 +28,5 @@ def test_equals_stock(device, kind, model_type, variants, speed):
 
 
 def test_the_sweep_finds_a_missing_guard(monkeypatch):
-    monkeypatch.setattr(plan, "rows_obstacle", lambda *_: None)
+    monkeypatch.setattr(plan, "rows_fallback", lambda *_: None)
     assert compare("causal", "mamba").faults

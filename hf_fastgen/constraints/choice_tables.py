@@ -1,0 +1,58 @@
+"""Token sequences as a trie that says how a row may go on."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from hf_fastgen.text.trie import NOWHERE, ROOT, SuffixTrie
+from hf_fastgen.utils.ragged import expand
+
+
+@dataclass(frozen=True)
+class ChoiceTrie:
+    """It has two branches, 0 and 1, so that rows may have different spellings of the choices."""
+
+    trie: SuffixTrie  # of the reversed sequences, so it reads them forwards
+    starts: torch.Tensor  # [nodes] where the node's next tokens begin
+    counts: torch.Tensor  # [nodes]
+    next_tokens: torch.Tensor  # [edges]
+    is_end: torch.Tensor  # [nodes]
+    widths: list[int]  # the largest count after 0, 1, 2, ... tokens
+    forks: frozenset[int]  # the lengths at which one sequence ends and another goes on
+    largest_token: int
+
+    @classmethod
+    def build(cls, branches: dict[int, tuple[np.ndarray, np.ndarray]]) -> "ChoiceTrie":
+        """Each branch has its sequences' tokens in one array, and their lengths."""
+        marked = [np.insert(ids, np.cumsum(sizes) - sizes, branch) for branch, (ids, sizes) in branches.items()]
+        lengths = np.concatenate([sizes + 1 for _, sizes in branches.values()])[::-1]
+        trie, ends = SuffixTrie.build(np.concatenate(marked)[::-1], np.cumsum(lengths), lengths)
+        parents, tokens = trie.edges
+        edges = np.flatnonzero(parents >= 0)
+        children = edges[np.argsort(parents[edges])]
+        counts = np.bincount(parents[edges], minlength=len(parents))
+        starts, widths, level = np.cumsum(counts) - counts, list[int](), np.array([ROOT])
+        is_end, forks = np.bincount(ends, minlength=len(parents)) > 0, set()
+        while len(level := children[expand(starts[level], counts[level])]):
+            if counts[level[is_end[level]]].any():
+                forks.add(len(widths))
+            widths.append(int(counts[level].max()))
+        starts_, counts_, next_tokens, is_end_ = map(torch.from_numpy, (starts, counts, tokens[children], is_end))
+        return cls(trie, starts_, counts_, next_tokens, is_end_, widths, frozenset(forks), int(tokens.max()))
+
+    @property
+    def longest(self) -> int:
+        return len(self.widths) - 1
+
+    def to(self, device: torch.device) -> "ChoiceTrie":
+        moved = {
+            name: value.to(device) for name, value in vars(self).items() if isinstance(value, torch.Tensor | SuffixTrie)
+        }
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+    def find(self, branches: torch.Tensor, generated: torch.Tensor) -> torch.Tensor:
+        """[rows, 1] the node of each row's tokens, or NOWHERE."""
+        path = torch.cat([branches, generated], 1)
+        nodes = list(self.trie.walk(path.flip(1))) if generated.shape[1] <= self.longest else []
+        return nodes[-1] if len(nodes) == path.shape[1] else torch.full_like(branches, NOWHERE)

@@ -1,0 +1,167 @@
+"""Limits the generated part to one of a list of choices."""
+
+import marshal
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import LogitsProcessor
+
+from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
+from hf_fastgen.constraints.choice_tables import ChoiceTrie
+from hf_fastgen.constraints.choice_tokens import Bans, adds_own_space, choice_tokens, wants_space_after
+from hf_fastgen.processors.rows import RowProcessor
+from hf_fastgen.text.entries import as_entries, plain, require_each, require_tokenizer
+from hf_fastgen.text.token_text import TokenText, fingerprint
+from hf_fastgen.utils.bounded_cache import BoundedCache
+from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
+from hf_fastgen.utils.ragged import expand
+
+_HOST = torch.device("cpu")
+CHOICE_TRIES: BoundedCache[dict[torch.device, ChoiceTrie]] = BoundedCache(8)
+SPACE_TABLES: BoundedCache[torch.Tensor] = BoundedCache(4)
+
+
+def _bans_of(processors: Iterable[Any], prompt_length: int) -> Bans:
+    sequences: set[tuple[int, ...]] = set()
+    first_tokens, words, least_length = set(), [], 0
+    for processor in processors:
+        if isinstance(processor, BadWordsLogitsProcessor):
+            words.append(processor.table)
+        elif isinstance(processor, transformers.NoBadWordsLogitsProcessor):
+            sequences.update(map(tuple, processor.bad_word_ids))
+        elif isinstance(processor, transformers.SequenceBiasLogitsProcessor):
+            pairs = biases.items() if isinstance(biases := processor.sequence_bias, dict) else biases
+            sequences.update(tuple(pair[0]) for pair in pairs if pair[1] == -torch.inf)
+        elif isinstance(processor, transformers.SuppressTokensLogitsProcessor):
+            sequences.update(zip(processor.suppress_tokens.tolist()))
+        elif isinstance(processor, transformers.SuppressTokensAtBeginLogitsProcessor):
+            first_tokens.update(processor.begin_suppress_tokens.tolist() * (processor.begin_index == prompt_length))
+        elif isinstance(processor, transformers.MinLengthLogitsProcessor):
+            least_length = max(least_length, processor.min_length)
+        elif isinstance(processor, transformers.MinNewTokensLengthLogitsProcessor):
+            least_length = max(least_length, processor.prompt_length_to_skip + processor.min_new_tokens)
+    least_tokens = max(least_length - prompt_length, 0)
+    return Bans(frozenset(sequences - {()}), frozenset(first_tokens), tuple(words), least_tokens)
+
+
+def _content(entries: tuple[Any, ...], kinds: set[type]) -> Any:
+    if kinds <= {str}:
+        return entries
+    try:
+        return marshal.dumps(entries, 2)  # the quickest exact snapshot of nested lists
+    except ValueError:  # holds something other than built-in types
+        return object()
+
+
+class ChoicesLogitsProcessor(LogitsProcessor, RowProcessor):
+    """Lets a row follow its first `prompt_length` tokens with one of `choices` and EOS, and with nothing else.
+
+    Choices are strings, which need `tokenizer`, or lists of token ids. `leading_space` says whether strings get one.
+    By default each row's last prompt token decides. Choices that the processors in `bans` rule out are dropped.
+    """
+
+    def __init__(
+        self,
+        choices: str | Collection[str | Sequence[int]],
+        prompt_length: int,
+        eos_token_id: int | Sequence[int] | torch.Tensor | None = None,
+        tokenizer: Any = None,
+        leading_space: bool | None = None,
+        bans: Iterable[LogitsProcessor] = (),
+    ) -> None:
+        OPTIONS["choices"].require("choices", choices)
+        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        entries = as_entries("choices", choices)
+        if (kinds := set(map(type, entries))) - {str, list}:
+            entries = tuple(map(plain, entries))
+            require_each("choices", entries, lambda entry: isinstance(entry, str | list), "a string or a list of ids")
+            kinds = set(map(type, entries))
+        has_strings = any(issubclass(kind, str) for kind in kinds)
+        if has_strings:
+            require_tokenizer(tokenizer, "`choices`")
+        eos = getattr(tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id
+        eos_ids = tuple(dict.fromkeys(np.ravel(plain([] if eos is None else eos)).tolist()))
+        if not eos_ids:
+            raise ValueError("`choices` needs a token with which to end a row. Set `eos_token_id`.")
+
+        if not has_strings or adds_own_space(tokenizer):
+            leading_space = False
+        elif leading_space is None and not prompt_length:
+            leading_space = True
+        spaces = (False, True) if leading_space is None else (bool(leading_space),)
+        self.prompt_length, self._tokenizer, self._spaces, self._eos_ids = prompt_length, tokenizer, spaces, eos_ids
+        ruled_out = _bans_of(bans, prompt_length)
+
+        def compile_() -> dict[torch.device, ChoiceTrie]:
+            branches = {int(space): choice_tokens(entries, tokenizer, space, eos_ids, ruled_out) for space in spaces}
+            return {_HOST: ChoiceTrie.build(branches)}
+
+        key = _content(entries, kinds), has_strings and fingerprint(tokenizer), spaces, eos_ids, ruled_out
+        self._tries = CHOICE_TRIES.get(key, compile_)
+        self.longest = self._tries[_HOST].longest
+        self._on_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor | None]] = {}
+
+    def _tables(self, device: torch.device) -> tuple[ChoiceTrie, torch.Tensor, torch.Tensor | None]:
+        """The trie, the EOS ids, and for each token whether a space follows it."""
+
+        def space_table() -> torch.Tensor:
+            token_text = TokenText(self._tokenizer)
+            tokens = range(len(token_text.of_all_tokens()) + 1)  # the last stands for all unknown ones
+            return torch.tensor([wants_space_after(token_text, token) for token in tokens], device="cpu").to(device)
+
+        if device not in self._on_device:
+            if device not in self._tries:
+                self._tries[device] = self._tries[_HOST].to(device)
+            is_mixed = len(self._spaces) > 1
+            spaces = SPACE_TABLES.get((fingerprint(self._tokenizer), device), space_table) if is_mixed else None
+            self._on_device[device] = torch.tensor(self._eos_ids, device="cpu").to(device), spaces
+        return self._tries[device], *self._on_device[device]
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        start, depth = self.prompt_length, input_ids.shape[1] - self.prompt_length
+        if depth < 0:
+            return scores.clone()
+        trie, eos_ids, space_table = self._tables(scores.device)
+        if (largest := max(trie.largest_token, *self._eos_ids)) >= scores.shape[1]:
+            raise ValueError(
+                f"The model vocabulary size is {scores.shape[1]}, but `choices` needs the token {largest}."
+            )
+        if space_table is None:
+            branches = input_ids.new_full((len(input_ids), 1), self._spaces[0])
+        else:
+            branches = space_table[input_ids[:, start - 1 : start].clamp(-1, len(space_table) - 1)].long()
+        nodes = trie.find(branches, input_ids[:, start:])
+        starts, counts = trie.starts[nodes], trie.counts[nodes]
+
+        # One EOS stands for all, or beams would find a choice once for each.
+        best_eos, place = scores[:, eos_ids].max(1, keepdim=True)
+        eos = eos_ids[place]
+        if is_host(scores.device):
+            result = _kept(scores, trie.next_tokens, starts[:, 0].numpy(), counts[:, 0].numpy())
+        else:
+            offsets = torch.arange(trie.widths[min(depth, trie.longest)], device=scores.device)
+            is_real = offsets < counts
+            tokens = torch.where(is_real, trie.next_tokens[(starts + offsets) * is_real], eos)
+            result = torch.full_like(scores, -torch.inf).scatter_(1, tokens, scores.gather(1, tokens))
+
+        # Ending has all the probability that goes on to no longer choice. So it is free where nothing else can come.
+        closing = torch.full_like(best_eos, -torch.inf)
+        if depth in trie.forks:
+            goes_on = result.scatter_(1, eos, closing) > -torch.inf
+            rest = scores.masked_fill(goes_on, -torch.inf).logsumexp(1, keepdim=True)
+            closing = torch.where(trie.is_end[nodes] & (best_eos > -torch.inf), rest, closing)
+        return result.scatter_(1, eos, closing.masked_fill(counts == 0, 0))
+
+
+def _kept(scores: torch.Tensor, tokens: torch.Tensor, starts: np.ndarray, counts: np.ndarray) -> torch.Tensor:
+    """`scores` at each row's span of `tokens`, and -inf elsewhere."""
+    if counts[0] * 16 > scores.shape[1] and (starts == starts[0]).all() and (counts == counts[0]).all():
+        ceiling = torch.full_like(scores[0], -torch.inf)  # at the first step, all rows share one wide span
+        return scores.minimum(ceiling.index_fill_(0, tokens[starts[0] : starts[0] + counts[0]], torch.inf))
+    rows = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+    columns = tokens[torch.from_numpy(expand(starts, counts))]
+    return torch.full_like(scores, -torch.inf).index_put_((rows, columns), scores[rows, columns])

@@ -1,0 +1,172 @@
+"""Padded decoder prefixes, each of which has to decode as it would alone.
+
+The loop sees them padded at the left. Most decoders count positions from the first column and take no position ids,
+so the model, and the processors that `generate` built, get each length's rows apart and without padding.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
+
+from hf_fastgen.cache.stores import CacheSlice, assemble, entries_in
+from hf_fastgen.engine.runner import Freedom, ModelRunner
+from hf_fastgen.processors.rows import for_rows, is_row_wise
+from hf_fastgen.utils import compat
+from hf_fastgen.utils.rows import index_of, members_of, take
+
+
+@dataclass
+class LengthBucket:
+    """The rows whose prefixes have one length."""
+
+    rows: list[int]
+    index: torch.Tensor
+    prefixes: torch.Tensor  # [rows, length]
+    padded_length: int
+
+    def of(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.prefixes, input_ids[self.index, self.padded_length :]], 1)
+
+
+def split(
+    input_ids: torch.Tensor, mask: torch.Tensor, start_tokens: torch.Tensor
+) -> tuple[torch.Tensor, list[LengthBucket]]:
+    """`input_ids` with all padding at the left, and its parts. `start_tokens` has one id, or one for each input."""
+    starts = start_tokens.reshape(-1).tolist()
+    prefixes, moved = [], []
+    for row, (ids, flags) in enumerate(zip(input_ids.tolist(), mask.tolist(), strict=True)):
+        real = [token for token, flag in zip(ids, flags, strict=True) if flag]
+        padding = [token for token, flag in zip(ids, flags, strict=True) if not flag]
+        # Stock decides for the whole batch whether to add the start token, and mistakes padding for it.
+        start = starts[row * len(starts) // len(input_ids)]
+        prefixes.append(real if real[:1] == [start] else [start, *real])
+        moved.append((padding + prefixes[-1])[-len(ids) :])
+    device = input_ids.device
+    parts = [
+        LengthBucket(
+            rows, index_of(rows, device), torch.tensor([prefixes[row] for row in rows]).to(device), input_ids.shape[1]
+        )
+        for rows in members_of([len(prefix) for prefix in prefixes])
+    ]
+    return torch.tensor(moved).to(device), parts
+
+
+class ByPart(LogitsProcessor):
+    """One processor for each part."""
+
+    def __init__(self, parts: list[LengthBucket], processors: list) -> None:
+        self._parts, self._processors = parts, processors
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        result = torch.empty_like(scores)
+        for part, processor in zip(self._parts, self._processors, strict=True):
+            result[part.index] = processor(part.of(input_ids), scores[part.index])
+        return result
+
+
+def processors_by_part(
+    processors: list, untouched: list, parts: list[LengthBucket], rebuild: Callable[[LengthBucket], list]
+) -> list:
+    """`rebuild` gives the whole batch's processors as they would be if every prefix had a part's length."""
+    size = sum(len(part.rows) for part in parts)
+    rebuilt = zip(*(rebuild(part) for part in parts), strict=True)
+    return [
+        ByPart(parts, [for_rows(version, part.index, size) for version, part in zip(versions, parts, strict=True)])
+        if is_row_wise(processor) and not any(processor is other for other in untouched)
+        else processor
+        for processor, versions in zip(processors, rebuilt, strict=True)
+    ]
+
+
+def runner_for(
+    model: PreTrainedModel,
+    config: GenerationConfig,
+    input_ids: torch.Tensor,
+    parts: list[LengthBucket],
+    model_kwargs: dict,
+    freedom: Freedom,
+) -> "ModelRunner | BucketedRunner":
+    """One batch will do where positions are relative, as in T5, unless a start token found no room in `input_ids`."""
+    is_relative = model.config.model_type in ("t5", "mt5")
+    if not is_relative or any(part.prefixes.shape[1] > part.padded_length for part in parts):
+        return BucketedRunner(model, config, parts, model_kwargs, freedom)
+    mask = torch.zeros_like(input_ids)
+    for part in parts:
+        mask[part.index, -part.prefixes.shape[1] :] = 1
+    return ModelRunner(model, config, input_ids, {**model_kwargs, "decoder_attention_mask": mask}, freedom)
+
+
+class BucketedRunner:
+    """A `ModelRunner` for each part, behind the interface of one."""
+
+    is_compiled = False
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: GenerationConfig,
+        parts: list[LengthBucket],
+        model_kwargs: dict,
+        freedom: Freedom,
+    ) -> None:
+        self._parts, self._cache = parts, model_kwargs.get(compat.CACHE)
+        self._runners = []
+        for part in parts:
+            kwargs = {name: value for name, value in model_kwargs.items() if name != "decoder_attention_mask"}
+            if self._cache is not None:
+                kwargs[compat.CACHE] = copy.deepcopy(self._cache)  # it is still empty
+            self._runners.append(ModelRunner(model, config, part.prefixes, take(kwargs, part.index), freedom))
+        self._size = sum(len(part.rows) for part in parts)
+        self._place(list(range(self._size)))
+
+    def _place(self, rows: list[int]) -> None:
+        """Find where each part's fed rows are among `rows`. A part with none is left as it is."""
+        device = self._parts[0].index.device
+        self.rows, self.index = rows, index_of(rows, device)
+        place_of = {row: place for place, row in enumerate(rows)}
+        self._fed = [
+            (part, runner, index_of([place_of[part.rows[row]] for row in runner.rows], device))
+            for part, runner in zip(self._parts, self._runners, strict=True)
+            if part.rows[runner.rows[0]] in place_of
+        ]
+        self._order = torch.cat([places for _, _, places in self._fed]).argsort()
+
+    def logits(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return torch.cat([runner.logits(part.of(input_ids)) for part, runner, _ in self._fed])[self._order]
+
+    def reorder(self, parents: torch.Tensor) -> torch.Tensor:
+        numbers, first = [], 0
+        for _, runner, places in self._fed:
+            numbers.append(runner.reorder(self._order[parents[places]] - first))
+            first += len(places)
+        return torch.cat(numbers)
+
+    def learn(self, numbers: list[int]) -> None:
+        for (_, runner, _), number in zip(self._fed, numbers, strict=True):
+            runner.learn([number])
+
+    def filter(self, places: list[int]) -> None:
+        rows = [self.rows[place] for place in places]
+        kept = set(rows)
+        for part, runner, _ in self._fed:
+            own = [place for place, row in enumerate(runner.rows) if part.rows[row] in kept]
+            if 0 < len(own) < len(runner.rows):
+                runner.filter(own)
+        self._place(rows)
+
+    def outputs(self) -> dict[str, Any]:
+        """The cache has every row, padded at the left."""
+        caches = [runner.outputs()[compat.CACHE] for runner in self._runners]
+        if self._cache is None:
+            return {}
+        for name in ("self_attention_cache", "cross_attention_cache"):
+            pieces = []
+            for part, cache in zip(self._parts, (getattr(cache, name) for cache in caches), strict=True):
+                padding = part.padded_length - part.prefixes.shape[1] if name == "self_attention_cache" else 0
+                pieces.append(CacheSlice(part.index, entries_in(cache), cache.get_seq_length() + padding))
+            assemble(getattr(caches[0], name), pieces, self._size, max(piece.end for piece in pieces))
+        return {compat.CACHE: caches[0]}

@@ -1,0 +1,97 @@
+"""A row's generated text, built token by token. Streams and outputs both use it, so they agree."""
+
+import bisect
+import codecs
+
+from transformers import PreTrainedTokenizerBase, StopStringCriteria
+
+from hf_fastgen.stopping.stop_set import StopSet
+from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+from hf_fastgen.text.token_text import TokenText
+
+
+class RowText:
+    """Stop strings match on the bytes of all tokens. The text leaves special tokens out."""
+
+    def __init__(
+        self, token_text: TokenText, stop_sets: list[tuple[StopSet, bool]], prompt: list[int], is_choice: bool
+    ) -> None:
+        """Each stop set comes with whether its strings may begin in the prompt."""
+        self._token_text, self._skips_space = token_text, is_choice
+        reach = max((stops.longest for stops, _ in stop_sets), default=0)
+        self._bytes = bytearray(b"".join(map(token_text.__getitem__, prompt[max(len(prompt) - reach, 0) :])))
+        self._stop_sets = [(stops, 0 if reads_prompt else len(self._bytes)) for stops, reads_prompt in stop_sets]
+        self._decoder = codecs.getincrementaldecoder("utf-8")(token_text.errors)
+
+        # The text goes on from the prompt's. A prompt without ids was given as embeddings.
+        self._is_first, ending = bool(prompt), b""
+        for token in reversed(prompt):
+            ending = (token_text.shown(token, False) or b"") + ending
+            if token_text.shown(token, True) is not None:
+                self._is_first = False
+                break
+        # Text not yet given out, and where it is in `_bytes`. It begins with the space that the prompt's text lost.
+        owes_space = token_text.trims and not self._is_first and not is_choice
+        self._held = bytearray(ending[len(ending.rstrip()) :] if owes_space else b"")
+        self._held_places = list(range(len(self._bytes) - len(self._held), len(self._bytes)))
+        self.met_stop_string = False
+
+    def add(self, token: int, is_last: bool) -> str:
+        """The text that this token makes certain."""
+        start = len(self._bytes)
+        self._bytes += self._token_text[token]
+        end = len(self._bytes)
+        if (shown := self._token_text.shown(token, self._is_first)) is not None:
+            if self._skips_space:
+                shown = shown.lstrip(b" ")
+            self._is_first, self._skips_space = False, self._skips_space and not shown
+            self._held += shown
+            self._held_places += [max(place, start) for place in range(end - len(shown), end)]
+
+        certain = end
+        for stops, floor in self._stop_sets:
+            offset = max(floor, start - stops.longest)
+            tail = bytes(self._bytes[offset:])
+            found = stops.find(tail, start - offset) if is_last else stops.find_opening(tail)
+            if found is not None:
+                self.met_stop_string |= is_last
+                certain = min(certain, offset + found)
+        count = len(self._held) if certain == end else bisect.bisect_left(self._held_places, certain)
+        if self._token_text.trims and not self.met_stop_string:
+            count = len(self._held[:count].rstrip())
+        text = self._decoder.decode(bytes(self._held[:count]), final=is_last)
+        del self._held[:count], self._held_places[:count]
+        return text
+
+
+class TextReader:
+    """Makes the `RowText`s of one call."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, criteria: list, prompt_length: int, is_choice: bool) -> None:
+        """A choice is given as the caller wrote it, without the space that was put before it."""
+        self._criteria = [criterion for criterion in criteria if isinstance(criterion, StopStringCriteria)]
+        ours = [criterion for criterion in self._criteria if isinstance(criterion, FastStopStringCriteria)]
+        self._tokenizer = ours[0].token_text.tokenizer if tokenizer is None and ours else tokenizer
+        self._prompt_length, self._is_choice = prompt_length, is_choice
+        self._token_text: TokenText | None = None
+
+    @property
+    def can_read(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
+    def has_stop_strings(self) -> bool:
+        return bool(self._criteria)
+
+    def row(self, row: int, prompt: list[int]) -> RowText:
+        if not self.can_read:
+            raise ValueError("The generated text needs the model's tokenizer. Pass `tokenizer=` to `generate`.")
+        if self._token_text is None:
+            self._token_text = TokenText(self._tokenizer)
+        stop_sets = [
+            (criterion.set_of(row), criterion.prompt_length < self._prompt_length)
+            if isinstance(criterion, FastStopStringCriteria)
+            else (StopSet(criterion.stop_strings), True)
+            for criterion in self._criteria
+        ]
+        return RowText(self._token_text, stop_sets, prompt, self._is_choice)

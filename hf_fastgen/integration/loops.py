@@ -1,0 +1,162 @@
+"""Turns a call that `generate` has prepared into a job for one of our loops, and runs it."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from transformers import ForcedEOSTokenLogitsProcessor, GenerationConfig, MaxLengthCriteria
+
+from hf_fastgen.beam.loop import BeamLoop
+from hf_fastgen.engine import prefixes
+from hf_fastgen.engine.job import Job
+from hf_fastgen.engine.loop import SamplingLoop, pad_token_of
+from hf_fastgen.engine.runner import Freedom, ModelRunner
+from hf_fastgen.planning import plan
+from hf_fastgen.planning.call import Call, DryRunEnded, settings_of
+from hf_fastgen.processors.suppression import RowForcedEos
+from hf_fastgen.sampling.sampler import narrowing_cut, split_warpers
+from hf_fastgen.utils import compat
+from hf_fastgen.utils.rows import groups_of, index_of, tensors_in
+
+_ENDLESS = 2**23  # tokens, for a limit of infinity
+
+
+def run(
+    call: Call, input_ids: torch.Tensor, processors: list, criteria: list, config: GenerationConfig, kwargs: dict
+) -> Any:
+    """`kwargs` are the further keywords of stock's loop."""
+    model, (rows, length) = call.model, input_ids.shape
+    model_kwargs = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus")}
+    rows_fallback = plan.rows_fallback(call, config, model_kwargs, rows)
+    loop_ids, parts = _prefix_parts(call, input_ids, config, model_kwargs, rows_fallback)
+    row_limits = _row_limits(call, config, rows, length, parts)
+    limits = _limits(config, criteria, rows, length, row_limits)
+    is_static = getattr(model_kwargs.get(compat.CACHE), "is_compileable", False)
+    if is_static and row_limits and length + max(row_limits) > config.max_length:
+        raise ValueError(
+            "`per_row` asks for more tokens than the static cache holds. Raise the call's `max_new_tokens`."
+        )
+
+    sharing_fallback = rows_fallback or plan.sharing_fallback(model, model_kwargs, length + max(limits))
+    freedom = Freedom(selects_rows=not rows_fallback and rows > 1, shares_cache=not sharing_fallback)
+    tokenizer, own = call.arguments.get("tokenizer"), list(call.arguments.get("logits_processor") or ())
+    has_no_pad = config.num_beams == 1 and pad_token_of(config, tokenizer) is None
+    dropping_fallback = rows_fallback or ("there is no pad or EOS token to fill them with" if has_no_pad else None)
+    warpers = split_warpers(processors, own)[1]
+    call.paths.update({plan.LOOP: None, plan.DROPPING: dropping_fallback, plan.PROMPT_ONCE: rows_fallback})
+    call.paths[plan.SHARING] = sharing_fallback
+    if call.mode.is_dry_run and not rows_fallback:
+        repeats = max(config.num_beams, config.num_return_sequences)
+        groups = groups_of([input_ids, *tensors_in(model_kwargs).values()], repeats)
+        alone = "no two rows have the same prompt" if len(set(groups)) == rows else None
+        call.paths.update({plan.PROMPT_ONCE: alone, plan.SHARING: sharing_fallback or alone})
+        call.paths[plan.DROPPING] = dropping_fallback or ("there is one input" if rows == config.num_beams else None)
+    if config.do_sample and config.num_beams == 1:
+        call.paths[plan.NARROWING] = (
+            None if narrowing_cut(warpers) else "`top_k` is off, or another warper needs all tokens"
+        )
+    if "per_row" in settings_of(config).options and (config.watermarking_config or getattr(config, "top_h", None)):
+        raise ValueError("Cannot use `per_row`: `watermarking_config` and `top_h` apply to the whole batch.")
+    if call.mode.is_dry_run:
+        raise DryRunEnded(call)
+
+    runner: Any
+    if parts:
+        runner = prefixes.runner_for(model, config, loop_ids, parts, model_kwargs, freedom)
+        processors = prefixes.processors_by_part(
+            processors,
+            own + warpers,
+            parts,
+            lambda part: _processors_for_part(call, config, part, row_limits or limits),
+        )
+    else:
+        runner = ModelRunner(model, config, input_ids, model_kwargs, freedom)
+        processors = _with_limits(processors, own, length, row_limits, input_ids.device)
+    job = Job(
+        model=model,
+        config=config,
+        options=settings_of(config).options,
+        per_row=call.per_row,
+        input_ids=loop_ids,
+        prompts=input_ids,
+        limits=limits,
+        has_row_limits=row_limits is not None,
+        pipeline=call.mode.prompts,
+        processors=processors,
+        own_processors=own,
+        criteria=criteria,
+        own_criteria=list(call.arguments.get("stopping_criteria") or ()),
+        runner=runner,
+        drops_rows=not dropping_fallback,
+        may_overrun=plan.may_overrun(call, config),
+        tokenizer=tokenizer,
+        streamer=kwargs.get("streamer"),
+        listener=call.mode.listener,
+    )
+    return (BeamLoop if config.num_beams > 1 else SamplingLoop)(job).run()
+
+
+def _prefix_parts(
+    call: Call, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict, fallback_reason: str | None
+) -> tuple[torch.Tensor, list[prefixes.LengthBucket]]:
+    mask, model_config = model_kwargs.get("decoder_attention_mask"), call.model.config
+    # Whisper pads its own prefixes, and neither it nor Donut begins one with the start token.
+    is_special = model_config.model_type in ("whisper", "vision-encoder-decoder")
+    if mask is None or is_special or mask.shape != input_ids.shape or mask.all():
+        return input_ids, []
+    call.paths[plan.PREFIXES] = fallback_reason
+    return (input_ids, []) if fallback_reason else prefixes.split(input_ids, mask, config._decoder_start_token_tensor)
+
+
+def _tokens_until(max_length: float, length: int) -> int:
+    """Stock compares lengths with a limit that may be any number, and only after the first token."""
+    return max(math.ceil(min(max_length - length, _ENDLESS)), 1)
+
+
+def _row_limits(
+    call: Call, config: GenerationConfig, rows: int, length: int, parts: list[prefixes.LengthBucket]
+) -> list[int] | None:
+    """What stands for `max_new_tokens` in each row, unless it is the config's in all."""
+    common = [_tokens_until(config.max_length, length)] * rows
+    limits = list(common)
+    if config.max_new_tokens is None and config.max_length == call.given_max_length:  # padding does not count
+        for part in parts:
+            for row in part.rows:
+                limits[row] = _tokens_until(config.max_length, part.prefixes.shape[1])
+    own = call.per_row.values("max_new_tokens", 0) or limits
+    limits = [int(row_limit or limit) for row_limit, limit in zip(own, limits, strict=True)]
+    return None if limits == common else limits
+
+
+def _limits(
+    config: GenerationConfig, criteria: list, rows: int, length: int, row_limits: list[int] | None
+) -> list[int]:
+    """The most tokens that each row will generate. The caller's own length criterion replaces the built one."""
+    if config.num_beams > 1 and config.max_length == math.inf:
+        raise ValueError("Beam search needs a finite `max_length` or `max_new_tokens`.")
+    bounds = [item.max_length for item in criteria if type(item) is MaxLengthCriteria and config.num_beams == 1]
+    return row_limits or [_tokens_until(min(bounds, default=config.max_length), length)] * rows
+
+
+def _with_limits(processors: list, own: list, length: int, limits: list[int] | None, device: torch.device) -> list:
+    if limits is None:
+        return processors
+    return [
+        RowForcedEos(index_of(limits, device)[:, None] + length, processor.eos_token_id.to(device).reshape(-1))
+        if type(processor) is ForcedEOSTokenLogitsProcessor and not any(processor is other for other in own)
+        else processor
+        for processor in processors
+    ]
+
+
+def _processors_for_part(call: Call, config: GenerationConfig, part: prefixes.LengthBucket, limits: list[int]) -> list:
+    length, alone = part.prefixes.shape[1], copy.copy(config)
+    if config.min_new_tokens is not None:
+        alone.min_length = length + config.min_new_tokens
+    changes = {"generation_config": alone, "input_ids_seq_length": length, "model_kwargs": {}}
+    arguments = call.processor_arguments
+    processors = call.model._get_logits_processor(**{**arguments, **changes})
+    call.processor_arguments = arguments
+    own = arguments.get("logits_processor") or []
+    return _with_limits(processors, own, length, limits, part.index.device)

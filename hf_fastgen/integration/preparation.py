@@ -1,0 +1,112 @@
+"""Prepares a call's config: takes out our keywords, and spares long word lists their deep copies."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_fastgen.planning.call import Defaults, call_on
+from hf_fastgen.utils.options import (
+    CURRENT_FORMAT,
+    FORMAT,
+    LEVEL,
+    OPTIONS,
+    WORD_LISTS,
+    Settings,
+    Shared,
+    entries_of,
+    unshared,
+)
+
+_ID_LISTS = ("bad_words_ids", "sequence_bias")
+_LONG = 64
+
+
+def requested(
+    model: PreTrainedModel, config: GenerationConfig, keywords: dict[str, Any]
+) -> tuple[Settings | None, list[dict[str, Any]]]:
+    """A call's settings, and their sources from weakest to strongest. The last one is our keywords."""
+    ours = {
+        name: keywords[name]
+        for name in (LEVEL, *OPTIONS)
+        if name in keywords and name not in inspect.signature(model.forward).parameters
+    }
+    sources = [entries_of(getattr(model, "generation_config", None)), entries_of(config), ours]
+    return Settings.resolve(Defaults.level, *sources), sources
+
+
+def prepare_config(
+    stock: Callable, model: PreTrainedModel, generation_config: GenerationConfig, *args: Any, **kwargs: Any
+) -> tuple[Any, dict]:
+    """The result is a marked config that holds the call's settings, so it may be prepared again, as Whisper's is."""
+    settings, sources = requested(model, generation_config, kwargs)
+    if settings is None:
+        kwargs.pop(LEVEL, None)
+        return stock(model, generation_config, *args, **kwargs)
+
+    kwargs = {name: value for name, value in kwargs.items() if name not in sources[-1]}
+    model_config = _lightened(model.generation_config)
+    if any(sources) and not sources[0] and OPTIONS.keys() & vars(model_config).keys():
+        model_config = copy.copy(model_config)  # a checkpoint's stray entries must not reach a config that checks them
+        for name in OPTIONS:
+            vars(model_config).pop(name, None)
+        model_config._from_model_config = False
+    view = model if model_config is model.generation_config else _WithConfig(model, model_config)
+    prepared, model_kwargs = stock(view, _lightened(generation_config), *args, **kwargs)
+    if (call := call_on(model)) is not None:
+        call.given_max_length = prepared.max_length
+    for name in _ID_LISTS:
+        setattr(prepared, name, unshared(getattr(prepared, name)))
+    ranks_choices = "choices" in settings.options and (prepared.num_beams or 1) > 1
+    if ranks_choices and not _sets_length_penalty(model, generation_config, kwargs):
+        prepared.length_penalty = 0.0
+
+    # The level of `install` is not written: a pipeline may keep this config for longer than that lasts.
+    if any(sources):
+        for name in (LEVEL, *OPTIONS):
+            vars(prepared).pop(name, None)
+        setattr(prepared, FORMAT, CURRENT_FORMAT)
+        if any(source.get(LEVEL) is not None for source in sources):
+            setattr(prepared, LEVEL, settings.level)
+        for name in OPTIONS:
+            if any(name in source for source in sources):
+                value = settings.options.get(name)
+                setattr(prepared, name, value if isinstance(value, int | float | str) else Shared(value))
+    return prepared, model_kwargs
+
+
+def _sets_length_penalty(model: PreTrainedModel, config: GenerationConfig, keywords: dict[str, Any]) -> bool:
+    """A checkpoint's own does not count, even in a pipeline's copy of its config, unless it came with the choices."""
+    unset = (None, GenerationConfig().length_penalty)
+    passed, models = getattr(config, "length_penalty", None), model.generation_config.length_penalty
+    return (
+        keywords.get("length_penalty") is not None
+        or (passed not in unset and (passed != models or "choices" in entries_of(config)))
+        or (models not in unset and "choices" in entries_of(model.generation_config))
+    )
+
+
+def _lightened(config: GenerationConfig) -> Any:
+    """`config`, or a shallow copy of it whose long word lists are not copied any further."""
+    long_lists = {
+        name: Shared(value)
+        for name in (*_ID_LISTS, *WORD_LISTS)
+        if isinstance(value := getattr(config, name, None), list | dict) and len(value) > _LONG
+    }
+    if not long_lists:
+        return config
+    light = copy.copy(config)
+    vars(light).update(long_lists, _from_model_config=False)
+    return light
+
+
+class _WithConfig:
+    """A model as it would be with another generation config. Other threads may be using the real one."""
+
+    def __init__(self, model: PreTrainedModel, generation_config: GenerationConfig) -> None:
+        self._model, self.generation_config = model, generation_config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

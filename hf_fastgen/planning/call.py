@@ -1,0 +1,68 @@
+"""What the hooks know about the `generate` call that they are in."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_fastgen.utils.options import Level, PerRow, Settings, entries_of
+
+
+class Defaults:
+    level: Level | None = None  # set by `install`
+
+
+@dataclass
+class Prompts:
+    """Some of a pipeline's prompts, which one call serves."""
+
+    places: list[int]  # in the pipeline's whole list
+    seeds: dict[Any, int]  # what each `torch.Generator` has given for that list
+    record: Any = None  # the loop leaves it here
+
+
+@dataclass(frozen=True)
+class CallMode:
+    """Why `explain`, `stream` or a pipeline makes a call."""
+
+    is_dry_run: bool = False
+    listener: Any = None
+    prompts: Prompts | None = None
+
+
+@dataclass(eq=False)
+class Call:
+    model: PreTrainedModel
+    arguments: dict[str, Any]  # of `generate`, by name
+    mode: CallMode
+    # Each part of the work, with why it takes stock's path, or None where it takes ours.
+    paths: dict[str, str | None] = field(default_factory=dict)
+    # The hooks fill in the rest, in this order.
+    given_max_length: int | None = None  # before `generate` adds the prompt's length to it
+    processor_arguments: dict[str, Any] = field(default_factory=dict)
+    per_row: PerRow = PerRow([])
+    loop_fallback: str | None = "the model builds its processors itself"
+
+
+class DryRunEnded(BaseException):
+    """Leaves `generate` once its plan is known. Not an `Exception`, so that no wrapper takes it for a failure."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+CURRENT: ContextVar[Call | None] = ContextVar("hf_fastgen_call", default=None)
+CALL_MODE: ContextVar[CallMode | None] = ContextVar("hf_fastgen_purpose", default=None)
+RUNNING: set[Call] = set()  # in any thread
+
+
+def call_on(model: PreTrainedModel) -> Call | None:
+    """None if the model's own `generate` goes around `GenerationMixin.generate`."""
+    call = CURRENT.get()
+    return call if call is not None and call.model is model else None
+
+
+def settings_of(prepared_config: GenerationConfig) -> Settings:
+    """The settings that the config hook wrote into a call's config."""
+    return Settings.resolve(Defaults.level, entries_of(prepared_config)) or Settings(False, {})

@@ -1,0 +1,144 @@
+"""Finds code in a model that is not transformers', torch's, accelerate's or PEFT's.
+
+Such code may hold a value for each row, read the cache or count the passes, so it has to see what stock shows it.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Iterable
+
+import torch
+from torch.nn.modules import module as torch_modules
+from transformers import PreTrainedModel, cache_utils, masking_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_PACKAGES = {"transformers", "torch", "accelerate", "peft", "hf_fastgen"}
+_PACKAGES |= {"builtins", "abc", "collections", "contextlib", "dataclasses", "functools", "math", "typing"}
+# What transformers' models import for themselves.
+_PACKAGES |= {
+    "huggingface_hub",
+    "kernels",
+    "fla",
+    "causal_conv1d",
+    "mamba_ssm",
+    "flash_attn",
+    "einops",
+    "numpy",
+    "scipy",
+}
+# Of the many methods that every model inherits, those that decide what it is fed.
+_FEEDING = {"__call__", "_call_impl", "forward", "_old_forward", "prepare_inputs_for_generation", "_prefill"}
+_FEEDING |= {"_update_model_kwargs_for_generation", "_expand_inputs_for_generation", "_get_initial_cache_position"}
+_BASES = ("transformers.modeling_utils", "transformers.generation.", "transformers.integrations.peft", "torch.")
+_CACHES = cache_utils.Cache, cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
+
+Modules = list[tuple[str, torch.nn.Module]]
+
+
+def modules_of(model: torch.nn.Module) -> Modules:
+    """As `named_modules`, which takes several times as long."""
+    found: Modules = [("", model)]
+    for path, module in found:
+        if module._modules:
+            prefix = path and path + "."
+            found += [(prefix + name, child) for name, child in module._modules.items() if child is not None]
+    return found
+
+
+def _package(owner: object) -> str:
+    # `functools.wraps` copies `__module__`, but not the globals.
+    name = owner.__globals__.get("__name__") if isinstance(owner, types.FunctionType) else None
+    return str(name or getattr(owner, "__module__", None) or "builtins").partition(".")[0]
+
+
+def _is_known(code: object) -> bool:
+    """Whether a callable is known, along with all that it wraps."""
+    if isinstance(code, functools.partial):
+        return _is_known(code.func) and all(map(_is_known, filter(_is_function, [*code.args, *code.keywords.values()])))
+    if isinstance(code, types.MethodType | staticmethod | classmethod):
+        return _is_known(code.__func__)
+    owner = code if isinstance(code, type | types.FunctionType | types.BuiltinFunctionType) else type(code)
+    wrapped = getattr(code, "__dict__", {}).get("__wrapped__")
+    return _package(owner) in _PACKAGES and (wrapped is None or _is_known(wrapped))
+
+
+def _is_function(value: object) -> bool:
+    return isinstance(value, types.FunctionType | types.MethodType | functools.partial)
+
+
+_verdicts: dict[object, tuple[list[int], list[object], str | None]] = {}
+
+
+def _unknown_in(owner: type | types.ModuleType) -> str | None:
+    """The name of an unknown function of a class or a file. Looked for again only after one of them was replaced."""
+    values = list(vars(owner).values())
+    addresses = list(map(id, values))
+    if (verdict := _verdicts.get(owner)) is None or verdict[0] != addresses:
+        if isinstance(owner, type):
+            is_base = owner.__module__.startswith(_BASES)
+            names = [name for name, value in vars(owner).items() if callable(value) or isinstance(value, classmethod)]
+            names = [name for name in names if name in _FEEDING or not (is_base or name in ("__init__", "generate"))]
+        else:
+            names = [name for name, value in vars(owner).items() if _is_function(value)]
+        if len(_verdicts) > 1024:
+            _verdicts.clear()
+        unknown = next((name for name in names if not _is_known(vars(owner)[name])), None)
+        verdict = _verdicts[owner] = addresses, values, unknown  # the values keep their addresses taken
+    return verdict[2]
+
+
+def _unknown_in_classes(kinds: Iterable[type]) -> tuple[type, str] | None:
+    seen: set[object] = set()
+    for kind in kinds:
+        for base in kind.__mro__[:-1]:
+            is_model_file = base.__module__.startswith("transformers.models.")
+            for owner in (base, sys.modules[base.__module__]) if is_model_file else (base,):
+                if owner not in seen and (name := _unknown_in(owner)):
+                    return kind, name
+                seen.add(owner)
+    return None
+
+
+def _unknown_in_instance(module: torch.nn.Module) -> str | None:
+    state = vars(module)
+    if module._forward_hooks or module._forward_pre_hooks:
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            # PEFT's hooks hand each row its own adapter.
+            if not _is_known(hook) or _package(getattr(hook, "func", hook)) == "peft":
+                return "a forward hook"
+    if (placer := state.get("_hf_hook")) and not all(map(_is_known, [placer, *getattr(placer, "hooks", ())])):
+        return "a hook that is not accelerate's own"
+    if any(map(callable, state.values())):
+        is_model = isinstance(module, PreTrainedModel)
+        for name, value in state.items():
+            if callable(value) and (not is_model or name in _FEEDING) and not _is_known(value):
+                return f"a replaced `{name}`"
+    weight = module._parameters.get("weight")
+    if weight is not None and type(weight) is not torch.nn.Parameter and not _is_known(weight):
+        return f"a weight of the type {type(weight).__name__}"
+    return None
+
+
+def foreign_code(modules: Modules) -> str | None:
+    """Names the first of `modules` that runs unknown code."""
+
+    def named(path: str, module: torch.nn.Module) -> str:
+        return f"`{path}` ({type(module).__name__})" if path else type(module).__name__
+
+    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+        return f"a forward hook is registered for all modules, {named(*modules[0])} among them"
+    first_of = {type(module): (path, module) for path, module in reversed(modules)}
+    if found := _unknown_in_classes([*reversed(first_of), *_CACHES]):
+        kind, name = found
+        owner = named(*first_of[kind]) if kind in first_of else kind.__name__
+        return f"{owner} runs a `{name}` that is not transformers' or torch's own"
+    for path, module in modules:
+        if what := _unknown_in_instance(module):
+            return f"{named(path, module)} has {what}"
+        if isinstance(module, PreTrainedModel):
+            kernel = module.config._attn_implementation
+            functions = ALL_ATTENTION_FUNCTIONS.get(kernel), masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(kernel)
+            if not all(map(_is_known, [*functions, torch.nn.functional.scaled_dot_product_attention])):
+                return f"the attention kernel {kernel!r} of {named(path, module)} is not transformers' own"
+    return None

@@ -1,0 +1,104 @@
+"""Builds a call's processors, with those that `per_row` and the repetition options ask for."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from hf_fastgen.processors import repetition, scope, truncation
+from hf_fastgen.processors.replacements import fast_processors
+from hf_fastgen.utils.options import PerRow, Settings
+
+# For each option that a row may override: its value when off, one that makes stock build its class, and that class.
+_OVERRIDABLE: dict[str, tuple[float, float, type]] = {
+    "repetition_penalty": (1.0, 2.0, repetition.FastRepetitionPenaltyLogitsProcessor),
+    "temperature": (1.0, 2.0, transformers.TemperatureLogitsWarper),
+    "top_k": (0, 1, truncation.FastTopKLogitsWarper),
+    "top_p": (1.0, 0.5, truncation.FastTopPLogitsWarper),
+    "min_p": (0.0, 0.5, truncation.FastMinPLogitsWarper),
+}
+_BEFORE_PENALTIES = (
+    transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor,
+    transformers.EncoderRepetitionPenaltyLogitsProcessor,
+    transformers.RepetitionPenaltyLogitsProcessor,
+)
+_SCOPED = (transformers.RepetitionPenaltyLogitsProcessor, transformers.NoRepeatNGramLogitsProcessor)
+# With any of these, padding is no repetition.
+_SCOPING = {"presence_penalty", "frequency_penalty", "repetition_scope", "repetition_window", "per_row"}
+
+
+def _prompt_mask(model: PreTrainedModel, arguments: dict[str, Any]) -> torch.Tensor | None:
+    name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
+    mask, length = (arguments.get("model_kwargs") or {}).get(name), arguments["input_ids_seq_length"]
+    fits = isinstance(mask, torch.Tensor) and mask.dim() == 2 and 0 < length <= mask.shape[1]
+    return mask[:, -length:] if fits else None  # type: ignore[index]
+
+
+def processors_for(
+    model: PreTrainedModel, build: Callable[..., list], arguments: dict[str, Any], settings: Settings, per_row: PerRow
+) -> list:
+    config, own = arguments["generation_config"], arguments.get("logits_processor") or []
+    length = arguments["input_ids_seq_length"]
+
+    def column(values: list[Any], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype)[:, None].to(arguments.get("device"))
+
+    overridden = {}
+    stand_in = copy.copy(config)
+    stand_in.do_sample = any(per_row.values("do_sample", config.do_sample) or [config.do_sample])
+    for name, (off, on, _) in _OVERRIDABLE.items():
+        if values := per_row.values(name, off if getattr(config, name) is None else getattr(config, name)):
+            overridden[name] = values
+            setattr(stand_in, name, on)
+    processors = fast_processors(build, {**arguments, "generation_config": stand_in})
+    if config.is_assistant:  # it is passed the main model's processors
+        return processors
+
+    for name, values in overridden.items():
+        built = [
+            place
+            for place, processor in enumerate(processors)
+            if type(processor) is _OVERRIDABLE[name][2] and not any(processor is other for other in own)
+        ]
+        if name == "repetition_penalty":
+            if not built:
+                raise ValueError("`per_row` sets `repetition_penalty`, but a processor passed by hand takes its place.")
+            processors[built[0]].penalty = column(values)
+        elif built and name == "top_k":
+            processors[built[0]] = truncation.RowTopK(column(values, torch.long), max(values))
+        elif built:  # a batch in which no row samples has no warpers
+            setattr(processors[built[0]], name, column(values))
+
+    penalties: list[Any] = []
+    for name in ("presence_penalty", "frequency_penalty"):
+        value = float(settings.options.get(name, 0))
+        penalties.append(column(values) if (values := per_row.values(name, value)) else value)
+    if any(isinstance(penalty, torch.Tensor) or penalty for penalty in penalties):
+        earlier = [place for place, processor in enumerate(processors) if isinstance(processor, _BEFORE_PENALTIES)]
+        processor = repetition.OccurrencePenaltyLogitsProcessor(*penalties, prompt_length=length)
+        processors.insert(max(earlier, default=-1) + 1, processor)
+    if not _SCOPING.isdisjoint(settings.options):
+        _set_scopes(processors, own, settings.options, length, _prompt_mask(model, arguments))
+    return processors
+
+
+def _set_scopes(processors: list, own: list, options: dict[str, Any], length: int, mask: torch.Tensor | None) -> None:
+    is_generated, window = options.get("repetition_scope") == "generated", options.get("repetition_window")
+    bounds = (length, window, None) if is_generated else (0, window, mask)
+    for place, item in enumerate(processors):
+        if not isinstance(item, _SCOPED) or type(item).__module__ == scope.__name__:
+            continue
+        if any(item is other for other in own):
+            if is_generated or window:
+                raise ValueError(
+                    f"`repetition_scope` and `repetition_window` cannot change the {type(item).__name__} that is "
+                    "passed by hand. Set `repetition_penalty` or `no_repeat_ngram_size`, or pass a Scoped class."
+                )
+        elif isinstance(item, transformers.NoRepeatNGramLogitsProcessor):
+            processors[place] = scope.ScopedNoRepeatNGramLogitsProcessor(item.ngram_size, *bounds)
+        else:
+            processors[place] = scope.ScopedRepetitionPenaltyLogitsProcessor(1.0, *bounds)
+            processors[place].penalty = item.penalty  # may be a tensor, which the constructor refuses

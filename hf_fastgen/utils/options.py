@@ -1,0 +1,213 @@
+"""The `fastgen` level and each new option: declared, checked and resolved once."""
+
+import math
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import torch
+from transformers import GenerationConfig
+
+Level = bool | Literal["processors"]
+
+LEVEL = "fastgen"
+# Marks a config as ours. Without a mark, an entry such as `seed` in a checkpoint's config stays as dead as in stock.
+FORMAT, CURRENT_FORMAT = "fastgen_format", 1
+
+
+@dataclass(frozen=True)
+class Option:
+    expected: str
+    is_valid: Callable[[Any], bool]
+    # What serves it: our processors and criteria in any loop, either of our loops, or one of them.
+    needs: Literal["processors", "loop", "sampling", "beams"] = "processors"
+
+    def check(self, name: str, value: Any) -> None:
+        if value is not None:
+            self.require(name, value)
+
+    def require(self, name: str, value: Any) -> None:
+        if not self.is_valid(value):
+            raise ValueError(f"`{name}` has to be {self.expected}, but is {reprlib.repr(value)}.")
+
+
+def _one_of(*choices: str, needs: Any) -> Option:
+    expected = " or ".join(f'"{choice}"' for choice in choices)
+    return Option(expected, lambda value: isinstance(value, str) and value in choices, needs)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_list(value: Any) -> bool:
+    # Not an iterator or an open file, which would be empty at the second call.
+    return isinstance(value, Collection) and not isinstance(value, bytes) and getattr(value, "ndim", 1) > 0
+
+
+def _descends_from(kind: Any, name: str) -> bool:
+    # By name, because those classes sit above this module.
+    return isinstance(kind, type) and any(
+        base.__name__ == name and base.__module__.startswith("hf_fastgen.") for base in kind.__mro__
+    )
+
+
+_POSITIVE = Option("a number above 0", lambda value: _is_number(value) and value > 0)
+_FRACTION = Option("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
+_PENALTY = Option("a number from -2 to 2", lambda value: _is_number(value) and -2 <= value <= 2)
+COUNT = Option("an integer above 0", lambda value: _is_integer(value) and value > 0)
+FLAG = Option("True or False", lambda value: isinstance(value, bool))
+PROMPT_LENGTH = Option("a non-negative integer", lambda value: _is_integer(value) and value >= 0)
+
+WORD_LISTS = ("bad_words", "choices")
+OPTIONS: dict[str, Option] = {
+    "bad_words": Option("a string or a list of strings", _is_list),
+    "bad_words_match": _one_of("word", "substring", needs="processors"),
+    "bad_words_ignore_case": FLAG,
+    "choices": Option("a list of strings or of lists of token ids", _is_list),
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "repetition_scope": _one_of("all", "generated", needs="processors"),
+    "repetition_window": COUNT,
+    "stop_scope": _one_of("all", "generated", needs="processors"),
+    "seed": Option(
+        "an integer or a torch.Generator",
+        lambda value: _is_integer(value) or isinstance(value, torch.Generator),
+        "loop",
+    ),
+    "per_row": Option("a list with one dict per prompt", lambda value: isinstance(value, list | tuple), "sampling"),
+    "output_logprobs": _one_of("raw", "processed", needs="loop"),
+    "beam_scorer": Option(
+        "a subclass of FastBeamScorer", lambda value: _descends_from(value, "FastBeamScorer"), "beams"
+    ),
+    "brevity_penalty": _one_of("hf", "t5", needs="beams"),
+    "beam_merge": Option(
+        '"text" or a PrefixMerger',
+        lambda value: value == "text" or _descends_from(type(value), "PrefixMerger"),
+        "beams",
+    ),
+    "beam_finish": _one_of("top_k", "all", needs="beams"),
+}
+
+# What an entry of `per_row` may override.
+ROW_OPTIONS: dict[str, Option] = {
+    "do_sample": FLAG,
+    "temperature": Option("a number above 0 (for greedy search, set `do_sample` to False)", _POSITIVE.is_valid),
+    "top_k": Option("an integer, 0 for no cut", lambda value: _is_integer(value) and value >= 0),
+    "top_p": _FRACTION,
+    "min_p": _FRACTION,
+    "repetition_penalty": _POSITIVE,
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "max_new_tokens": COUNT,
+    "stop_strings": Option(
+        "a string or a list of strings",
+        lambda value: isinstance(value, str | list | tuple) and all(isinstance(entry, str) for entry in value),
+    ),
+    "seed": OPTIONS["seed"],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """Carries a value through the deep copies and JSON dumps that transformers makes of a call's config."""
+
+    value: Any
+
+    def __deepcopy__(self, memo: dict) -> "Shared":
+        return self
+
+    def to_dict(self) -> None:
+        return None
+
+
+def unshared(value: Any) -> Any:
+    return value.value if isinstance(value, Shared) else value
+
+
+def check_level(level: Any) -> None:
+    if not (isinstance(level, bool) or (isinstance(level, str) and level == "processors")):
+        raise ValueError(f'`fastgen` has to be True, False or "processors", but is {level!r}.')
+
+
+def check(entries: Mapping[str, Any]) -> None:
+    """Check the entries that are ours. None always means unset."""
+    if entries.get(LEVEL) is not None:
+        check_level(entries[LEVEL])
+    if entries.get(FORMAT) not in (None, CURRENT_FORMAT):
+        raise ValueError(
+            f"This config has `{FORMAT}` {entries[FORMAT]!r}, but this hf_fastgen reads format {CURRENT_FORMAT}. "
+            "Upgrade hf_fastgen."
+        )
+    for name, option in OPTIONS.items():
+        option.check(name, unshared(entries.get(name)))
+    for row, overrides in enumerate(unshared(entries.get("per_row")) or ()):
+        if not isinstance(overrides, Mapping | None):
+            raise ValueError(f"Row {row} of `per_row` has to be a dict, but is {reprlib.repr(overrides)}.")
+        for name, value in (overrides or {}).items():
+            if name not in ROW_OPTIONS:
+                raise ValueError(
+                    f"Row {row} of `per_row` has the unknown key {name!r}. Known: {', '.join(ROW_OPTIONS)}."
+                )
+            ROW_OPTIONS[name].check(f"per_row[{row}][{name!r}]", value)
+
+
+def entries_of(config: GenerationConfig) -> dict[str, Any]:
+    """Our entries that are set in a generation config. Empty unless the config is marked as ours."""
+    entries = getattr(config, "__dict__", {})
+    if entries.get(FORMAT) is None and entries.get(LEVEL) is None:
+        return {}
+    return {name: unshared(entries[name]) for name in (FORMAT, LEVEL, *OPTIONS) if entries.get(name) is not None}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What holds for one call."""
+
+    level: Level
+    options: dict[str, Any]  # those that are set
+
+    @classmethod
+    def resolve(cls, installed: Level | None, *sources: Mapping[str, Any]) -> "Settings | None":
+        """Later sources win. None if nothing asks for hf_fastgen."""
+        merged = {name: value for source in sources for name, value in source.items()}
+        is_marked = any(source.get(FORMAT) is not None for source in sources)
+        levels = [source.get(LEVEL) for source in reversed(sources)] + [installed, is_marked or None]
+        level = next((level for level in levels if level is not None), None)
+        if level is None:
+            return None
+        check(merged)
+        return cls(level, {name: merged[name] for name in OPTIONS if merged.get(name) is not None})
+
+
+@dataclass(frozen=True)
+class PerRow:
+    """`per_row`, with each prompt's entry repeated for its samples."""
+
+    rows: list[Mapping[str, Any]]
+
+    @classmethod
+    def of(cls, settings: Settings, prompts: int, samples: int) -> "PerRow":
+        entries = settings.options.get("per_row")
+        if entries is None:
+            return cls([])
+        cls.require_prompts(entries, prompts, "batch")
+        return cls([entry or {} for entry in entries for _ in range(samples)])
+
+    @staticmethod
+    def require_prompts(entries: Collection[Any], prompts: int, owner: str) -> None:
+        if len(entries) != prompts:
+            fault = f"row {len(entries)} has no entry" if len(entries) < prompts else f"row {prompts} has no prompt"
+            raise ValueError(f"`per_row` has {len(entries)} entries, but the {owner} has {prompts} prompts: {fault}.")
+
+    def values(self, name: str, default: Any) -> list[Any] | None:
+        """Each row's value, or None if no row has its own."""
+        if all(row.get(name) is None for row in self.rows):
+            return None
+        return [default if row.get(name) is None else row[name] for row in self.rows]

@@ -1,0 +1,74 @@
+"""Other libraries, and real models, that share a call with hf_fastgen."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+import hf_fastgen
+from hf_fastgen.beam.loop import BeamLoop
+from hf_fastgen.planning import plan
+from tests.support.compare import fast, paths, rows_fed
+from tests.support.spies import calls_to
+
+pytestmark = pytest.mark.checkpoint
+PROMPTS = ["The answer is", "Count with me: 1, 2,", "Is the sky blue? Yes or", "My phone number is"]
+
+
+def distilgpt2():
+    name = "distilbert/distilgpt2"
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+    options = dict(tokenizer(PROMPTS, padding=True, return_tensors="pt"), pad_token_id=tokenizer.eos_token_id)
+    return AutoModelForCausalLM.from_pretrained(name), tokenizer, options
+
+
+def test_xgrammar_with_rows_that_finish_early():
+    xgrammar = pytest.importorskip("xgrammar")
+    processor = pytest.importorskip("xgrammar.contrib.hf").LogitsProcessor
+    (model, tokenizer, options), pattern = distilgpt2(), r" (yes|no|[0-9]( [0-9]){5})"
+    grammar = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer)).compile_regex(pattern)
+    expected = model.generate(**options, max_new_tokens=16, logits_processor=[processor(grammar)])
+    with rows_fed(model) as sizes:
+        assert torch.equal(fast(model, **options, max_new_tokens=16, logits_processor=[processor(grammar)]), expected)
+    assert sizes[-1] < sizes[0]
+    options.update(do_sample=True, num_return_sequences=3, return_dict_in_generate=True, tokenizer=tokenizer)
+    texts = fast(model, **options, max_new_tokens=16, logits_processor=[processor(grammar)]).texts
+    assert len(texts) == 12 and all(re.fullmatch(pattern, text) for text in texts)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_lora_model(beams):
+    peft = pytest.importorskip("peft")
+    model, _, options = distilgpt2()
+    options.update(num_beams=beams, max_new_tokens=10, eos_token_id=[13, 198])
+    without = model.generate(**options)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=True, lora_alpha=64)
+    model = peft.get_peft_model(model, config).eval()
+    expected = model.generate(**options)
+    assert torch.equal(fast(model, **options), expected) and not torch.equal(expected, without)
+    assert plan.SHARING in paths(model, **options).fast
+
+
+def vowels(seconds):
+    """Sounds like speech: a buzz through moving resonances, in syllables."""
+    time = np.arange(16_000 * seconds) / 16_000
+    pitch = 2 * np.pi * np.cumsum(120 + 25 * np.sin(2 * np.pi * 0.4 * time)) / 16_000
+    formants = [550 + 250 * np.sin(2 * np.pi * 1.3 * time), 1500 + 600 * np.sin(2 * np.pi * 0.9 * time)]
+    sound = sum(np.sin(n * pitch) * np.exp(-(((120 * n - at) / 130) ** 2)) for n in range(1, 22) for at in formants)
+    return (0.1 * sound * np.sin(2 * np.pi * 1.7 * time) ** 2).astype(np.float32)
+
+
+@pytest.mark.parametrize("timestamps", [True, "word"])
+def test_speech_recognition_with_beams_and_timestamps(timestamps):
+    recognize = pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    options = {"num_beams": 3, "max_new_tokens": 12, "language": "en"}
+
+    def run():
+        return recognize([vowels(3), vowels(6)], batch_size=2, return_timestamps=timestamps, generate_kwargs=options)
+
+    expected = run()
+    with hf_fastgen.install(), calls_to(BeamLoop, "run") as searches:
+        assert run() == expected
+    assert searches and all(answer["chunks"] for answer in expected)
