@@ -8,6 +8,7 @@ from transformers import StoppingCriteriaList
 from hf_fastgen.beam.merging import TextMerger
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import BeamState
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.processors.columns import largest
@@ -15,7 +16,7 @@ from hf_fastgen.sampling.faults import raise_first
 from hf_fastgen.sampling.processing import Processing
 from hf_fastgen.sampling.rng import seed_at
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
-from hf_fastgen.utils.rows import spread, worth_keeping
+from hf_fastgen.utils.rows import worth_keeping
 
 _LONGEST_SHORTLIST = 16  # beyond it, one search of all an input's beams is quicker than one of each
 
@@ -24,7 +25,7 @@ class BeamLoop:
     """The scorer always has every input. Those that are done leave only the model's batch."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._batch = job, Batch(job.input_ids)
         self._beams, self._size = job.config.num_beams, len(job.input_ids)
         self._processing = Processing(job.processors, self._size)
         self._scores: tuple | None = () if job.wants("output_scores") else None
@@ -75,7 +76,7 @@ class BeamLoop:
         )
 
     def run(self) -> Any:
-        job, runner, beams = self._job, self._job.runner, self._beams
+        job, runner, batch, beams = self._job, self._job.runner, self._batch, self._beams
         prefixes = job.input_ids[::beams]
         inputs, length = prefixes.shape
         is_uniform = len(set(job.limits)) == 1
@@ -83,36 +84,35 @@ class BeamLoop:
         state = self._scorer.start(prefixes, None, **limits)
         while True:
             state = self._step(state)
-            fed = runner.index[::beams] // beams
-            first_places = torch.arange(len(fed), device=fed.device)[:, None] * beams
-            for_runner = runner.reorder((first_places + state.parents[fed]).flatten())
-            is_over = torch.as_tensor(self._scorer.done(state), device=fed.device).all()[None]
-            read = torch.cat([state.faults, state.is_done, is_over, for_runner]).tolist()  # the step's one read
+            is_over = torch.as_tensor(self._scorer.done(state), device=batch.device).all()[None]
+            read = torch.cat([state.faults, state.is_done, is_over, state.parents.flatten()]).tolist()  # the one read
             raise_first(read[:inputs], state.length - length - 1)
-            is_done = read[inputs : 2 * inputs]
+            is_done, parents = read[inputs : 2 * inputs], read[2 * inputs + 1 :]
+            runner.reorder([place - place % beams + parents[row] for place, row in enumerate(batch.rows)])
             if read[2 * inputs] or all(is_done):
                 return self._result(state)
-            runner.learn(read[2 * inputs + 1 :])
-            is_open = [not is_done[row // beams] for row in runner.rows[::beams]]
-            if job.drops_rows and (kept := worth_keeping(is_open, fed.device)):
-                runner.filter([place * beams + beam for place in kept for beam in range(beams)])
-                self._processing.restrict(runner.index)
+            is_open = [not is_done[row // beams] for row in batch.rows[::beams]]
+            if job.drops_rows and (kept := worth_keeping(is_open, batch.device)):
+                places = [place * beams + beam for place in kept for beam in range(beams)]
+                runner.filter(batch, places)
+                batch.filter(places)
+                self._processing.restrict(batch.index)
 
     def _step(self, state: BeamState) -> BeamState:
-        runner, kind = self._job.runner, self._job.options.get("output_logprobs")
-        input_ids = state.live_sequences[:, :, : state.length].flatten(0, 1)
-        logits = runner.logits(input_ids)
+        batch, kind = self._batch, self._job.options.get("output_logprobs")
+        batch.reorder(state.live_sequences[:, :, : state.length])
+        input_ids, logits = batch.input_ids, self._job.runner.logits(batch)
         if self._logits is not None:
-            self._logits += (spread(logits, runner.index, self._size),)
+            self._logits += (batch.spread(logits),)
         if self._uses_shortlist:
             return self._scorer._advance(state, *self._shortlist(input_ids, logits))
         log_probs = logits.log_softmax(1)
         del logits
         # A copy, since a processor may work in place.
-        raw = spread(log_probs.clone(), runner.index, self._size) if kind == "raw" else None
+        raw = batch.spread(log_probs.clone()) if kind == "raw" else None
         log_probs, whole = self._processing(input_ids, log_probs)
         if whole is None:
-            whole = spread(log_probs, runner.index, self._size)
+            whole = batch.spread(log_probs)
         del log_probs
         if self._scores is not None:
             is_open = ~state.is_done.repeat_interleave(self._beams)
@@ -130,7 +130,7 @@ class BeamLoop:
             self._scratch = torch.empty_like(logits)
         log_probs, _ = self._processing(input_ids, torch.log_softmax(logits, 1, out=self._scratch[: len(logits)]))
         best = largest(log_probs, min(self._scorer._candidates_per_input, log_probs.shape[1]))
-        return [spread(part, self._job.runner.index, self._size).unflatten(0, (-1, self._beams)) for part in best]
+        return [self._batch.spread(part).unflatten(0, (-1, self._beams)) for part in best]
 
     def _result(self, state: BeamState) -> Any:
         job, result = self._job, self._scorer.finish(state)
@@ -161,7 +161,7 @@ class BeamLoop:
             scores=self._scores,
             logits=self._logits,
             beam_indices=beam_indices,
-            **job.runner.outputs(),
+            **job.runner.outputs(self._batch),
         )
 
     def _logprobs(

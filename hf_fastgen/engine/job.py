@@ -10,6 +10,7 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 from hf_fastgen.engine.outputs import Record
 from hf_fastgen.engine.text import TextReader
 from hf_fastgen.planning.call import Prompts
+from hf_fastgen.processors.rows import is_ours
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.options import PerRow
 
@@ -69,8 +70,7 @@ class Job:
         return [item for item in self.criteria if type(item) is not MaxLengthCriteria or id(item) in own]
 
     def reader(self) -> TextReader:
-        is_choice = any(isinstance(entry, str) for entry in self.options.get("choices", ()))
-        return TextReader(self.tokenizer, self.criteria, self.input_ids.shape[1], is_choice)
+        return TextReader(self.tokenizer, self.criteria, self.input_ids.shape[1], self.options, self.per_row)
 
     def returned(self, sequences: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         """`sequences`, which continue those `rows`, with the prompts as the caller laid them out."""
@@ -90,6 +90,7 @@ class Job:
             eos_ids=[item.eos_token_id for item in self.criteria if isinstance(item, EosTokenCriteria)],
             is_out_of_time=any(time.time() - timer.initial_timestamp > timer.max_time for timer in timers),
             reader=self.reader(),
+            named_criteria=[item for item in self.criteria if is_ours(item) and hasattr(item, "finish_reason")],
             **more,
         )
         if self.pipeline is not None:

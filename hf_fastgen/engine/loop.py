@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteriaList
 
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.sampling.faults import raise_first
@@ -14,7 +15,7 @@ from hf_fastgen.sampling.sampler import Sampler, split_warpers
 from hf_fastgen.stopping.length import RowMaxLength
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.device import LateRead, is_read_late
-from hf_fastgen.utils.rows import index_of, spread, worth_keeping
+from hf_fastgen.utils.rows import index_of, worth_keeping
 
 
 class SamplingLoop:
@@ -22,7 +23,7 @@ class SamplingLoop:
 
     def __init__(self, job: Job) -> None:
         self._job, config, per_row = job, job.config, job.per_row
-        self._input_ids = job.input_ids
+        self._batch = Batch(job.input_ids)
         self._size, device = len(job.input_ids), job.input_ids.device
         is_sampled = per_row.values("do_sample", bool(config.do_sample)) or [bool(config.do_sample)] * self._size
         self._logprobs_kind = job.options.get("output_logprobs")
@@ -48,8 +49,8 @@ class SamplingLoop:
         self._scores: tuple | None = () if job.wants("output_scores") else None
         self._logits: tuple | None = () if job.wants("output_logits") else None
         self._logprobs: list[torch.Tensor] = []
-        self._synced_live, self._synced_steps = [True] * self._size, 0  # what the host knows, maybe one step late
-        self._was_live = self._synced_live
+        self._synced_steps = 0  # what the host knows, maybe one step late
+        self._was_live = self._batch.is_live
         # A caller's criterion may ask the streamer what it has seen.
         self._streams_first = job.streamer is not None and compat.STREAMS_BEFORE_CRITERIA and bool(job.own_criteria)
 
@@ -57,25 +58,25 @@ class SamplingLoop:
         job, runner = self._job, self._job.runner
         if job.listener is not None:
             job.listener.start(job.reader(), job.input_ids.tolist())
-        self._sync(self._step(runner.logits(self._input_ids)))
-        is_late = job.may_overrun and is_read_late(self._input_ids.device, runner.is_compiled)
+        self._sync(self._step(runner.logits(self._batch)))
+        is_late = job.may_overrun and is_read_late(self._batch.input_ids.device, runner.is_compiled)
         unsynced: deque[LateRead] = deque()
         try:
             with compat.decoding_context(job.model):
-                while any(self._synced_live):
+                while any(self._batch.is_live):
                     self._drop_finished()
-                    output = self._step(runner.logits(self._input_ids))
+                    output = self._step(runner.logits(self._batch))
                     if not is_late:
                         self._sync(output)
                         continue
                     unsynced.append(LateRead(output))
                     is_at_limit = self._synced_steps + len(unsynced) == max(job.limits)
-                    while any(self._synced_live) and len(unsynced) > (0 if is_at_limit else 1):
+                    while any(self._batch.is_live) and len(unsynced) > (0 if is_at_limit else 1):
                         self._sync(unsynced.popleft())
         finally:
             for read in unsynced:  # its memory must outlive the copy
                 read.tolist()
-        self._input_ids = self._input_ids[:, : job.input_ids.shape[1] + self._synced_steps]
+        self._batch.input_ids = self._batch.input_ids[:, : job.input_ids.shape[1] + self._synced_steps]
         if job.streamer is not None:
             job.streamer.end()
         return self._result()
@@ -83,62 +84,67 @@ class SamplingLoop:
     def _drop_finished(self) -> None:
         runner = self._job.runner
         # A cache that is returned holds each row's closing token, so the row is fed once more.
-        is_needed = self._was_live if self._job.config.return_dict_in_generate else self._synced_live
-        is_live = [is_needed[row] for row in runner.rows]
-        if self._job.drops_rows and (kept := worth_keeping(is_live, runner.index.device)):
-            runner.filter(kept)
-            self._sampler.restrict(runner.rows)
+        is_needed = self._was_live if self._job.config.return_dict_in_generate else self._batch.is_live
+        is_live = [is_needed[row] for row in self._batch.rows]
+        if self._job.drops_rows and (kept := worth_keeping(is_live, self._batch.device)):
+            runner.filter(self._batch, kept)
+            self._batch.filter(kept)
+            self._sampler.restrict(self._batch.rows)
 
     def _step(self, logits: torch.Tensor) -> torch.Tensor:
         """[3, rows] the tokens, the faults and which rows are live."""
-        tokens, faults = self._choose(logits, all(self._synced_live))
+        tokens, faults = self._choose(logits, all(self._batch.is_live))
         if self._pad is not None:
             tokens = torch.where(self._is_live, tokens, self._pad)
-        self._input_ids = torch.cat([self._input_ids, tokens[:, None]], 1)
+        self._batch.extend(tokens)
         self._lengths += self._is_live
         faults = faults * self._is_live
         if self._streams_first:
             self._job.streamer.put(tokens.cpu())
-        self._is_live = self._is_live & ~self._criteria(self._input_ids, self._scores)
+        self._is_live = self._is_live & ~self._criteria(self._batch.input_ids, self._scores)
         return torch.stack([tokens, faults, self._is_live.long()])
 
     def _sync(self, output: torch.Tensor | LateRead) -> None:
         job, (tokens, faults, is_live) = self._job, output.tolist()  # the step's one read
         raise_first(faults, self._synced_steps)
-        self._was_live, self._synced_live = self._synced_live, list(map(bool, is_live))
+        self._was_live = self._batch.is_live
+        self._batch.sync(tokens, list(map(bool, is_live)))
         self._synced_steps += 1
         if job.streamer is not None and not self._streams_first:
             job.streamer.put(torch.tensor(tokens, device="cpu"))
         if job.listener is not None:
-            job.listener.step(tokens, self._was_live, self._synced_live)
+            job.listener.step(tokens, self._was_live, self._batch.is_live)
 
     def _choose(self, logits: torch.Tensor, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The whole batch's tokens and faults. Keeps what the output is to hold of this step."""
-        rows = self._job.runner.index
-
         # Taken first, since a processor may work in place.
         raw = logits.log_softmax(1) if self._logprobs_kind == "raw" else None
         if self._logits is not None:
-            self._logits += (spread(logits.clone(), rows, self._size),)
-        choice = self._sampler(self._input_ids, logits, self._rng.next())
+            self._logits += (self._batch.spread(logits.clone()),)
+        choice = self._sampler(self._batch.input_ids, logits, self._rng.next())
         if self._scores is not None and choice.scores is not None:
-            scores = spread(choice.scores, rows, self._size)
+            scores = self._batch.spread(choice.scores)
             self._scores += (scores if is_all_live else scores.where(self._is_live[:, None], 0),)  # may be NaN there
         logprobs = choice.logprobs if raw is None else raw.gather(1, choice.tokens[:, None])[:, 0]
         if logprobs is not None:
-            self._logprobs.append(spread(logprobs, rows, self._size).where(self._is_live, 0))
-        return spread(choice.tokens, rows, self._size), spread(choice.faults, rows, self._size)
+            self._logprobs.append(self._batch.spread(logprobs).where(self._is_live, 0))
+        return self._batch.spread(choice.tokens), self._batch.spread(choice.faults)
 
     def _result(self) -> Any:
         job = self._job
-        sequences = job.returned(self._input_ids, slice(None))
+        sequences = job.returned(self._batch.input_ids, slice(None))
         if not job.wants_record:
             return sequences
         logprobs = torch.stack(self._logprobs[: self._synced_steps], 1) if self._logprobs else None
-        record = job.record(self._input_ids, self._lengths, job.limits, logprobs=logprobs)
+        record = job.record(self._batch.input_ids, self._lengths, job.limits, logprobs=logprobs)
         if not job.config.return_dict_in_generate:
             return sequences
-        keys = {"sequences": sequences, "scores": self._scores, "logits": self._logits, **job.runner.outputs()}
+        keys = {
+            "sequences": sequences,
+            "scores": self._scores,
+            "logits": self._logits,
+            **job.runner.outputs(self._batch),
+        }
         return output_of(record, job.model.config.is_encoder_decoder, **keys)
 
 

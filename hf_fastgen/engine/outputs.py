@@ -26,6 +26,7 @@ class Record:
     eos_ids: list[torch.Tensor]
     is_out_of_time: bool
     reader: TextReader
+    named_criteria: list  # each has a `finish_reason`, and `ends(row, prompt, generated)` on the host
     logprobs: torch.Tensor | None = None
     live_sequences: torch.Tensor | None = None
     live_scores: torch.Tensor | None = None
@@ -61,6 +62,9 @@ class Record:
                 return "eos"
             if self.reader.has_stop_strings and self.reader.can_read and self._readings[row][1]:
                 return "stop_string"
+            for criterion in self.named_criteria:
+                if criterion.ends(row, *self._rows[row]):
+                    return criterion.finish_reason
             if len(generated) >= self.limits[row]:
                 return "length"
             return "time" if self.is_out_of_time and len(generated) == steps else "criteria"

@@ -13,6 +13,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 
 from hf_fastgen.cache.stores import CacheSlice, assemble, entries_in
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.runner import Freedom, ModelRunner
 from hf_fastgen.processors.rows import for_rows, is_row_wise
 from hf_fastgen.utils import compat
@@ -120,47 +121,42 @@ class BucketedRunner:
             if self._cache is not None:
                 kwargs[compat.CACHE] = copy.deepcopy(self._cache)  # it is still empty
             self._runners.append(ModelRunner(model, config, part.prefixes, take(kwargs, part.index), freedom))
-        self._size = sum(len(part.rows) for part in parts)
-        self._place(list(range(self._size)))
+        self._batches = [Batch(part.prefixes) for part in parts]
+        self._place(list(range(sum(len(part.rows) for part in parts))))
 
     def _place(self, rows: list[int]) -> None:
-        """Find where each part's fed rows are among `rows`. A part with none is left as it is."""
-        device = self._parts[0].index.device
-        self.rows, self.index = rows, index_of(rows, device)
+        """Find where each bucket's fed rows are among `rows`. A bucket with none is left as it is."""
         place_of = {row: place for place, row in enumerate(rows)}
         self._fed = [
-            (part, runner, index_of([place_of[part.rows[row]] for row in runner.rows], device))
-            for part, runner in zip(self._parts, self._runners, strict=True)
-            if part.rows[runner.rows[0]] in place_of
+            (part, runner, own, [place_of[part.rows[row]] for row in own.rows])
+            for part, runner, own in zip(self._parts, self._runners, self._batches, strict=True)
+            if part.rows[own.rows[0]] in place_of
         ]
-        self._order = torch.cat([places for _, _, places in self._fed]).argsort()
+        places = [place for *_, places in self._fed for place in places]
+        self._order = index_of(places, self._batches[0].device).argsort()
 
-    def logits(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return torch.cat([runner.logits(part.of(input_ids)) for part, runner, _ in self._fed])[self._order]
+    def logits(self, batch: Batch) -> torch.Tensor:
+        for part, _, own, _ in self._fed:
+            own.input_ids = part.of(batch.input_ids)
+        return torch.cat([runner.logits(own) for _, runner, own, _ in self._fed])[self._order]
 
-    def reorder(self, parents: torch.Tensor) -> torch.Tensor:
-        numbers, first = [], 0
-        for _, runner, places in self._fed:
-            numbers.append(runner.reorder(self._order[parents[places]] - first))
-            first += len(places)
-        return torch.cat(numbers)
+    def reorder(self, parents: list[int]) -> None:
+        for _, runner, _, places in self._fed:
+            own_place = {place: own for own, place in enumerate(places)}
+            runner.reorder([own_place[parents[place]] for place in places])
 
-    def learn(self, numbers: list[int]) -> None:
-        for (_, runner, _), number in zip(self._fed, numbers, strict=True):
-            runner.learn([number])
+    def filter(self, batch: Batch, places: list[int]) -> None:
+        wanted = set(places)
+        for _, runner, own, old_places in self._fed:
+            kept = [own_place for own_place, place in enumerate(old_places) if place in wanted]
+            if 0 < len(kept) < len(old_places):
+                runner.filter(own, kept)
+                own.filter(kept)
+        self._place([batch.rows[place] for place in places])
 
-    def filter(self, places: list[int]) -> None:
-        rows = [self.rows[place] for place in places]
-        kept = set(rows)
-        for part, runner, _ in self._fed:
-            own = [place for place, row in enumerate(runner.rows) if part.rows[row] in kept]
-            if 0 < len(own) < len(runner.rows):
-                runner.filter(own)
-        self._place(rows)
-
-    def outputs(self) -> dict[str, Any]:
+    def outputs(self, batch: Batch) -> dict[str, Any]:
         """The cache has every row, padded at the left."""
-        caches = [runner.outputs()[compat.CACHE] for runner in self._runners]
+        caches = [runner.outputs(own)[compat.CACHE] for runner, own in zip(self._runners, self._batches, strict=True)]
         if self._cache is None:
             return {}
         for name in ("self_attention_cache", "cross_attention_cache"):
@@ -168,5 +164,5 @@ class BucketedRunner:
             for part, cache in zip(self._parts, (getattr(cache, name) for cache in caches), strict=True):
                 padding = part.padded_length - part.prefixes.shape[1] if name == "self_attention_cache" else 0
                 pieces.append(CacheSlice(part.index, entries_in(cache), cache.get_seq_length() + padding))
-            assemble(getattr(caches[0], name), pieces, self._size, max(piece.end for piece in pieces))
+            assemble(getattr(caches[0], name), pieces, batch.size, max(piece.end for piece in pieces))
         return {compat.CACHE: caches[0]}

@@ -7,6 +7,7 @@ import torch
 from transformers import EncoderDecoderCache, GenerationConfig, PreTrainedModel
 
 from hf_fastgen.cache.stores import CacheSlice, GroupStore, RowStore, SlotStore, assemble, entries_in
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import groups_of, index_of, members_of, take, tensors_in
 
@@ -39,8 +40,6 @@ class ModelRunner:
     ) -> None:
         self._model, self._config, self._kwargs, self._freedom = model, config, dict(model_kwargs), freedom
         self._batch_size, self._device = len(input_ids), input_ids.device
-        self.rows = list(range(self._batch_size))  # those that are fed
-        self.index = torch.arange(self._batch_size, device=self._device)  # the same, on the device
         self._stores: list[RowStore] = []  # for self-attention, then for cross-attention
         self._departed: list[list[CacheSlice]] = [[], []]
         self._forward: Any = None
@@ -51,15 +50,15 @@ class ModelRunner:
             key: () for key, flag in traces.items() if is_returned and getattr(config, flag)
         }
 
-    def logits(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """[fed rows, vocabulary] for the next token. `input_ids` has the whole batch."""
+    def logits(self, batch: Batch) -> torch.Tensor:
+        """[fed rows, vocabulary] for the next token."""
         if self._forward is None:
-            return self._run_prompts(input_ids)
+            return self._run_prompts(batch.input_ids)
         if self._slots is not None and self._slots.occupied > _MOST_SLOTS_PER_TOKEN * self._slots.length:
             self._stores[0] = self._slots.unshare()
         for store in self._stores:
             store.before_step()
-        fed = input_ids if len(self.rows) == self._batch_size else input_ids[self.index]
+        fed = batch.fed(batch.input_ids)
         return self._absorb(compat.next_forward(self._model, self._forward, fed, self._kwargs))
 
     def _run_prompts(self, input_ids: torch.Tensor) -> torch.Tensor:
@@ -119,11 +118,9 @@ class ModelRunner:
     def _slots(self) -> SlotStore | None:
         return self._stores[0] if self._stores and isinstance(self._stores[0], SlotStore) else None
 
-    def reorder(self, parents: torch.Tensor) -> torch.Tensor:
-        """Each fed row takes the history of the place in `parents`, a row of the same input.
-
-        Returns [n] numbers, which the loop reads with its own and hands to `learn`.
-        """
+    def reorder(self, places: list[int]) -> None:
+        """Each fed row takes the history of the one at its entry in `places`, a row of the same input."""
+        parents = index_of(places, self._device)
         if self._stores:
             self._stores[0].reorder(parents)  # cross-attention is the same for all beams of an input
         elif (name := self._cache_name(compat.REORDERED_CACHES)) and hasattr(self._model, "_reorder_cache"):
@@ -132,38 +129,34 @@ class ModelRunner:
             raise ValueError(f"{type(self._model).__name__} has a cache that beam search cannot reorder.")
         elif name:
             self._kwargs[name].reorder_cache(parents)
-        return parents.new_zeros(1) if self._slots is None else self._slots.slots_in_use()[None]
-
-    def learn(self, numbers: list[int]) -> None:
         if self._slots is not None:
-            self._slots.occupied = numbers[0]
+            self._slots.occupied = int(self._slots.slots_in_use())
 
-    def filter(self, places: list[int]) -> None:
+    def filter(self, batch: Batch, places: list[int]) -> None:
         """Go on with these places of `rows`."""
         if self._config.return_dict_in_generate:
-            self._set_aside(sorted(set(range(len(self.rows))) - set(places)))
+            self._set_aside(batch, sorted(set(range(len(batch.rows))) - set(places)))
         index = index_of(places, self._device)
-        self.rows, self.index = [self.rows[place] for place in places], self.index[index]
         self._kwargs = take(self._kwargs, index)
         for store in self._stores:
             store.filter(places)
 
-    def _set_aside(self, places: list[int]) -> None:
+    def _set_aside(self, batch: Batch, places: list[int]) -> None:
         index = index_of(places, self._device)
         for store, pieces in zip(self._stores, self._departed, strict=False):
-            pieces.append(CacheSlice(self.index[index], store.entries(index), store.cache.get_seq_length()))
+            pieces.append(CacheSlice(batch.index[index], store.entries(index), store.cache.get_seq_length()))
 
     def _cache_name(self, names: list[str]) -> str | None:
         return next((name for name in names if self._kwargs.get(name) is not None), None)
 
-    def outputs(self) -> dict[str, Any]:
+    def outputs(self, batch: Batch) -> dict[str, Any]:
         """The keys of stock's output that come from the model. The cache has stock's layout and every row."""
         for store, departed in zip(self._stores, self._departed, strict=False):
             cache = store.unshare().cache
             if departed:
                 length = cache.get_seq_length()
                 assemble(
-                    cache, [*departed, CacheSlice(self.index, entries_in(cache), length)], self._batch_size, length
+                    cache, [*departed, CacheSlice(batch.index, entries_in(cache), length)], self._batch_size, length
                 )
         outputs = {**self._traces, compat.CACHE: self._kwargs.get(self._cache_name(compat.RETURNED_CACHES) or "")}
         if self._model.config.is_encoder_decoder:

@@ -2,12 +2,14 @@
 
 import bisect
 import codecs
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
 from hf_fastgen.stopping.stop_set import StopSet
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 from hf_fastgen.text.token_text import TokenText
+from hf_fastgen.utils.options import PerRow
 
 
 class RowText:
@@ -67,12 +69,20 @@ class RowText:
 class TextReader:
     """Makes the `RowText`s of one call."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, criteria: list, prompt_length: int, is_choice: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        criteria: list,
+        prompt_length: int,
+        options: dict[str, Any],
+        per_row: PerRow,
+    ) -> None:
         """A choice is given as the caller wrote it, without the space that was put before it."""
         self._criteria = [criterion for criterion in criteria if isinstance(criterion, StopStringCriteria)]
         ours = [criterion for criterion in self._criteria if isinstance(criterion, FastStopStringCriteria)]
         self._tokenizer = ours[0].token_text.tokenizer if tokenizer is None and ours else tokenizer
-        self._prompt_length, self._is_choice = prompt_length, is_choice
+        self._prompt_length = prompt_length
+        self._is_choice = any(isinstance(entry, str) for entry in options.get("choices", ()))
         self._token_text: TokenText | None = None
 
     @property

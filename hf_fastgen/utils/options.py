@@ -21,8 +21,8 @@ FORMAT, CURRENT_FORMAT = "fastgen_format", 1
 class Option:
     expected: str
     is_valid: Callable[[Any], bool]
-    # What serves it: our processors and criteria in any loop, either of our loops, or one of them.
-    needs: Literal["processors", "loop", "sampling", "beams"] = "processors"
+    # What serves it: our processors and criteria in any loop, either of our loops, one of them, or a path of the plan.
+    needs: Literal["processors", "loop", "sampling", "beams", "speed"] = "processors"
 
     def check(self, name: str, value: Any) -> None:
         if value is not None:
@@ -93,6 +93,14 @@ OPTIONS: dict[str, Option] = {
         "beams",
     ),
     "beam_finish": _one_of("top_k", "all", needs="beams"),
+    "force_words": Option("a list of strings, or of lists of strings", _is_list, "beams"),
+    "top_logprobs": Option(COUNT.expected, COUNT.is_valid, "loop"),
+    "prompt_logprobs": Option(FLAG.expected, FLAG.is_valid, "loop"),
+    "fast_matmul": Option(FLAG.expected, FLAG.is_valid, "speed"),
+    "speculate": Option(FLAG.expected, FLAG.is_valid, "speed"),
+    "prefix_cache": Option(
+        "a PrefixCache or False", lambda value: value is False or _descends_from(type(value), "PrefixCache"), "speed"
+    ),
 }
 
 # What an entry of `per_row` may override.
