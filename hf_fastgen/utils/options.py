@@ -1,6 +1,7 @@
 """The `fastgen` level and each new option: declared, checked and resolved once."""
 
 import math
+import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -58,19 +59,46 @@ def _descends_from(kind: Any, name: str) -> bool:
     )
 
 
+def _is_schema(value: Any) -> bool:
+    return isinstance(value, Mapping | str) or (isinstance(value, type) and hasattr(value, "model_json_schema"))
+
+
+def _are_tags(value: Any) -> bool:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    return is_pair and all(isinstance(tag, str) and 0 < len(tag) <= 100 for tag in value) and value[1] not in value[0]
+
+
+_NATURAL = Option("a non-negative integer", lambda value: _is_integer(value) and value >= 0)
 _POSITIVE = Option("a number above 0", lambda value: _is_number(value) and value > 0)
 _FRACTION = Option("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
 _PENALTY = Option("a number from -2 to 2", lambda value: _is_number(value) and -2 <= value <= 2)
 COUNT = Option("an integer above 0", lambda value: _is_integer(value) and value > 0)
 FLAG = Option("True or False", lambda value: isinstance(value, bool))
-PROMPT_LENGTH = Option("a non-negative integer", lambda value: _is_integer(value) and value >= 0)
+PROMPT_LENGTH = _NATURAL
 
-WORD_LISTS = ("bad_words", "choices")
+WORD_LISTS = ("bad_words", "choices", "force_words")
+GRAMMARS = ("json_schema", "regex", "grammar")
+# Those that need the model's tokenizer. `per_row` may hold any of them.
+TEXT_OPTIONS = (*WORD_LISTS, *GRAMMARS, "thinking_budget", "thinking_tags", "dry_multiplier", "per_row")
 OPTIONS: dict[str, Option] = {
     "bad_words": Option("a string or a list of strings", _is_list),
     "bad_words_match": _one_of("word", "substring", needs="processors"),
     "bad_words_ignore_case": FLAG,
     "choices": Option("a list of strings or of lists of token ids", _is_list),
+    "json_schema": Option("a dict, a JSON string or a pydantic class", _is_schema),
+    "regex": Option("a string or a compiled pattern", lambda value: isinstance(value, str | re.Pattern)),
+    "grammar": Option("a string in Lark or GBNF syntax", lambda value: isinstance(value, str)),
+    "thinking_budget": _NATURAL,
+    "thinking_tags": Option("two different strings of up to 100 characters: the opening and closing tag", _are_tags),
+    "stop_on_loop": FLAG,
+    "top_n_sigma": Option("a number, 0 or less for no cut", _is_number),
+    "xtc_probability": _FRACTION,
+    "xtc_threshold": _FRACTION,
+    "dry_multiplier": Option("a number from 0 up", lambda value: _is_number(value) and value >= 0),
+    "dry_base": Option("a number from 1 up", lambda value: _is_number(value) and value >= 1),
+    "dry_allowed_length": COUNT,
+    "dry_sequence_breakers": Option("a string or a list of strings", _is_list),
+    "skip_special_tokens": Option(FLAG.expected, FLAG.is_valid, "loop"),
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
     "repetition_scope": _one_of("all", "generated", needs="processors"),
@@ -118,7 +146,9 @@ ROW_OPTIONS: dict[str, Option] = {
         "a string or a list of strings",
         lambda value: isinstance(value, str | list | tuple) and all(isinstance(entry, str) for entry in value),
     ),
-    "seed": OPTIONS["seed"],
+    **{name: OPTIONS[name] for name in ("seed", "choices", *GRAMMARS, "thinking_budget", "stop_on_loop")},
+    **{name: OPTIONS[name] for name in ("top_n_sigma", "xtc_probability", "xtc_threshold")},
+    **{name: OPTIONS[name] for name in ("dry_multiplier", "dry_base", "dry_allowed_length")},
 }
 
 
