@@ -4,6 +4,7 @@ from hf_fastgen import released_paths
 from hf_fastgen.beam.merging import PrefixMerger
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import BeamResult, BeamState
+from hf_fastgen.cache.prefix_cache import PrefixCache
 from hf_fastgen.config import FastGenerationConfig
 from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
@@ -34,6 +35,8 @@ from hf_fastgen.processors.truncation import (
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BadWordsLogitsProcessor",
     "BeamResult",
@@ -58,6 +61,7 @@ __all__ = [
     "FastTopPLogitsWarper",
     "FastTypicalLogitsWarper",
     "OccurrencePenaltyLogitsProcessor",
+    "PrefixCache",
     "PrefixMerger",
     "ScopedNoRepeatNGramLogitsProcessor",
     "ScopedRepetitionPenaltyLogitsProcessor",

@@ -1,7 +1,9 @@
 """Everything that one run of a decoding loop works with."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -20,7 +22,14 @@ class Listener(Protocol):
 
     def start(self, reader: TextReader, prompts: list[list[int]]) -> None: ...
 
-    def step(self, tokens: list[int], was_live: list[bool], is_live: list[bool]) -> None: ...
+    def step(
+        self,
+        tokens: list[int],
+        was_live: list[bool],
+        is_live: list[bool],
+        logprobs: list[float] | None,
+        reason_of: Callable[[int], str],
+    ) -> None: ...
 
 
 @dataclass
@@ -50,7 +59,7 @@ class Job:
 
     @property
     def wants_record(self) -> bool:
-        return bool(self.config.return_dict_in_generate or "output_logprobs" in self.options)
+        return bool(self.config.return_dict_in_generate or self.pipeline or "output_logprobs" in self.options)
 
     @property
     def places(self) -> list[int]:
@@ -68,6 +77,11 @@ class Job:
         """Without the length criterion that `generate` built, which `limits` stands for."""
         own = set(map(id, self.own_criteria))
         return [item for item in self.criteria if type(item) is not MaxLengthCriteria or id(item) in own]
+
+    @cached_property
+    def eos_ids(self) -> set[int]:
+        tensors = [item.eos_token_id for item in self.criteria if isinstance(item, EosTokenCriteria)]
+        return {token for ids in tensors for token in ids.reshape(-1).tolist()}
 
     def reader(self) -> TextReader:
         return TextReader(self.tokenizer, self.criteria, self.input_ids.shape[1], self.options, self.per_row)
@@ -87,7 +101,7 @@ class Job:
             length,
             lengths,
             limits=[min([limit, *bounds]) for limit in limits],
-            eos_ids=[item.eos_token_id for item in self.criteria if isinstance(item, EosTokenCriteria)],
+            eos_ids=self.eos_ids,
             is_out_of_time=any(time.time() - timer.initial_timestamp > timer.max_time for timer in timers),
             reader=self.reader(),
             named_criteria=[item for item in self.criteria if is_ours(item) and hasattr(item, "finish_reason")],

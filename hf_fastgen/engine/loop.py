@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCrit
 
 from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
+from hf_fastgen.engine.logprobs import StepLogprobs
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.sampling.faults import raise_first
 from hf_fastgen.sampling.rng import RowRNG
@@ -26,14 +27,15 @@ class SamplingLoop:
         self._batch = Batch(job.input_ids)
         self._size, device = len(job.input_ids), job.input_ids.device
         is_sampled = per_row.values("do_sample", bool(config.do_sample)) or [bool(config.do_sample)] * self._size
-        self._logprobs_kind = job.options.get("output_logprobs")
+        kind = job.options.get("output_logprobs")
+        self._logprobs = StepLogprobs(kind, job.options.get("top_logprobs"))
         self._sampler = Sampler(
             *split_warpers(job.processors, job.own_processors),
             is_sampled,
             has_top_k=[bool(k) for k in per_row.values("top_k", config.top_k) or [True] * self._size],
             device=device,
-            wants_scores=job.wants("output_scores"),
-            wants_logprobs=self._logprobs_kind == "processed",
+            wants_scores=job.wants("output_scores") or self._logprobs.needs_scores,
+            wants_logprobs=kind == "processed",
         )
         row_seeds = per_row.values("seed", None) or [None] * self._size
         self._rng = RowRNG(job.seed(), row_seeds, is_sampled, job.places, device)
@@ -45,28 +47,27 @@ class SamplingLoop:
         self._pad = None if pad is None else torch.as_tensor(pad).to(device)
 
         self._is_live = torch.ones(self._size, dtype=torch.bool, device=device)
-        self._lengths = torch.zeros(self._size, dtype=torch.long, device=device)
         self._scores: tuple | None = () if job.wants("output_scores") else None
         self._logits: tuple | None = () if job.wants("output_logits") else None
-        self._logprobs: list[torch.Tensor] = []
         self._synced_steps = 0  # what the host knows, maybe one step late
-        self._was_live = self._batch.is_live
+        self._was_live, self._is_late = self._batch.is_live, False
         # A caller's criterion may ask the streamer what it has seen.
         self._streams_first = job.streamer is not None and compat.STREAMS_BEFORE_CRITERIA and bool(job.own_criteria)
 
     def run(self) -> Any:
         job, runner = self._job, self._job.runner
         if job.listener is not None:
-            job.listener.start(job.reader(), job.input_ids.tolist())
+            self._prompts = job.input_ids.tolist()
+            job.listener.start(job.reader(), self._prompts)
         self._sync(self._step(runner.logits(self._batch)))
-        is_late = job.may_overrun and is_read_late(self._batch.input_ids.device, runner.is_compiled)
+        self._is_late = job.may_overrun and is_read_late(self._batch.input_ids.device, runner.is_compiled)
         unsynced: deque[LateRead] = deque()
         try:
             with compat.decoding_context(job.model):
                 while any(self._batch.is_live):
                     self._drop_finished()
                     output = self._step(runner.logits(self._batch))
-                    if not is_late:
+                    if not self._is_late:
                         self._sync(output)
                         continue
                     unsynced.append(LateRead(output))
@@ -92,59 +93,63 @@ class SamplingLoop:
             self._sampler.restrict(self._batch.rows)
 
     def _step(self, logits: torch.Tensor) -> torch.Tensor:
-        """[3, rows] the tokens, the faults and which rows are live."""
-        tokens, faults = self._choose(logits, all(self._batch.is_live))
-        if self._pad is not None:
+        """[3, rows] the tokens, the faults and which rows are live, and for a stream their log-probabilities too."""
+        is_all_live = all(self._batch.is_live) and not self._is_late
+        tokens, faults = self._choose(logits, is_all_live)
+        if self._pad is not None and not is_all_live:
             tokens = torch.where(self._is_live, tokens, self._pad)
         self._batch.extend(tokens)
-        self._lengths += self._is_live
-        faults = faults * self._is_live
         if self._streams_first:
             self._job.streamer.put(tokens.cpu())
-        self._is_live = self._is_live & ~self._criteria(self._batch.input_ids, self._scores)
-        return torch.stack([tokens, faults, self._is_live.long()])
+        self._is_live = self._is_live > self._criteria(self._batch.input_ids, self._scores)
+        logprobs = None if self._job.listener is None else self._logprobs.last
+        return torch.stack([tokens, faults, self._is_live, *([] if logprobs is None else [logprobs])])
 
     def _sync(self, output: torch.Tensor | LateRead) -> None:
-        job, (tokens, faults, is_live) = self._job, output.tolist()  # the step's one read
-        raise_first(faults, self._synced_steps)
-        self._was_live = self._batch.is_live
-        self._batch.sync(tokens, list(map(bool, is_live)))
+        job, batch = self._job, self._batch
+        tokens, faults, is_live, *logprobs = output.tolist()  # the step's one read
+        tokens, self._was_live = list(map(int, tokens)), batch.is_live
+        raise_first([int(fault) * live for fault, live in zip(faults, batch.is_live, strict=True)], self._synced_steps)
+        batch.sync(tokens, list(map(bool, is_live)))
         self._synced_steps += 1
         if job.streamer is not None and not self._streams_first:
             job.streamer.put(torch.tensor(tokens, device="cpu"))
         if job.listener is not None:
-            job.listener.step(tokens, self._was_live, self._batch.is_live)
+            job.listener.step(tokens, self._was_live, batch.is_live, next(iter(logprobs), None), self._finish_reason)
+
+    def _finish_reason(self, row: int) -> str:
+        record = self._job.record(self._job.input_ids, torch.empty(0), self._job.limits)
+        return record.finish_reason(row, self._prompts[row], self._batch.generated[row])
 
     def _choose(self, logits: torch.Tensor, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The whole batch's tokens and faults. Keeps what the output is to hold of this step."""
+        batch = self._batch
         # Taken first, since a processor may work in place.
-        raw = logits.log_softmax(1) if self._logprobs_kind == "raw" else None
+        logprobs = logits.log_softmax(1) if self._logprobs.is_raw else None
         if self._logits is not None:
-            self._logits += (self._batch.spread(logits.clone()),)
-        choice = self._sampler(self._batch.input_ids, logits, self._rng.next())
-        if self._scores is not None and choice.scores is not None:
-            scores = self._batch.spread(choice.scores)
+            self._logits += (batch.spread(logits.clone()),)
+        choice = self._sampler(batch.input_ids, logits, self._rng.next())
+        if choice.scores is not None and self._scores is not None:
+            scores = batch.spread(choice.scores)
             self._scores += (scores if is_all_live else scores.where(self._is_live[:, None], 0),)  # may be NaN there
-        logprobs = choice.logprobs if raw is None else raw.gather(1, choice.tokens[:, None])[:, 0]
-        if logprobs is not None:
-            self._logprobs.append(self._batch.spread(logprobs).where(self._is_live, 0))
-        return self._batch.spread(choice.tokens), self._batch.spread(choice.faults)
+        if choice.scores is not None and self._logprobs.needs_scores:
+            logprobs = choice.scores.log_softmax(1)
+        values = {} if choice.logprobs is None else {"logprobs": choice.logprobs}
+        values = values if logprobs is None else self._logprobs.values(logprobs, choice.tokens)
+        self._logprobs.add({name: batch.spread(value) for name, value in values.items()})
+        return batch.spread(choice.tokens), batch.spread(choice.faults)
 
     def _result(self) -> Any:
-        job = self._job
-        sequences = job.returned(self._batch.input_ids, slice(None))
+        job, batch, steps = self._job, self._batch, self._synced_steps
+        sequences = job.returned(batch.input_ids, slice(None))
         if not job.wants_record:
             return sequences
-        logprobs = torch.stack(self._logprobs[: self._synced_steps], 1) if self._logprobs else None
-        record = job.record(self._batch.input_ids, self._lengths, job.limits, logprobs=logprobs)
+        lengths = index_of(list(map(len, batch.generated)), batch.device)
+        record = job.record(batch.input_ids, lengths, job.limits, **self._logprobs.outputs(lengths, steps))
         if not job.config.return_dict_in_generate:
             return sequences
-        keys = {
-            "sequences": sequences,
-            "scores": self._scores,
-            "logits": self._logits,
-            **job.runner.outputs(self._batch),
-        }
+        scores, logits = (None if kept is None else kept[:steps] for kept in (self._scores, self._logits))
+        keys = {"sequences": sequences, "scores": scores, "logits": logits, **job.runner.outputs(batch)}
         return output_of(record, job.model.config.is_encoder_decoder, **keys)
 
 

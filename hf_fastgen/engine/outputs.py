@@ -23,11 +23,15 @@ class Record:
     prompt_length: int
     generated_lengths: torch.Tensor  # [sequences], 0 for a beam that was not found
     limits: list[int]  # of generated tokens
-    eos_ids: list[torch.Tensor]
+    eos_ids: set[int]
     is_out_of_time: bool
     reader: TextReader
     named_criteria: list  # each has a `finish_reason`, and `ends(row, prompt, generated)` on the host
     logprobs: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None  # [sequences, steps, n]
+    top_token_ids: torch.Tensor | None = None
+    prompt_logprobs: torch.Tensor | None = None  # [prompts, prompt length]
+    cached_tokens: torch.Tensor | None = None  # [prompts]
     live_sequences: torch.Tensor | None = None
     live_scores: torch.Tensor | None = None
 
@@ -37,39 +41,33 @@ class Record:
         pairs = zip(self.sequences.tolist(), self.generated_lengths.tolist(), strict=True)
         return [(ids[:start], ids[start : start + length]) for ids, length in pairs]
 
-    @cached_property
-    def _readings(self) -> list[tuple[str | None, bool]]:
-        readings = []
-        for row, (prompt, generated) in enumerate(self._rows):
-            text = self.reader.row(row, prompt)
-            pieces = [text.add(token, count == len(generated)) for count, token in enumerate(generated, 1)]
-            readings.append(("".join(pieces) if generated else None, text.met_stop_string))
-        return readings
+    def _reading(self, row: int, prompt: list[int], generated: list[int]) -> tuple[str | None, bool]:
+        text = self.reader.row(row, prompt)
+        pieces = [text.add(token, count == len(generated)) for count, token in enumerate(generated, 1)]
+        return "".join(pieces) if generated else None, text.met_stop_string
 
     @cached_property
     def texts(self) -> list[str | None]:
-        return [text for text, _ in self._readings]
+        return [self._reading(row, *ids)[0] for row, ids in enumerate(self._rows)]
 
     @cached_property
     def finish_reasons(self) -> list[str]:
-        eos_ids = {token for ids in self.eos_ids for token in ids.reshape(-1).tolist()}
+        return [self.finish_reason(row, *ids) for row, ids in enumerate(self._rows)]
+
+    def finish_reason(self, row: int, prompt: list[int], generated: list[int]) -> str:
+        if not generated:
+            return "empty"
+        if generated[-1] in self.eos_ids:
+            return "eos"
+        if self.reader.has_stop_strings and self.reader.can_read and self._reading(row, prompt, generated)[1]:
+            return "stop_string"
+        for criterion in self.named_criteria:
+            if criterion.ends(row, prompt, generated):
+                return criterion.finish_reason
+        if len(generated) >= self.limits[row]:
+            return "length"
         steps = self.sequences.shape[1] - self.prompt_length
-
-        def reason(row: int, generated: list[int]) -> str:
-            if not generated:
-                return "empty"
-            if generated[-1] in eos_ids:
-                return "eos"
-            if self.reader.has_stop_strings and self.reader.can_read and self._readings[row][1]:
-                return "stop_string"
-            for criterion in self.named_criteria:
-                if criterion.ends(row, *self._rows[row]):
-                    return criterion.finish_reason
-            if len(generated) >= self.limits[row]:
-                return "length"
-            return "time" if self.is_out_of_time and len(generated) == steps else "criteria"
-
-        return [reason(row, generated) for row, (_, generated) in enumerate(self._rows)]
+        return "time" if self.is_out_of_time and len(generated) >= steps else "criteria"
 
 
 class _Attribute:
@@ -91,6 +89,10 @@ class _Attributes:
     finish_reasons = _Attribute()
     generated_lengths = _Attribute()
     logprobs = _Attribute()
+    top_logprobs = _Attribute()
+    top_token_ids = _Attribute()
+    prompt_logprobs = _Attribute()
+    cached_tokens = _Attribute()
     live_sequences = _Attribute()
     live_scores = _Attribute()
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_fastgen.cache.attention import LAYOUT, attend
 from hf_fastgen.constraints.build import add_constraints
 from hf_fastgen.engine.encoder import encode_distinct
-from hf_fastgen.integration import loops
+from hf_fastgen.integration import loops, preparation
 from hf_fastgen.integration.preparation import requested
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, RUNNING, Call, CallMode, DryRunEnded, call_on, settings_of
@@ -52,6 +52,14 @@ def generate(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any)
     finally:
         RUNNING.discard(call)
         CURRENT.reset(token)
+
+
+def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> tuple[GenerationConfig, dict]:
+    return preparation.prepare_config(stock, model, *args, **kwargs)
+
+
+def encode_media(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict:
+    return stock(model, *args, **kwargs)
 
 
 def run_encoder(

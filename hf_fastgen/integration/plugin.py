@@ -12,12 +12,12 @@ from typing import Any
 from transformers import AttentionInterface, GenerationMixin, Pipeline, TextGenerationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from hf_fastgen.cache.prefix_cache import PrefixCache
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.integration import hooks, pipelines, preparation
-from hf_fastgen.planning import plan
-from hf_fastgen.planning.call import RUNNING, Defaults
-from hf_fastgen.utils import compat
-from hf_fastgen.utils.options import Level, check_level
+from hf_fastgen.integration import hooks, pipelines
+from hf_fastgen.planning.call import HOOK_MARK, RUNNING, Defaults
+from hf_fastgen.utils import compat, matmul
+from hf_fastgen.utils.options import Level, check, check_level
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _Patch:
         if self.wrapper is None:
             self.stock = getattr(self.owner, self.name)
             self.wrapper = _wrapped(self.stock, self.hook)
-            setattr(self.wrapper, plan.HOOK_MARK, True)
+            setattr(self.wrapper, HOOK_MARK, True)
             setattr(self.owner, self.name, self.wrapper)
 
     def revert(self) -> None:
@@ -88,9 +88,10 @@ _PATCHES = [
         hooks.run_encoder,
         "inputs_tensor model_kwargs model_input_name generation_config",
     ),
+    *(_Patch(GenerationMixin, name, hooks.encode_media, "inputs_tensor model_kwargs") for name in compat.ENCODE_MEDIA),
     _Patch(_Kernels(), "sdpa", hooks.sdpa, "query key value attention_mask"),
     _Patch(GenerationMixin, "generate", hooks.generate, "inputs generation_config"),
-    _Patch(GenerationMixin, "_prepare_generation_config", preparation.prepare_config, "generation_config"),
+    _Patch(GenerationMixin, "_prepare_generation_config", hooks.prepare_config, "generation_config"),
     _Patch(
         GenerationMixin,
         "_get_logits_processor",
@@ -155,11 +156,11 @@ def attached() -> Iterator[None]:
             _detach_if_unused()
 
 
-def _set_default(level: Level | None) -> None:
+def _set_default(level: Level | None, speed: dict[str, Any]) -> None:
     with _State.lock:
         if level is not None:
             attach()
-        Defaults.level = level
+        Defaults.level, Defaults.speed, matmul.Default.fast_matmul = level, speed, speed.get("fast_matmul")
         _detach_if_unused()
         # Not `register_pipeline`: that drops the default model, and saved pipelines would ask for remote code.
         tasks = PIPELINE_REGISTRY.supported_tasks
@@ -175,29 +176,41 @@ def _set_default(level: Level | None) -> None:
 @dataclass(frozen=True)
 class _Installation:
     level_before: Level | None
+    speed_before: dict[str, Any]
 
     def __enter__(self) -> None:
         return None
 
     def __exit__(self, *exception: object) -> None:
-        _set_default(self.level_before)
+        _set_default(self.level_before, self.speed_before)
 
     def __repr__(self) -> str:
         return "<hf_fastgen installed>"
 
 
-def install(fastgen: Level = True) -> _Installation:
+def install(
+    fastgen: Level = True,
+    *,
+    fast_matmul: bool | None = None,
+    speculate: bool | None = None,
+    prefix_cache: PrefixCache | int | float | str | None = None,
+) -> _Installation:
     """Speed up every `generate` call and every new fill-mask pipeline in this process.
 
-    `fastgen` is the level of the calls that name none. As a context manager, it restores the state before it on exit.
+    `fastgen` is the level of the calls that name none, and the speed options are their defaults. `prefix_cache` may be
+    a size. As a context manager, it restores the state before it on exit.
     """
     check_level(fastgen)
+    if not (isinstance(prefix_cache, PrefixCache | None) or prefix_cache is False):
+        prefix_cache = PrefixCache(prefix_cache)
+    speed = {"fast_matmul": fast_matmul, "speculate": speculate, "prefix_cache": prefix_cache}
+    check(speed)
     with _State.lock:
-        installation = _Installation(Defaults.level)
-        _set_default(fastgen)
+        installation = _Installation(Defaults.level, Defaults.speed)
+        _set_default(fastgen, speed)
     return installation
 
 
 def uninstall() -> None:
     """Undo `install`. A `FastGenerationConfig`, and a pipeline that is already made, keep working."""
-    _set_default(None)
+    _set_default(None, {})

@@ -2,15 +2,22 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
 from hf_fastgen.utils.options import Level, PerRow, Settings, entries_of
+
+HOOK_MARK = "_is_hf_fastgen_hook"
 
 
 class Defaults:
-    level: Level | None = None  # set by `install`
+    """Set by `install`."""
+
+    level: Level | None = None
+    speed: dict[str, Any] = {}  # the options that were given
 
 
 @dataclass
@@ -43,6 +50,22 @@ class Call:
     processor_arguments: dict[str, Any] = field(default_factory=dict)
     per_row: PerRow = PerRow([])
     loop_fallback: str | None = "the model builds its processors itself"
+    settings: Settings = Settings(False, {})
+    lookup_tokens: int | None = None  # `prompt_lookup_num_tokens`, where our drafts stand in for it
+    media: dict[str, Any] | None = None  # encoded images and audio, before `generate` repeats them
+    tokens_fed: int = 0
+    stock_tokens: int = 0
+
+    @cached_property
+    def modules(self) -> Modules:
+        return modules_of(self.model)
+
+    @cached_property
+    def foreign_code(self) -> str | None:
+        return foreign_code(self.modules)
+
+    def speed_option(self, name: str) -> Any:
+        return self.settings.options.get(name, Defaults.speed.get(name))
 
 
 class DryRunEnded(BaseException):

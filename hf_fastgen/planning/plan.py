@@ -112,7 +112,9 @@ def refuse_conflicts(
             conflict = f"it does not work with beam search, and `num_beams` is {config.num_beams}"
         elif need == "beams" and config.num_beams == 1:
             conflict = "it applies to beam search, and `num_beams` is 1"
-        elif name == "output_logprobs" and not (config.return_dict_in_generate or (call and call.mode.prompts)):
+        elif name == "output_logprobs" and not (
+            config.return_dict_in_generate or (call and (call.mode.prompts or call.mode.listener))
+        ):
             conflict = "`return_dict_in_generate` is not True, so there is no output to hold them"
         elif name in ("per_row", "output_logprobs") and model.config.model_type == "whisper":
             conflict = "Whisper's own `generate` regroups the rows and rebuilds the output"

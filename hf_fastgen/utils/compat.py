@@ -52,6 +52,9 @@ SORTS_BEAM_SAMPLES = "sort" in GenerationMixin._get_top_k_continuations.__code__
 RUN_ENCODER = "_prepare_text_encoder_decoder_kwargs_for_generation"
 if not hasattr(GenerationMixin, RUN_ENCODER):
     RUN_ENCODER = "_prepare_encoder_decoder_kwargs_for_generation"
+# Newer versions encode images and audio before the loop.
+ENCODE_MEDIA = [name for name in ("_maybe_prepare_encoder_kwargs_for_generation",) if hasattr(GenerationMixin, name)]
+DEFERS_STOP_CHECK = hasattr(generation, "DeferredStopCheck")
 
 
 def first_forward(

@@ -1,0 +1,47 @@
+"""Log-probabilities of given tokens and of the likeliest ones, with no tensor of steps × vocabulary kept."""
+
+import torch
+
+from hf_fastgen.processors.columns import largest
+
+MOST_LOGITS = 2**23  # that are looked at together
+
+
+def logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """[positions, n] for `logits` [positions, vocabulary] and `tokens` [positions, n]."""
+    step = max(MOST_LOGITS // logits.shape[1], 1)
+    pieces = zip(logits.split(step), tokens.to(logits.device).split(step), strict=True)
+    return torch.cat([piece.log_softmax(1, dtype=torch.float32).gather(1, ids) for piece, ids in pieces])
+
+
+class StepLogprobs:
+    """Collects `output_logprobs` and `top_logprobs` for the sampling loop."""
+
+    def __init__(self, kind: str | None, top: int | None) -> None:
+        self._wants_chosen, self._top = kind is not None, top
+        self.is_raw = kind == "raw" or (kind is None and top is not None)
+        self.needs_scores = kind == "processed" and top is not None
+        self._steps: list[dict[str, torch.Tensor]] = []
+
+    def values(self, logprobs: torch.Tensor, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What to keep of `logprobs` [rows, vocabulary]."""
+        values = {"logprobs": logprobs.gather(1, tokens[:, None])[:, 0]} if self._wants_chosen else {}
+        if self._top is not None:
+            values["top_logprobs"], values["top_token_ids"] = largest(logprobs, self._top)
+        return values
+
+    def add(self, values: dict[str, torch.Tensor]) -> None:
+        self._steps.append(values)
+
+    @property
+    def last(self) -> torch.Tensor | None:
+        return self._steps[-1].get("logprobs")
+
+    def outputs(self, lengths: torch.Tensor, steps: int) -> dict[str, torch.Tensor]:
+        """Each is [rows, steps, ...], and 0 after a row's end."""
+        stacked = {name: torch.stack([step[name] for step in self._steps[:steps]], 1) for name in self._steps[0]}
+        has_ended = torch.arange(steps, device=lengths.device) >= lengths[:, None] if stacked else lengths
+        return {
+            name: values.masked_fill(has_ended if values.dim() == 2 else has_ended[:, :, None], 0)
+            for name, values in stacked.items()
+        }

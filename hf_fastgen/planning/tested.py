@@ -1,0 +1,42 @@
+"""What each model type's code was found to bear. `python -m tests.sweep --write` measures it."""
+
+import functools
+import json
+from pathlib import Path
+
+from packaging.version import Version
+
+from hf_fastgen.utils import compat
+
+ROWS = "rows"  # all of a row's state is in the cache, and `reorder_cache` selects it. Asked only of unusual caches
+POOLED = "pooled"  # it reaches keys and values through the cache's `update` alone
+FOLDED = "folded"  # it hands them straight to `sdpa`, under no mask but padding and a window
+DIRECT = "direct"  # `forward` takes any number of tokens after a cache, with a mask and positions alone
+UNPADDED = "unpadded"  # padding changes no answer: at the left of a prompt, or at the right of an encoder's input
+TRAITS = (ROWS, POOLED, FOLDED, DIRECT, UNPADDED)
+TABLE = Path(__file__).with_name("tested.json")  # transformers version, traits, model classes
+
+
+@functools.cache
+def _nearest_tables() -> list[dict[str, list[str]]]:
+    """The installed version's, or those on either side of it."""
+    tables = {Version(version): table for version, table in json.loads(TABLE.read_text(encoding="utf-8")).items()}
+    installed = Version(compat.installed_version())
+    below = max((version for version in tables if version <= installed), default=min(tables))
+    above = min((version for version in tables if version >= installed), default=max(tables))
+    return [tables[below], tables[above]]
+
+
+@functools.cache
+def _traits_of(name: str) -> frozenset[str]:
+    found = (
+        {trait for traits, names in table.items() if name in names for trait in traits.split()}
+        for table in _nearest_tables()
+    )
+    return frozenset(set.intersection(*found))
+
+
+def traits_of(model: object) -> frozenset[str]:
+    """A subclass has its base's. Whether it adds code of its own is checked elsewhere."""
+    bases = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return _traits_of(next(bases, object).__name__)

@@ -1,0 +1,138 @@
+"""`fast_matmul`: oneDNN's float32 product, for the shapes at which it beats torch's default on this make of CPU."""
+
+import contextlib
+import functools
+import math
+import platform
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+_SMALLEST_WEIGHT = 2**17  # below it, oneDNN's set-up costs more than the product
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The numbers of rows that go to oneDNN. A fixed rule, so that answers repeat from run to run."""
+
+    linear: range
+    large_linear: range  # such as an output head
+    conv1d: range
+
+
+_ALWAYS = range(1, 2**62)
+# torch's default is MKL, which is slow on AMD throughout, and on Intel between its kernels for few and many rows.
+RULES = {"AMD": Rule(_ALWAYS, _ALWAYS, _ALWAYS), "Intel": Rule(range(7, 57), range(4, 65), range(0))}
+_LARGE_WEIGHT = 2**23
+_RULE: ContextVar[Rule | None] = ContextVar("hf_fastgen_matmul", default=None)
+
+
+class Default:
+    fast_matmul: bool | None = None  # set by `install`
+
+
+@functools.cache
+def cpu_make() -> str | None:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text(encoding="utf-8") if info.exists() else platform.processor()
+    return next((make for make in RULES if f"Authentic{make}" in text or f"Genuine{make}" in text), None)
+
+
+def _onednn(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    # No public API reaches this kernel without a copy of the weight.
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    inputs, weight = (torch.arange(24, dtype=torch.float32, device="cpu").cos().view(rows, -1) for rows in (4, 6))
+    try:
+        return torch.allclose(_onednn(inputs, weight.T, inputs[0, :4]), inputs @ weight + inputs[0, :4], atol=1e-5)
+    except (RuntimeError, TypeError):  # the op is private, and may change its arguments
+        return False
+
+
+def fallback_reason(model: torch.nn.Module, option: bool | None) -> str | None:
+    """`option` is the call's own `fast_matmul`."""
+    if (Default.fast_matmul if option is None else option) is False:
+        return "`fast_matmul` is False"
+    weight = next((weight for weight in model.parameters() if not weight.is_meta), None)
+    if weight is None or not weight.is_cpu or weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return "it serves float32 on a CPU, without autocast"
+    if cpu_make() is None and not (option or Default.fast_matmul):
+        return "this make of CPU has not been measured, so it needs `fast_matmul=True`"
+    if not (torch.backends.mkldnn.enabled and _has_onednn()):
+        return "this torch has no usable oneDNN product"
+    if torch.nn.functional.linear is not torch._C._nn.linear or any(
+        kind.forward not in (_STOCK[kind], _OURS[kind]) or _STOCK[kind].__globals__["__name__"] != kind.__module__
+        for kind in _STOCK
+    ):
+        return "another library has replaced the linear layers' product"
+    return None
+
+
+def _serves(rows: range, inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+    return (
+        math.prod(inputs.shape[:-1]) in rows
+        and weight.numel() >= _SMALLEST_WEIGHT
+        and type(weight) is torch.nn.Parameter  # not a quantized one
+        and type(inputs) is torch.Tensor
+        and weight.dtype == inputs.dtype == torch.float32
+        and weight.is_cpu
+        and inputs.dim() > 1
+        and weight.is_contiguous()
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    )
+
+
+def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    if not torch.compiler.is_compiling() and (rule := _RULE.get()) is not None:
+        weight = self.weight
+        if _serves(rule.linear if weight.numel() < _LARGE_WEIGHT else rule.large_linear, input, weight):
+            return _onednn(input, weight, self.bias)
+    return _STOCK[torch.nn.Linear](self, input)
+
+
+def _conv1d(self: Conv1D, x: torch.Tensor) -> torch.Tensor:
+    if not torch.compiler.is_compiling() and (rule := _RULE.get()) is not None and _serves(rule.conv1d, x, self.weight):
+        return _onednn(x, self.weight.T, self.bias)
+    return _STOCK[Conv1D](self, x)
+
+
+_OURS: dict[Any, Callable] = {torch.nn.Linear: _linear, Conv1D: _conv1d}
+_STOCK: dict[Any, Callable] = {kind: kind.forward for kind in _OURS}
+_users: set[object] = set()
+_lock = threading.Lock()
+
+
+def _swap(old: dict[Any, Callable], new: dict[Any, Callable]) -> None:
+    for kind in old:
+        if kind.forward is old[kind]:
+            kind.forward = new[kind]
+
+
+@contextlib.contextmanager
+def products(model: torch.nn.Module, option: bool | None) -> Iterator[None]:
+    """Within it, this thread's linear layers follow the rule. The classes are patched only while some call needs it."""
+    rule, user = None if fallback_reason(model, option) else RULES[cpu_make() or "AMD"], object()
+    token = _RULE.set(rule)
+    try:
+        if rule is not None:
+            with _lock:
+                _users.add(user)
+                _swap(_STOCK, _OURS)
+        yield
+    finally:
+        _RULE.reset(token)
+        with _lock:
+            _users.discard(user)
+            if not _users:
+                _swap(_OURS, _STOCK)
