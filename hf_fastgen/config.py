@@ -2,13 +2,29 @@
 
 import copy
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from transformers import GenerationConfig
 
+from hf_fastgen.constraints.grammar_source import source_of
 from hf_fastgen.integration import plugin
 from hf_fastgen.text.entries import as_entries, plain
-from hf_fastgen.utils.options import CURRENT_FORMAT, FORMAT, LEVEL, OPTIONS, WORD_LISTS, check, unshared
+from hf_fastgen.utils.options import CURRENT_FORMAT, FORMAT, GRAMMARS, LEVEL, OPTIONS, WORD_LISTS, check, unshared
+
+_LISTS = (*WORD_LISTS, "stop_strings", "dry_sequence_breakers", "thinking_tags")
+
+
+def _stored(name: str, entries: Any) -> list:
+    """A list that may be a set, an array or a column. So may its entries: token ids, or words to choose from."""
+    entries = sorted(entries, key=repr) if isinstance(entries, set | frozenset) else entries
+    is_nested = name == "force_words"
+    return [
+        _stored("an entry of force_words", entry)
+        if is_nested and isinstance(entry, Collection) and not isinstance(entry, str)
+        else plain(entry)
+        for entry in as_entries(name, entries)
+    ]
 
 
 class FastGenerationConfig(GenerationConfig):
@@ -36,7 +52,7 @@ class FastGenerationConfig(GenerationConfig):
 
     def _objects(self) -> dict[str, Any]:
         """The options that JSON cannot hold."""
-        values = {name: vars(self).get(name) for name in OPTIONS if name not in WORD_LISTS}
+        values = {name: vars(self).get(name) for name in OPTIONS if name not in (*_LISTS, *GRAMMARS)}
         return {name: value for name, value in values.items() if not isinstance(value, int | float | str | None)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FastGenerationConfig":
@@ -54,10 +70,12 @@ class FastGenerationConfig(GenerationConfig):
     def to_json_string(self, *args: Any, **kwargs: Any) -> str:
         storable = copy.copy(self)
         storable.__dict__.update(dict.fromkeys(self._objects()))
-        for name in (*WORD_LISTS, "stop_strings"):  # may be sets, arrays or columns
+        for name in _LISTS:
             if not isinstance(entries := unshared(vars(self).get(name)), str | None):
-                entries = sorted(entries, key=repr) if isinstance(entries, set | frozenset) else entries
-                setattr(storable, name, list(map(plain, as_entries(name, entries))))
+                setattr(storable, name, _stored(name, entries))
+        for name in GRAMMARS:  # as text, since a saved dict has its keys sorted, and their order is the answer's
+            if not isinstance(value := unshared(vars(self).get(name)), str | None):
+                setattr(storable, name, source_of(name, value))
         return GenerationConfig.to_json_string(storable, *args, **kwargs)
 
     def to_json_file(self, *args: Any, **kwargs: Any) -> None:

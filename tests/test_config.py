@@ -76,3 +76,11 @@ def test_reads_format_1_and_refuses_a_later_one(tmp_path):
     path.write_text(json.dumps({"fastgen_format": 99}))
     with pytest.raises(ValueError, match="Upgrade hf_fastgen"):
         FastGenerationConfig.from_pretrained(tmp_path)
+
+
+def test_forced_words_and_breakers_are_saved_from_any_collection(tmp_path):
+    options = dict(force_words=("cat", {"b", "a"}, ("c",)), dry_sequence_breakers={"\n", ":"}, num_beams=2)
+    FastGenerationConfig(**options, skip_special_tokens=False).save_pretrained(tmp_path)
+    loaded = FastGenerationConfig.from_pretrained(tmp_path)
+    assert loaded.force_words == ["cat", ["a", "b"], ["c"]] and sorted(loaded.dry_sequence_breakers) == ["\n", ":"]
+    assert loaded.skip_special_tokens is False

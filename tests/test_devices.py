@@ -1,6 +1,7 @@
 import importlib
 import inspect
 import pkgutil
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from transformers import LogitsProcessor, StoppingCriteria
 
 import hf_fastgen as fast
-from hf_fastgen.engine.prefixes import Part
-from tests.support.device_checks import DTYPES, check, watching
+from hf_fastgen.constraints.constraint import Constraint
+from hf_fastgen.engine.prefixes import LengthBucket
+from tests.support.device_checks import DTYPES, check, runs_on_mps, watching
 from tests.support.tokenizers import tokenizer_of
+from tests.support.two_devices import two_devices
 
 
 def sequences(count):
@@ -45,9 +48,20 @@ def column(ids, value):
     return ids.new_full((len(ids), 1), value)
 
 
+class AnyAnswer(Constraint):
+    eos_ids = (1,)
+
+    def constrain(self, input_ids, scores, starts):
+        return scores
+
+
+def row_choices(count, ids):
+    return [(list(map(str, range(count))), None), (["a"], False)], column(ids, 1), 10, 1, tokenizer_of("byte_level")
+
+
 def by_part(ids):
     indices = [torch.arange(len(ids), device=ids.device)] * 2
-    parts = [Part([], index, ids[index], ids.shape[1]) for index in indices]
+    parts = [LengthBucket([], index, ids[index], ids.shape[1]) for index in indices]
     return parts, [fast.FastNoRepeatNGramLogitsProcessor(2)] * 2
 
 
@@ -57,7 +71,26 @@ BUILDERS |= {
     "RowMaxLength": lambda n, ids: (column(ids, 13)[:, 0],),
     "RowStopStrings": lambda n, ids: (tokenizer_of("byte_level"), [(f"end {row}",) for row in range(len(ids))], 3),
     "RowTopK": lambda n, ids: (column(ids, n), n),
+    "RowChoices": row_choices,
+    "TopNSigmaLogitsWarper": lambda n, ids: (column(ids, 1), n),
+    "XTCLogitsWarper": lambda n, ids: (0.5, 0.1, n),
+    "DRYLogitsProcessor": lambda n, ids: (
+        0.8,
+        tokenizer_of("byte_level"),
+        1.75,
+        2,
+        ["\n", "the end"],
+        1,
+        n,
+        ids[:, :5],
+    ),
+    "ThinkingBudgetLogitsProcessor": lambda n, ids: (
+        *(n, tokenizer_of("byte_level"), 10, ("<think>", "</think>")),
+        [AnyAnswer()],
+    ),
+    "LoopCriteria": lambda n, ids: (1, 2, 4, 9, [True] * len(ids)),
 }
+ON_THE_HOST = {"Constraint", "GrammarLogitsProcessor", "RowGrammars"}  # the first is abstract
 MODULES = [importlib.import_module(found.name) for found in pkgutil.walk_packages(fast.__path__, "hf_fastgen.")]
 CLASSES = {
     name: kind
@@ -68,7 +101,7 @@ CLASSES = {
 
 
 def test_every_processor_and_criterion_is_checked():
-    assert set(CLASSES) == set(BUILDERS)
+    assert set(CLASSES) == set(BUILDERS) | ON_THE_HOST
 
 
 @pytest.mark.slow
@@ -77,6 +110,26 @@ def test_every_processor_and_criterion_is_checked():
 def test_is_fit_for_accelerators(name, dtype):
     keywords = {"prompt_length": 5} if name == "OccurrencePenaltyLogitsProcessor" else {}
     check(lambda entries, ids: CLASSES[name](*BUILDERS[name](entries, ids), **keywords), dtype)
+
+
+@pytest.mark.slow
+def test_choices_that_begin_later_are_fit_for_accelerators():
+    check(lambda n, ids: partial(CLASSES["RowChoices"](*row_choices(n, ids)).constrain, starts=column(ids, 11)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_grammar_reads_the_device_once_and_mixes_no_devices(dtype):
+    tokenizer, ids = tokenizer_of("byte_level"), torch.full((3, 4), 70)
+    scores, numbers = torch.zeros(3, 320, dtype=dtype), torch.tensor([[0], [-1], [0]])
+    for processor in (
+        CLASSES["GrammarLogitsProcessor"](tokenizer, 4, regex="a+"),
+        CLASSES["RowGrammars"]([("regex", "a+")], numbers, tokenizer, 4, 1),
+    ):
+        with two_devices():
+            assert processor(ids, scores).dtype == dtype
+        with watching("cpu") as watch:
+            processor(ids, scores)
+        assert watch.reads == ["tolist"] and not watch.float64 and all(map(runs_on_mps, watch.ops))
 
 
 def transfer_each(entries, ids):

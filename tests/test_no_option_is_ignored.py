@@ -9,7 +9,7 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen.planning import plan
-from hf_fastgen.utils.options import OPTIONS, ROW_OPTIONS
+from hf_fastgen.utils.options import GRAMMARS, OPTIONS, ROW_OPTIONS
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -23,8 +23,12 @@ PROMPT_START = TOKENIZER.encode(PROMPT)[0]
 LONG = {"min_new_tokens": 16}
 SAMPLED = {**LONG, "do_sample": True, "temperature": 2.0, "seed": 0}
 BEAMS = {"num_beams": 4, "num_return_sequences": 4, "eos_token_id": TOKENIZER.convert_tokens_to_ids(["</s>", "a"])}
-MANY_ENDS = {**BEAMS, "max_new_tokens": 5, "early_stopping": "never"}
-NO_ENDS = [[ids, bias] for ids, bias in BASE["sequence_bias"] if ids[0] not in BEAMS["eos_token_id"]]
+# Without the biases, sums fall with the length. Of so many EOS ids, each beam has one near its best token.
+MANY_ENDS = {**BEAMS, "eos_token_id": list(range(1, 300, 9)), "sequence_bias": [[[4], 0.0]], "early_stopping": "never"}
+REPEATING = {**LONG, "sequence_bias": [[TOKENIZER.encode("a"), 30.0]]}
+DRY = {**REPEATING, "dry_multiplier": 1.0}
+XTC = {**SAMPLED, "xtc_probability": 1.0}
+THINKING = {**LONG, "thinking_tags": ["cat", "!"]}
 
 
 class Shortest(hf_fastgen.FastBeamScorer):
@@ -47,9 +51,23 @@ CASES = {
     "per_row": ([{"max_new_tokens": 2}], LONG),
     "output_logprobs": ("raw", {}),
     "beam_scorer": (Shortest, BEAMS),
-    "brevity_penalty": ("t5", {**MANY_ENDS, "length_penalty": 2.0}),
+    "brevity_penalty": ("t5", {**MANY_ENDS, "length_penalty": 1.0}),
     "beam_merge": ("text", {"num_beams": 150, "num_return_sequences": 150, "max_new_tokens": 3}),
-    "beam_finish": ("all", {**BEAMS, "length_penalty": 0.0, "sequence_bias": NO_ENDS}),
+    "beam_finish": ("all", {**MANY_ENDS, "length_penalty": 0.0}),
+    "json_schema": ({"type": "boolean"}, {}),
+    "regex": ("[0-9]{3}", {}),
+    "grammar": ('root ::= "dog" | "mat"', {}),
+    "thinking_budget": (2, THINKING),
+    "thinking_tags": (["cat", "!"], {**LONG, "thinking_budget": 2}),
+    "stop_on_loop": (True, {**REPEATING, "max_new_tokens": 110}),
+    "top_n_sigma": (0.1, SAMPLED),
+    "xtc_probability": (1.0, SAMPLED),
+    "xtc_threshold": (0.01, XTC),
+    "dry_multiplier": (1.0, REPEATING),
+    "dry_base": (9.0, DRY),
+    "dry_allowed_length": (9, DRY),
+    "dry_sequence_breakers": (["a"], DRY),
+    "skip_special_tokens": (False, {"sequence_bias": [[[1], 30.0]]}),
 }
 ROW_CASES = {
     "do_sample": (True, {**LONG, "seed": 0}),
@@ -64,6 +82,9 @@ ROW_CASES = {
     "stop_strings": (["a", "b", "A", "e"], LONG),
     "seed": (1, SAMPLED),
 }
+ROW_CASES |= {name: CASES[name] for name in ROW_OPTIONS if name not in ROW_CASES}
+# These act on what the text holds, so they have nothing to do alone, and nothing to warn of.
+NEED_THEIR_TEXT = {"thinking_budget", "stop_on_loop", "dry_multiplier", "skip_special_tokens"}
 ALL_CASES = {name: ({name: value}, context) for name, (value, context) in CASES.items()}
 ALL_CASES |= {f"row {name}": ({"per_row": [{name: value}]}, context) for name, (value, context) in ROW_CASES.items()}
 
@@ -81,7 +102,7 @@ def by_generate(**options):
 
 
 def by_pipeline(**options):
-    return generator()(PROMPT, **options)
+    return generator()(PROMPT, **options, tokenizer=TOKENIZER)
 
 
 def by_stream(**options):
@@ -98,7 +119,8 @@ def test_every_option_has_a_case():
 @pytest.mark.parametrize("case", ALL_CASES)
 def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
     (option, context), name = ALL_CASES[case], case.removeprefix("row ")
-    context = {**BASE, **(LONG if is_alone and name != "choices" else context)}
+    has_context = not is_alone or name in ("choices", *GRAMMARS, *NEED_THEIR_TEXT)
+    context = {**BASE, **(context if has_context else LONG)}
     if is_alone and name == "do_sample":
         context["seed"] = 0
     hf_fastgen.install()

@@ -1,21 +1,26 @@
-"""Adds the processors for `choices` and `bad_words` to a call's list."""
+"""Adds the processors for `choices`, grammars, thinking and `bad_words` to a call's list."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel
 
 from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.constraints.choice_tokens import wants_space_after
-from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
+from hf_fastgen.constraints.choices import ChoicesLogitsProcessor, RowChoices
+from hf_fastgen.constraints.constraint import Constraint
+from hf_fastgen.constraints.grammar import GrammarLogitsProcessor, RowGrammars
+from hf_fastgen.constraints.thinking import ENDLESS, TAGS, ThinkingBudgetLogitsProcessor
+from hf_fastgen.processors.controls import RowOptions, add_controls
 from hf_fastgen.processors.replacements import are_token_ids
-from hf_fastgen.processors.rows import is_warper
+from hf_fastgen.processors.rows import first_warper
+from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.text.entries import can_spell
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.utils.options import PerRow
-
-_OTHER_WARPERS = ("TopHLogitsWarper", "WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor")
+from hf_fastgen.utils.options import PerRow, answer_forms
 
 
 def add_constraints(
@@ -26,24 +31,21 @@ def add_constraints(
     model: PreTrainedModel,
     given: dict[str, Any],
 ) -> None:
-    """`bad_words` comes just before the warpers, where nothing can lift it. `choices` comes before the caller's own."""
+    """`bad_words` comes just before the warpers, where nothing can lift it. The others come before the caller's own."""
     tokenizer: Any = given.get("tokenizer")  # `given` has the arguments of `generate`
-    criteria = given.get("stopping_criteria") or []
-    own = set(map(id, arguments.get("logits_processor") or ()))
-    warps = [id(item) not in own and (is_warper(item) or type(item).__name__ in _OTHER_WARPERS) for item in processors]
-    place = [*warps, True].index(True)
+    config, length = arguments["generation_config"], arguments["input_ids_seq_length"]
+    rows = RowOptions(options, per_row, arguments.get("device"))
+    add_controls(processors, arguments, rows, model, tokenizer)
+    own = arguments.get("logits_processor") or []
+    place = first_warper(processors, own)
     if "bad_words" in options:
         match, ignore_case = options.get("bad_words_match", "word"), options.get("bad_words_ignore_case", True)
-        length, stops = (
-            arguments["input_ids_seq_length"],
-            _stop_strings(criteria, arguments["generation_config"], per_row),
-        )
+        stops = _stop_strings(given.get("stopping_criteria") or [], config, per_row)
         ban = BadWordsLogitsProcessor(options["bad_words"], tokenizer, match, ignore_case, length, stops)
         processors.insert(place, ban)
-    if "choices" in options:
-        while place and id(processors[place - 1]) in own:
-            place -= 1
-        processors.insert(place, _choices(processors, arguments, options["choices"], per_row, model, tokenizer))
+    while place and any(processors[place - 1] is other for other in own):
+        place -= 1
+    processors[place:place] = _Answers(processors, arguments, rows, model, tokenizer).build()
 
 
 def _stop_strings(own: list, config: GenerationConfig, per_row: PerRow) -> list[str]:
@@ -53,39 +55,100 @@ def _stop_strings(own: list, config: GenerationConfig, per_row: PerRow) -> list[
     return [string for strings in lists if strings is not None for string in as_strings(strings)]
 
 
-def _choices(
-    processors: list,
-    arguments: dict[str, Any],
-    choices: Any,
-    per_row: PerRow,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-) -> ChoicesLogitsProcessor:
-    config, length = arguments["generation_config"], arguments["input_ids_seq_length"]
-    forced = int(config.forced_bos_token_id is not None and length == 1)
-    prompts = arguments.get("encoder_input_ids")
-    space = _common_space(model, tokenizer, prompts, length) if can_spell(tokenizer) else None
-    eos = [] if config._eos_token_tensor is None else config._eos_token_tensor
-    processor = ChoicesLogitsProcessor(choices, length + forced, eos, tokenizer, space, bans=processors)
+@dataclass
+class _Answers:
+    """Builds what shapes each row's answer. A list by row has a single entry if there is no `per_row`."""
 
-    forces_eos = any(isinstance(item, transformers.ForcedEOSTokenLogitsProcessor) for item in processors)
-    room = min(per_row.values("max_new_tokens", config.max_length - length) or [config.max_length - length])
-    if room < (needed := forced + processor.longest + forces_eos):
-        raise ValueError(
-            f"The longest of the `choices` takes {needed} new tokens, but the call allows {room}. "
-            "Raise `max_new_tokens`."
-        )
-    return processor
+    processors: list
+    arguments: dict[str, Any]
+    rows: RowOptions
+    model: PreTrainedModel
+    tokenizer: Any
 
+    def __post_init__(self) -> None:
+        config, self.length = self.arguments["generation_config"], self.arguments["input_ids_seq_length"]
+        self.start = self.length + int(config.forced_bos_token_id is not None and self.length == 1)
+        self.eos = [] if config._eos_token_tensor is None else config._eos_token_tensor
+        self.forms = answer_forms(self.rows.options, self.rows.per_row)
+        self.limits = self.rows.each("max_new_tokens", config.max_length - self.length)
+        self.budgets = self.rows.each("thinking_budget")
+        self.thinks = [budget is not None or "thinking_tags" in self.rows.options for budget in self.budgets]
 
-def _common_space(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Any, length: int) -> bool | None:
-    """Whether choices get a leading space, if it is known that all rows agree. That halves the compilation."""
-    if model.config.model_type == "whisper":
-        return True
-    if model.config.is_encoder_decoder:
-        return False if length == 1 else None
-    if not are_token_ids(prompts) or prompts.shape[1] != length:
-        return None
-    token_text = TokenText(tokenizer)
-    wanted = {wants_space_after(token_text, token) for token in prompts[:, -1].tolist()}
-    return wanted.pop() if len(wanted) == 1 else None
+    def build(self) -> list:
+        answer = [item for item in (self._choices(), self._grammars()) if item is not None]
+        self._spare_from_forced_eos()
+        if not any(self.thinks):
+            return answer
+        has_budget = any(budget is not None for budget in self.budgets)
+        if not (has_budget or answer):
+            self.rows.warn_unused("thinking_tags", "`thinking_budget`, `choices` or a grammar")
+            return []
+        budget = self.rows.value("thinking_budget", ENDLESS, torch.long) if has_budget else None
+        waits = None if all(self.thinks) else self.rows.column(self.thinks, torch.bool)
+        tags = self.rows.options.get("thinking_tags", TAGS)
+        return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, tags, answer, waits)]
+
+    def _numbered(self, is_choices: bool) -> tuple[list[tuple[str, Any]], list[int]]:
+        """The distinct forms of one kind, and each row's place among them or -1."""
+        keys = [form and (form[0] == "choices") == is_choices and (form[0], id(form[1])) for form in self.forms]
+        forms = {key: form for key, form in zip(keys, self.forms, strict=True) if key and form}
+        numbers = {key: number for number, key in enumerate(forms)}
+        return list(forms.values()), [numbers[key] if key else -1 for key in keys]
+
+    def _grammars(self) -> Constraint | None:
+        forms, numbers = self._numbered(is_choices=False)
+        if not forms:
+            return None
+        if not any(numbers):
+            return GrammarLogitsProcessor(self.tokenizer, self.start, self.eos, **dict(forms))
+        return RowGrammars(forms, self.rows.column(numbers, torch.long), self.tokenizer, self.start, self.eos)
+
+    def _spare_from_forced_eos(self) -> None:
+        """Where an answer may not fit, a forced EOS would pass it off as a whole one."""
+        own = self.arguments.get("logits_processor") or []
+        ends = [
+            -1 if form and (form[0] != "choices" or thinks) else self.length + limit
+            for form, thinks, limit in zip(self.forms, self.thinks, self.limits, strict=True)
+        ]
+        for place, item in enumerate(self.processors if -1 in ends else ()):
+            if type(item) is transformers.ForcedEOSTokenLogitsProcessor and not any(item is other for other in own):
+                max_lengths = self.rows.column(ends, torch.float32)
+                eos = item.eos_token_id.to(max_lengths.device).reshape(-1)
+                self.processors[place] = RowForcedEos(max_lengths if len(ends) > 1 else max_lengths[0, 0], eos)
+
+    def _choices(self) -> Constraint | None:
+        forms, numbers = self._numbered(is_choices=True)
+        if not forms:
+            return None
+        common = self._common_space() if can_spell(self.tokenizer) else None
+        spaces = [False if thinks else common for thinks in self.thinks]
+        rest = self.start, self.eos, self.tokenizer
+        if not any(numbers) and len(set(spaces)) == 1:
+            processor = ChoicesLogitsProcessor(forms[0][1], *rest, spaces[0], bans=self.processors)
+        else:  # a list has other tokens in a row that thinks
+            pairs = list(zip(numbers, spaces, strict=True))
+            places = {pair: place for place, pair in enumerate(dict.fromkeys(pair for pair in pairs if pair[0] >= 0))}
+            numbers, lists = [places.get(pair, -1) for pair in pairs], [(forms[n][1], space) for n, space in places]
+            processor = RowChoices(lists, self.rows.column(numbers, torch.long), *rest, self.processors)
+        forces_eos = any(isinstance(item, transformers.ForcedEOSTokenLogitsProcessor) for item in self.processors)
+        spare = self.start - self.length + forces_eos
+        for number, room in zip(numbers, self.limits, strict=True):
+            if number >= 0 and room < (needed := processor.longest_of[number] + spare):
+                raise ValueError(
+                    f"The longest of the `choices` takes {needed} new tokens, but the call allows {room}. "
+                    "Raise `max_new_tokens`."
+                )
+        return processor
+
+    def _common_space(self) -> bool | None:
+        """Whether choices get a leading space, if it is known that all rows agree. That halves the compilation."""
+        if self.model.config.model_type == "whisper":
+            return True
+        if self.model.config.is_encoder_decoder:
+            return False if self.length == 1 else None
+        prompts: Any = self.arguments.get("encoder_input_ids")
+        if not are_token_ids(prompts) or prompts.shape[1] != self.length:
+            return None
+        token_text = TokenText(self.tokenizer)
+        wanted = {wants_space_after(token_text, token) for token in prompts[:, -1].tolist()}
+        return wanted.pop() if len(wanted) == 1 else None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from hf_fastgen.text.trie import NOWHERE, ROOT, SuffixTrie
 from hf_fastgen.utils.ragged import expand
@@ -11,7 +12,7 @@ from hf_fastgen.utils.ragged import expand
 
 @dataclass(frozen=True)
 class ChoiceTrie:
-    """It has two branches, 0 and 1, so that rows may have different spellings of the choices."""
+    """It has numbered branches, so that rows may have different choices, or different spellings of them."""
 
     trie: SuffixTrie  # of the reversed sequences, so it reads them forwards
     starts: torch.Tensor  # [nodes] where the node's next tokens begin
@@ -39,7 +40,8 @@ class ChoiceTrie:
                 forks.add(len(widths))
             widths.append(int(counts[level].max()))
         starts_, counts_, next_tokens, is_end_ = map(torch.from_numpy, (starts, counts, tokens[children], is_end))
-        return cls(trie, starts_, counts_, next_tokens, is_end_, widths, frozenset(forks), int(tokens.max()))
+        largest = max(int(ids.max()) for ids, _ in branches.values())
+        return cls(trie, starts_, counts_, next_tokens, is_end_, widths, frozenset(forks), largest)
 
     @property
     def longest(self) -> int:
@@ -56,3 +58,11 @@ class ChoiceTrie:
         path = torch.cat([branches, generated], 1)
         nodes = list(self.trie.walk(path.flip(1))) if generated.shape[1] <= self.longest else []
         return nodes[-1] if len(nodes) == path.shape[1] else torch.full_like(branches, NOWHERE)
+
+    def find_from(self, branches: torch.Tensor, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        """As `find`, for each row's tokens from `starts` [rows, 1] on."""
+        length = input_ids.shape[1]
+        places = (starts + torch.arange(self.longest, device=starts.device)).clamp(max=length)
+        path = torch.cat([branches, pad(input_ids, (0, 1)).gather(1, places)], 1)
+        nodes = torch.cat([*self.trie.walk(path.flip(1)), torch.full_like(branches, NOWHERE)], 1)
+        return nodes.gather(1, (length - starts).clamp(0, nodes.shape[1] - 1))

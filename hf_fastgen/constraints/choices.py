@@ -12,7 +12,7 @@ from transformers import LogitsProcessor
 from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.constraints.choice_tables import ChoiceTrie
 from hf_fastgen.constraints.choice_tokens import Bans, adds_own_space, choice_tokens, wants_space_after
-from hf_fastgen.processors.rows import RowProcessor
+from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.text.entries import as_entries, plain, require_each, require_tokenizer
 from hf_fastgen.text.token_text import TokenText, fingerprint
 from hf_fastgen.utils.bounded_cache import BoundedCache
@@ -21,7 +21,7 @@ from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.utils.ragged import expand
 
 _HOST = torch.device("cpu")
-CHOICE_TRIES: BoundedCache[dict[torch.device, ChoiceTrie]] = BoundedCache(8)
+CHOICE_TRIES: BoundedCache[tuple[dict[torch.device, ChoiceTrie], list[int]]] = BoundedCache(8)
 SPACE_TABLES: BoundedCache[torch.Tensor] = BoundedCache(4)
 
 
@@ -57,11 +57,25 @@ def _content(entries: tuple[Any, ...], kinds: set[type]) -> Any:
         return object()
 
 
-class ChoicesLogitsProcessor(LogitsProcessor, RowProcessor):
+def _entries(choices: Any, tokenizer: Any) -> tuple[tuple[Any, ...], Any, bool]:
+    """The entries, a key for their content, and whether any is a string."""
+    OPTIONS["choices"].require("choices", choices)
+    entries = as_entries("choices", choices)
+    if (kinds := set(map(type, entries))) - {str, list}:
+        entries = tuple(map(plain, entries))
+        require_each("choices", entries, lambda entry: isinstance(entry, str | list), "a string or a list of ids")
+        kinds = set(map(type, entries))
+    has_strings = any(issubclass(kind, str) for kind in kinds)
+    if has_strings:
+        require_tokenizer(tokenizer, "`choices`")
+    return entries, _content(entries, kinds), has_strings
+
+
+class ChoicesLogitsProcessor(Constraint):
     """Lets a row follow its first `prompt_length` tokens with one of `choices` and EOS, and with nothing else.
 
     Choices are strings, which need `tokenizer`, or lists of token ids. `leading_space` says whether strings get one.
-    By default each row's last prompt token decides. Choices that the processors in `bans` rule out are dropped.
+    By default the token before each row's choice decides. Choices that the processors in `bans` rule out are dropped.
     """
 
     def __init__(
@@ -73,36 +87,35 @@ class ChoicesLogitsProcessor(LogitsProcessor, RowProcessor):
         leading_space: bool | None = None,
         bans: Iterable[LogitsProcessor] = (),
     ) -> None:
-        OPTIONS["choices"].require("choices", choices)
+        self._prepare([(choices, leading_space)], prompt_length, eos_token_id, tokenizer, bans)
+
+    def _prepare(
+        self, lists: list[tuple[Any, bool | None]], prompt_length: int, eos: Any, tokenizer: Any, bans: Iterable[Any]
+    ) -> None:
+        """List n has the trie's branches 2n and 2n + 1. The second is for after a token that wants a space."""
         PROMPT_LENGTH.require("prompt_length", prompt_length)
-        entries = as_entries("choices", choices)
-        if (kinds := set(map(type, entries))) - {str, list}:
-            entries = tuple(map(plain, entries))
-            require_each("choices", entries, lambda entry: isinstance(entry, str | list), "a string or a list of ids")
-            kinds = set(map(type, entries))
-        has_strings = any(issubclass(kind, str) for kind in kinds)
-        if has_strings:
-            require_tokenizer(tokenizer, "`choices`")
-        eos = getattr(tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id
-        eos_ids = tuple(dict.fromkeys(np.ravel(plain([] if eos is None else eos)).tolist()))
-        if not eos_ids:
-            raise ValueError("`choices` needs a token with which to end a row. Set `eos_token_id`.")
+        entries, contents, has_strings = zip(*(_entries(choices, tokenizer) for choices, _ in lists), strict=True)
+        eos_ids, ruled_out = eos_ids_of(eos, tokenizer, "`choices`"), _bans_of(bans, prompt_length)
+        may_space = any(has_strings) and not adds_own_space(tokenizer)
+        wanted = [may_space and (True if space is None and not prompt_length else space) for _, space in lists]
+        self._is_mixed = None in wanted
+        spaces = {
+            2 * number + side: bool(side if space is None else space)
+            for number, space in enumerate(wanted)
+            for side in range(1 + self._is_mixed)
+        }
 
-        if not has_strings or adds_own_space(tokenizer):
-            leading_space = False
-        elif leading_space is None and not prompt_length:
-            leading_space = True
-        spaces = (False, True) if leading_space is None else (bool(leading_space),)
-        self.prompt_length, self._tokenizer, self._spaces, self._eos_ids = prompt_length, tokenizer, spaces, eos_ids
-        ruled_out = _bans_of(bans, prompt_length)
+        def compile_() -> tuple[dict[torch.device, ChoiceTrie], list[int]]:
+            branches, longest = {}, [0] * len(lists)
+            for branch, space in spaces.items():
+                branches[branch] = choice_tokens(entries[branch // 2], tokenizer, space, eos_ids, ruled_out)
+                longest[branch // 2] = max(longest[branch // 2], int(branches[branch][1].max()))
+            return {_HOST: ChoiceTrie.build(branches)}, longest
 
-        def compile_() -> dict[torch.device, ChoiceTrie]:
-            branches = {int(space): choice_tokens(entries, tokenizer, space, eos_ids, ruled_out) for space in spaces}
-            return {_HOST: ChoiceTrie.build(branches)}
-
-        key = _content(entries, kinds), has_strings and fingerprint(tokenizer), spaces, eos_ids, ruled_out
-        self._tries = CHOICE_TRIES.get(key, compile_)
-        self.longest = self._tries[_HOST].longest
+        key = contents, any(has_strings) and fingerprint(tokenizer), tuple(spaces.items()), eos_ids, ruled_out
+        self._tries, self.longest_of = CHOICE_TRIES.get(key, compile_)
+        self.prompt_length, self.eos_ids, self._tokenizer = prompt_length, eos_ids, tokenizer
+        self.longest = max(self.longest_of)
         self._on_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor | None]] = {}
 
     def _tables(self, device: torch.device) -> tuple[ChoiceTrie, torch.Tensor, torch.Tensor | None]:
@@ -116,45 +129,72 @@ class ChoicesLogitsProcessor(LogitsProcessor, RowProcessor):
         if device not in self._on_device:
             if device not in self._tries:
                 self._tries[device] = self._tries[_HOST].to(device)
-            is_mixed = len(self._spaces) > 1
-            spaces = SPACE_TABLES.get((fingerprint(self._tokenizer), device), space_table) if is_mixed else None
-            self._on_device[device] = torch.tensor(self._eos_ids, device="cpu").to(device), spaces
+            spaces = SPACE_TABLES.get((fingerprint(self._tokenizer), device), space_table) if self._is_mixed else None
+            self._on_device[device] = torch.tensor(self.eos_ids, device="cpu").to(device), spaces
         return self._tries[device], *self._on_device[device]
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        start, depth = self.prompt_length, input_ids.shape[1] - self.prompt_length
-        if depth < 0:
-            return scores.clone()
+    def constrain(self, input_ids: torch.Tensor, scores: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
+        start, length = self.prompt_length, input_ids.shape[1]
         trie, eos_ids, space_table = self._tables(scores.device)
-        if (largest := max(trie.largest_token, *self._eos_ids)) >= scores.shape[1]:
+        if (largest := max(trie.largest_token, *self.eos_ids)) >= scores.shape[1]:
             raise ValueError(
                 f"The model vocabulary size is {scores.shape[1]}, but `choices` needs the token {largest}."
             )
-        if space_table is None:
-            branches = input_ids.new_full((len(input_ids), 1), self._spaces[0])
+        branches = input_ids.new_zeros(len(input_ids), 1) if self.numbers is None else 2 * self.numbers
+        if space_table is not None:
+            last = (
+                input_ids[:, start - 1 : start] if starts is None else input_ids.gather(1, starts.clamp(max=length) - 1)
+            )
+            branches = branches + space_table[last.clamp(-1, len(space_table) - 1)]
+        if starts is None:
+            nodes, depths = trie.find(branches, input_ids[:, start:]), [length - start]
         else:
-            branches = space_table[input_ids[:, start - 1 : start].clamp(-1, len(space_table) - 1)].long()
-        nodes = trie.find(branches, input_ids[:, start:])
-        starts, counts = trie.starts[nodes], trie.counts[nodes]
+            nodes, depths = trie.find_from(branches, input_ids, starts), list(range(trie.longest + 1))
+        result = _continued(scores, trie, nodes, depths, eos_ids)
+        if self.numbers is not None:
+            result = torch.where(self.numbers < 0, scores, result)
+        return result if starts is None else torch.where(starts > length, scores, result)
 
-        # One EOS stands for all, or beams would find a choice once for each.
-        best_eos, place = scores[:, eos_ids].max(1, keepdim=True)
-        eos = eos_ids[place]
-        if is_host(scores.device):
-            result = _kept(scores, trie.next_tokens, starts[:, 0].numpy(), counts[:, 0].numpy())
-        else:
-            offsets = torch.arange(trie.widths[min(depth, trie.longest)], device=scores.device)
-            is_real = offsets < counts
-            tokens = torch.where(is_real, trie.next_tokens[(starts + offsets) * is_real], eos)
-            result = torch.full_like(scores, -torch.inf).scatter_(1, tokens, scores.gather(1, tokens))
 
-        # Ending has all the probability that goes on to no longer choice. So it is free where nothing else can come.
-        closing = torch.full_like(best_eos, -torch.inf)
-        if depth in trie.forks:
-            goes_on = result.scatter_(1, eos, closing) > -torch.inf
-            rest = scores.masked_fill(goes_on, -torch.inf).logsumexp(1, keepdim=True)
-            closing = torch.where(trie.is_end[nodes] & (best_eos > -torch.inf), rest, closing)
-        return result.scatter_(1, eos, closing.masked_fill(counts == 0, 0))
+class RowChoices(ChoicesLogitsProcessor):
+    """Several lists, each with its `leading_space`. `numbers` [rows, 1] picks each row's, or is -1 for none."""
+
+    def __init__(
+        self,
+        lists: list[tuple[Any, bool | None]],
+        numbers: torch.Tensor,
+        prompt_length: int,
+        eos_token_id: Any,
+        tokenizer: Any,
+        bans: Iterable[LogitsProcessor] = (),
+    ) -> None:
+        self._prepare(lists, prompt_length, eos_token_id, tokenizer, bans)
+        self.numbers = numbers
+
+
+def _continued(
+    scores: torch.Tensor, trie: ChoiceTrie, nodes: torch.Tensor, depths: list[int], eos_ids: torch.Tensor
+) -> torch.Tensor:
+    """`scores` with only what may follow each row's node, which is at one of `depths`."""
+    starts, counts = trie.starts[nodes], trie.counts[nodes]
+    # One EOS stands for all, or beams would find a choice once for each.
+    best_eos, place = scores[:, eos_ids].max(1, keepdim=True)
+    eos = eos_ids[place]
+    if is_host(scores.device):
+        result = _kept(scores, trie.next_tokens, starts[:, 0].numpy(), counts[:, 0].numpy())
+    else:
+        offsets = torch.arange(max(trie.widths[min(depth, trie.longest)] for depth in depths), device=scores.device)
+        is_real = offsets < counts
+        tokens = torch.where(is_real, trie.next_tokens[(starts + offsets) * is_real], eos)
+        result = torch.full_like(scores, -torch.inf).scatter_(1, tokens, scores.gather(1, tokens))
+
+    # Ending has all the probability that goes on to no longer choice. So it is free where nothing else can come.
+    closing = torch.full_like(best_eos, -torch.inf)
+    if not trie.forks.isdisjoint(depths):
+        goes_on = result.scatter_(1, eos, closing) > -torch.inf
+        rest = scores.masked_fill(goes_on, -torch.inf).logsumexp(1, keepdim=True)
+        closing = torch.where(trie.is_end[nodes] & (best_eos > -torch.inf), rest, closing)
+    return result.scatter_(1, eos, closing.masked_fill(counts == 0, 0))
 
 
 def _kept(scores: torch.Tensor, tokens: torch.Tensor, starts: np.ndarray, counts: np.ndarray) -> torch.Tensor:

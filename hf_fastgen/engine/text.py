@@ -8,15 +8,21 @@ from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
 from hf_fastgen.stopping.stop_set import StopSet
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+from hf_fastgen.text.entries import as_entries
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.utils.options import PerRow
+from hf_fastgen.utils.options import GRAMMARS, PerRow, answer_forms
 
 
 class RowText:
-    """Stop strings match on the bytes of all tokens. The text leaves special tokens out."""
+    """Stop strings match on the bytes of all tokens. The text has the special ones only if asked to."""
 
     def __init__(
-        self, token_text: TokenText, stop_sets: list[tuple[StopSet, bool]], prompt: list[int], is_choice: bool
+        self,
+        token_text: TokenText,
+        stop_sets: list[tuple[StopSet, bool]],
+        prompt: list[int],
+        is_choice: bool,
+        is_constrained: bool = False,
     ) -> None:
         """Each stop set comes with whether its strings may begin in the prompt."""
         self._token_text, self._skips_space = token_text, is_choice
@@ -33,7 +39,7 @@ class RowText:
                 self._is_first = False
                 break
         # Text not yet given out, and where it is in `_bytes`. It begins with the space that the prompt's text lost.
-        owes_space = token_text.trims and not self._is_first and not is_choice
+        owes_space = token_text.trims and not self._is_first and not (is_choice or is_constrained)
         self._held = bytearray(ending[len(ending.rstrip()) :] if owes_space else b"")
         self._held_places = list(range(len(self._bytes) - len(self._held), len(self._bytes)))
         self.met_stop_string = False
@@ -82,7 +88,9 @@ class TextReader:
         ours = [criterion for criterion in self._criteria if isinstance(criterion, FastStopStringCriteria)]
         self._tokenizer = ours[0].token_text.tokenizer if tokenizer is None and ours else tokenizer
         self._prompt_length = prompt_length
-        self._is_choice = any(isinstance(entry, str) for entry in options.get("choices", ()))
+        self._forms = answer_forms(options, per_row)
+        self._has_strings: dict[int, bool] = {}  # by a list's id, since many rows may share a long one
+        self._skips_special = options.get("skip_special_tokens", True)
         self._token_text: TokenText | None = None
 
     @property
@@ -97,11 +105,15 @@ class TextReader:
         if not self.can_read:
             raise ValueError("The generated text needs the model's tokenizer. Pass `tokenizer=` to `generate`.")
         if self._token_text is None:
-            self._token_text = TokenText(self._tokenizer)
+            self._token_text = TokenText(self._tokenizer, self._skips_special)
         stop_sets = [
             (criterion.set_of(row), criterion.prompt_length < self._prompt_length)
             if isinstance(criterion, FastStopStringCriteria)
             else (StopSet(criterion.stop_strings), True)
             for criterion in self._criteria
         ]
-        return RowText(self._token_text, stop_sets, prompt, self._is_choice)
+        name, value = self._forms[row % len(self._forms)] or ("", ())
+        if name == "choices" and id(value) not in self._has_strings:
+            self._has_strings[id(value)] = any(isinstance(entry, str) for entry in as_entries(name, value))
+        is_choice = name == "choices" and self._has_strings[id(value)]
+        return RowText(self._token_text, stop_sets, prompt, is_choice, name in GRAMMARS)

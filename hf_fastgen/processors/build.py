@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from hf_fastgen.processors import repetition, scope, truncation
 from hf_fastgen.processors.replacements import fast_processors
-from hf_fastgen.utils.options import PerRow, Settings
+from hf_fastgen.utils.options import PROMPT_END, PerRow, Settings
 
 # For each option that a row may override: its value when off, one that makes stock build its class, and that class.
 _OVERRIDABLE: dict[str, tuple[float, float, type]] = {
@@ -20,21 +20,32 @@ _OVERRIDABLE: dict[str, tuple[float, float, type]] = {
     "top_p": (1.0, 0.5, truncation.FastTopPLogitsWarper),
     "min_p": (0.0, 0.5, truncation.FastMinPLogitsWarper),
 }
-_BEFORE_PENALTIES = (
+_PENALTIES = (
     transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor,
     transformers.EncoderRepetitionPenaltyLogitsProcessor,
     transformers.RepetitionPenaltyLogitsProcessor,
+    repetition.OccurrencePenaltyLogitsProcessor,
 )
 _SCOPED = (transformers.RepetitionPenaltyLogitsProcessor, transformers.NoRepeatNGramLogitsProcessor)
 # With any of these, padding is no repetition.
 _SCOPING = {"presence_penalty", "frequency_penalty", "repetition_scope", "repetition_window", "per_row"}
 
 
-def _prompt_mask(model: PreTrainedModel, arguments: dict[str, Any]) -> torch.Tensor | None:
+def prompt_mask(model: PreTrainedModel, arguments: dict[str, Any]) -> torch.Tensor | None:
     name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
     mask, length = (arguments.get("model_kwargs") or {}).get(name), arguments["input_ids_seq_length"]
     fits = isinstance(mask, torch.Tensor) and mask.dim() == 2 and 0 < length <= mask.shape[1]
     return mask[:, -length:] if fits else None  # type: ignore[index]
+
+
+def after_penalties(processors: list) -> int:
+    return max((place + 1 for place, item in enumerate(processors) if isinstance(item, _PENALTIES)), default=0)
+
+
+def scope_of(options: dict[str, Any], length: int, mask: torch.Tensor | None) -> tuple[int, Any, torch.Tensor | None]:
+    """The last three arguments of a processor with a `Scope`."""
+    window = options.get("repetition_window")
+    return (length, window, None) if options.get("repetition_scope") == "generated" else (0, window, mask)
 
 
 def processors_for(
@@ -46,6 +57,7 @@ def processors_for(
     def column(values: list[Any], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype)[:, None].to(arguments.get("device"))
 
+    setattr(config, PROMPT_END, length)
     overridden = {}
     stand_in = copy.copy(config)
     stand_in.do_sample = any(per_row.values("do_sample", config.do_sample) or [config.do_sample])
@@ -77,17 +89,16 @@ def processors_for(
         value = float(settings.options.get(name, 0))
         penalties.append(column(values) if (values := per_row.values(name, value)) else value)
     if any(isinstance(penalty, torch.Tensor) or penalty for penalty in penalties):
-        earlier = [place for place, processor in enumerate(processors) if isinstance(processor, _BEFORE_PENALTIES)]
         processor = repetition.OccurrencePenaltyLogitsProcessor(*penalties, prompt_length=length)
-        processors.insert(max(earlier, default=-1) + 1, processor)
+        processors.insert(after_penalties(processors), processor)
     if not _SCOPING.isdisjoint(settings.options):
-        _set_scopes(processors, own, settings.options, length, _prompt_mask(model, arguments))
+        _set_scopes(processors, own, settings.options, length, prompt_mask(model, arguments))
     return processors
 
 
 def _set_scopes(processors: list, own: list, options: dict[str, Any], length: int, mask: torch.Tensor | None) -> None:
     is_generated, window = options.get("repetition_scope") == "generated", options.get("repetition_window")
-    bounds = (length, window, None) if is_generated else (0, window, mask)
+    bounds = scope_of(options, length, mask)
     for place, item in enumerate(processors):
         if not isinstance(item, _SCOPED) or type(item).__module__ == scope.__name__:
             continue

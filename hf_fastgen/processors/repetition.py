@@ -9,8 +9,8 @@ from transformers import (
 )
 
 from hf_fastgen.processors.columns import ban, rewrite
-from hf_fastgen.processors.rows import RowProcessor
-from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
+from hf_fastgen.processors.rows import RowProcessor, checked
+from hf_fastgen.utils.options import PROMPT_LENGTH
 
 
 def ban_continuations(scores: torch.Tensor, input_ids: torch.Tensor, source: torch.Tensor, size: int) -> torch.Tensor:
@@ -81,11 +81,10 @@ class OccurrencePenaltyLogitsProcessor(LogitsProcessor, RowProcessor):
         *,
         prompt_length: int,
     ) -> None:
-        for name, value in {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}.items():
-            if not isinstance(value, torch.Tensor):
-                OPTIONS[name].require(name, value)
+        self.presence = checked("presence_penalty", presence_penalty)
+        self.frequency = checked("frequency_penalty", frequency_penalty)
         PROMPT_LENGTH.require("prompt_length", prompt_length)
-        self.presence, self.frequency, self.prompt_length = presence_penalty, frequency_penalty, prompt_length
+        self.prompt_length = prompt_length
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         generated = input_ids[:, self.prompt_length :]

@@ -10,10 +10,12 @@ from hf_fastgen.processors.repetition import (
 )
 from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 
-_HIDDEN = -1
+HIDDEN = -1
 
 
-class _Scope:
+class Scope:
+    """The part of each row that a processor looks at."""
+
     def _set_scope(self, prompt_length: int, window: int | None, attention_mask: torch.Tensor | None) -> None:
         PROMPT_LENGTH.require("prompt_length", prompt_length)
         OPTIONS["repetition_window"].check("window", window)
@@ -24,7 +26,7 @@ class _Scope:
             if not isinstance(attention_mask, torch.Tensor) or attention_mask.dim() != 2:
                 raise ValueError("`attention_mask` has to be a tensor of the shape [inputs, length of the prompts].")
             places = torch.arange(attention_mask.shape[1], device=attention_mask.device)
-            self.places = torch.where((attention_mask != 0) & (places >= prompt_length), places, _HIDDEN).sort().values
+            self.places = torch.where((attention_mask != 0) & (places >= prompt_length), places, HIDDEN).sort().values
 
     def _visible(self, input_ids: torch.Tensor) -> torch.Tensor:
         if self.places is not None:
@@ -34,12 +36,12 @@ class _Scope:
                     f"`attention_mask` has the shape {[inputs, width]}, but `input_ids` has {list(input_ids.shape)}."
                 )
             places = self.places.to(input_ids.device)[:, None].expand(-1, rows // inputs, -1).flatten(0, 1)
-            prompts = input_ids.gather(1, places.clamp(min=0)).masked_fill(places == _HIDDEN, _HIDDEN)
+            prompts = input_ids.gather(1, places.clamp(min=0)).masked_fill(places == HIDDEN, HIDDEN)
             input_ids = torch.cat([prompts, input_ids[:, width:]], 1)
         return input_ids[:, max(self.prompt_length, input_ids.shape[1] - self.window if self.window else 0) :]
 
 
-class ScopedRepetitionPenaltyLogitsProcessor(_Scope, FastRepetitionPenaltyLogitsProcessor):
+class ScopedRepetitionPenaltyLogitsProcessor(Scope, FastRepetitionPenaltyLogitsProcessor):
     """A repetition penalty on the last `window` tokens after the first `prompt_length`.
 
     Tokens that are 0 in the prompts' `attention_mask` are passed over.
@@ -59,10 +61,10 @@ class ScopedRepetitionPenaltyLogitsProcessor(_Scope, FastRepetitionPenaltyLogits
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         visible = self._visible(input_ids)
-        return rewrite(scores, visible, visible != _HIDDEN, self._penalized)
+        return rewrite(scores, visible, visible != HIDDEN, self._penalized)
 
 
-class ScopedNoRepeatNGramLogitsProcessor(_Scope, FastNoRepeatNGramLogitsProcessor):
+class ScopedNoRepeatNGramLogitsProcessor(Scope, FastNoRepeatNGramLogitsProcessor):
     """A ban on repeating an n-gram of the last `window` tokens after the first `prompt_length`.
 
     Tokens that are 0 in the prompts' `attention_mask` are passed over.
@@ -83,4 +85,4 @@ class ScopedNoRepeatNGramLogitsProcessor(_Scope, FastNoRepeatNGramLogitsProcesso
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         visible = self._visible(input_ids)
         # Hidden tokens have to differ even from each other.
-        return ban_continuations(scores, visible.masked_fill(visible == _HIDDEN, -2), visible, self.ngram_size)
+        return ban_continuations(scores, visible.masked_fill(visible == HIDDEN, -2), visible, self.ngram_size)

@@ -8,6 +8,7 @@ from transformers import InfNanRemoveLogitsProcessor, LogitNormalization, Temper
 
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.processors.rows import for_rows, is_warper
+from hf_fastgen.processors.sigma import TopNSigmaLogitsWarper
 from hf_fastgen.processors.truncation import FastTopKLogitsWarper, RowTopK
 from hf_fastgen.sampling.draw import draw, draw_among
 from hf_fastgen.sampling.faults import faults_of
@@ -33,8 +34,8 @@ def split_warpers(processors: list, own: list) -> tuple[list, list]:
 
 
 def narrowing_cut(warpers: list) -> FastTopKLogitsWarper | RowTopK | None:
-    """The top-k warper, if only a temperature comes before it. That keeps the tokens' order."""
-    first = next((warper for warper in warpers if type(warper) is not TemperatureLogitsWarper), None)
+    """The top-k warper, if only top-nσ and a temperature come before it. They keep the tokens' order."""
+    first = next((item for item in warpers if type(item) not in (TopNSigmaLogitsWarper, TemperatureLogitsWarper)), None)
     return first if isinstance(first, _TOP_K) else None
 
 
@@ -96,13 +97,15 @@ class Sampler:
     def _choose(
         self, lane: _Lane, input_ids: torch.Tensor, scores: torch.Tensor, uniforms: torch.Tensor | None
     ) -> Choice:
-        width, tokens = scores.shape[1], None
+        width, tokens, warpers = scores.shape[1], None, lane.warpers
+        if warpers and type(warpers[0]) is TopNSigmaLogitsWarper:  # it measures all the scores
+            scores, warpers = warpers[0](input_ids, scores), warpers[1:]
         # Twice k, because top-k keeps the tokens that tie with its last one.
         if self._may_narrow and (cut := narrowing_cut(lane.warpers)) is not None and 2 * cut.top_k < width:
             tokens = largest(scores, 2 * cut.top_k)[1].sort().values
             scores = scores.gather(1, tokens)
         peaks = scores.amax(1) if lane.warpers else None  # a warper may turn -inf into NaN
-        for warper in lane.warpers:
+        for warper in warpers:
             scores = warper(input_ids, scores)
 
         if lane.is_sampled and uniforms is not None:

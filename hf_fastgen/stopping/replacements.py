@@ -7,9 +7,10 @@ from typing import Any
 from transformers import EosTokenCriteria, StopStringCriteria
 
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
+from hf_fastgen.stopping.loops import LoopCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria, RowStopStrings
-from hf_fastgen.utils.options import PerRow
+from hf_fastgen.utils.options import PROMPT_END, PerRow, entries_of
 
 
 def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row: PerRow, unread_length: int) -> list:
@@ -42,4 +43,8 @@ def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row
         criteria.append(RowStopStrings(tokenizer, [as_strings(strings) for strings in row_strings], unread_length))
     elif stop_strings is not None:
         criteria.append(FastStopStringCriteria(tokenizer, stop_strings, unread_length))
+    stops_loops = entries_of(config).get("stop_on_loop", False)
+    rows = per_row.values("stop_on_loop", stops_loops)
+    if any(rows or [stops_loops]) and not config.is_assistant:
+        criteria.append(LoopCriteria(getattr(config, PROMPT_END, 0), rows=rows))
     return criteria

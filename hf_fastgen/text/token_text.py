@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hf_fastgen.text.entries import require_tokenizer
+from hf_fastgen.text.pieces import Pieces
 from hf_fastgen.utils.bounded_cache import BoundedCache
 from hf_fastgen.utils.ragged import Ragged
 
@@ -63,13 +64,15 @@ class _Identity:
 
 
 DEVICE_TEXTS: BoundedCache[Ragged] = BoundedCache(4)
+DEVICE_PIECES: BoundedCache[Pieces] = BoundedCache(4)
 
 
 class TokenText(dict[int, bytes]):
     """Maps a token id to its bytes. Each is worked out when first asked for, so making one costs next to nothing."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, skips_special: bool = True) -> None:
         require_tokenizer(tokenizer)
+        self._skips_special = skips_special
         self.tokenizer, self._joined = tokenizer, tokenizer.convert_tokens_to_string
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._anchor = tokenizer.tokenize(_ANCHOR)
@@ -110,7 +113,7 @@ class TokenText(dict[int, bytes]):
 
     def shown(self, index: int, is_first: bool) -> bytes | None:
         """What a token adds to a decoded text. None if decoding skips it."""
-        if index in self.special_ids or self[index] == UNKNOWN:
+        if (self._skips_special and index in self.special_ids) or self[index] == UNKNOWN:
             return None
         if not is_first:
             return self[index]
@@ -122,6 +125,9 @@ class TokenText(dict[int, bytes]):
     def __missing__(self, index: int) -> bytes:
         self[index] = self._bytes_of(index, self._decode_within_text)
         return self[index]
+
+    def knows(self, index: int) -> bool:
+        return self[index] != UNKNOWN
 
     def _bytes_of(self, index: int, decode: Callable[[str], str]) -> bytes:
         if self._backend is None:
@@ -149,6 +155,10 @@ class TokenText(dict[int, bytes]):
     def of_all_tokens(self) -> list[bytes]:
         ids = self._tokens if self._backend is None else self.tokenizer.get_vocab().values()
         return [self[index] for index in range(max(ids) + 1)]
+
+    def pieces_on(self, device: torch.device) -> Pieces:
+        key = fingerprint(self.tokenizer), device
+        return DEVICE_PIECES.get(key, lambda: Pieces.of_bytes([*self.of_all_tokens(), UNKNOWN], device))
 
     def on(self, device: torch.device) -> Ragged:
         key = fingerprint(self.tokenizer), device

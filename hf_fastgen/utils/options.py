@@ -16,6 +16,8 @@ Level = bool | Literal["processors"]
 LEVEL = "fastgen"
 # Marks a config as ours. Without a mark, an entry such as `seed` in a checkpoint's config stays as dead as in stock.
 FORMAT, CURRENT_FORMAT = "fastgen_format", 1
+# The prompts' length, on a call's own config: `generate` tells it to the builder of processors, and not of criteria.
+PROMPT_END = "_fastgen_prompt_length"
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ OPTIONS: dict[str, Option] = {
     "xtc_threshold": _FRACTION,
     "dry_multiplier": Option("a number from 0 up", lambda value: _is_number(value) and value >= 0),
     "dry_base": Option("a number from 1 up", lambda value: _is_number(value) and value >= 1),
-    "dry_allowed_length": COUNT,
+    "dry_allowed_length": Option("an integer from 1 to 256", lambda value: _is_integer(value) and 0 < value <= 256),
     "dry_sequence_breakers": Option("a string or a list of strings", _is_list),
     "skip_special_tokens": Option(FLAG.expected, FLAG.is_valid, "loop"),
     "presence_penalty": _PENALTY,
@@ -249,3 +251,18 @@ class PerRow:
         if all(row.get(name) is None for row in self.rows):
             return None
         return [default if row.get(name) is None else row[name] for row in self.rows]
+
+
+def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[tuple[str, Any] | None]:
+    """For each row, or once for all: the name and value of its `choices` or grammar, or else the call's."""
+
+    def form_of(entries: Mapping[str, Any], owner: str) -> tuple[str, Any] | None:
+        forms = [(name, entries[name]) for name in ("choices", *GRAMMARS) if entries.get(name) is not None]
+        if len(forms) > 1:
+            raise ValueError(
+                f"Cannot use `{forms[0][0]}`: {owner} also has `{forms[1][0]}`, and an answer has one form."
+            )
+        return forms[0] if forms else None
+
+    common = form_of(options, "the call")
+    return [form_of(row, "that entry of `per_row`") or common for row in per_row.rows] or [common]

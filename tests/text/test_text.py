@@ -224,3 +224,15 @@ def test_a_table_of_several_columns_is_refused():
     for name, use in uses.items():
         with pytest.raises(ValueError, match=rf"`{name}` is a table with the 2 columns \['label', 'count'\]"):
             use()
+
+
+@pytest.mark.parametrize("family", ["byte_level", "sentencepiece"])
+def test_special_tokens_are_kept_on_request(family):
+    tokenizer = tokenizer_of(family)
+    prompt, ids = tokenizer.encode("the"), [*tokenizer.encode(" cat"), 3, *tokenizer.encode(" sat")]
+    model, options = scripted(tokenizer, prompt, [ids])
+    for skips in (False, True):
+        expected = tokenizer.decode([*prompt, *ids, EOS], skip_special_tokens=skips).removeprefix("the")
+        assert ("<mask>" in expected) != skips
+        assert fast(model, **options, skip_special_tokens=skips).texts == [expected]
+        assert "".join(text for _, text in hf_fastgen.stream(model, **options, skip_special_tokens=skips)) == expected

@@ -1,0 +1,143 @@
+"""Limits the generated part to a JSON schema, a regular expression or a grammar."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
+from hf_fastgen.constraints.grammar_source import explained, matcher_of, source_of
+from hf_fastgen.processors.columns import writable
+from hf_fastgen.text.entries import require_tokenizer
+from hf_fastgen.text.token_text import TokenText
+from hf_fastgen.utils.options import GRAMMARS, PROMPT_LENGTH
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# A row's grammar, whether its text begins with a space that decoding drops, and the tokens that it has matched.
+_State = tuple[int, bool, tuple[int, ...]]
+
+
+class _Memo(dict):
+    """Matchers, which cannot be pickled. A deep copy or a pickle is empty."""
+
+    def __reduce__(self) -> tuple:
+        return _Memo, ()
+
+
+class GrammarLogitsProcessor(Constraint):
+    """Lets a row follow its first `prompt_length` tokens with a text that matches, and then with EOS.
+
+    Give one of `json_schema`, `regex` and `grammar` (Lark or GBNF). Matching runs on the host.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt_length: int,
+        eos_token_id: int | Sequence[int] | torch.Tensor | None = None,
+        *,
+        json_schema: Mapping[str, Any] | str | type | None = None,
+        regex: str | re.Pattern | None = None,
+        grammar: str | None = None,
+    ) -> None:
+        given = [pair for pair in zip(GRAMMARS, (json_schema, regex, grammar), strict=True) if pair[1] is not None]
+        if len(given) != 1:
+            raise ValueError(f"Give exactly one of `json_schema`, `regex` and `grammar`, not {len(given)}.")
+        self._prepare(given, tokenizer, prompt_length, eos_token_id)
+
+    def _prepare(
+        self, grammars: list[tuple[str, Any]], tokenizer: PreTrainedTokenizerBase, prompt_length: int, eos: Any
+    ) -> None:
+        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        require_tokenizer(tokenizer, user := f"`{grammars[0][0]}`")
+        self.prompt_length, self.eos_ids = prompt_length, eos_ids_of(eos, tokenizer, user)
+        self._token_text = token_text = TokenText(tokenizer)
+        word = tokenizer.encode("a", add_special_tokens=False)[0]
+        self._drops_space = token_text[word].startswith(b" ") and token_text.shown(word, True) != token_text[word]
+        self._sources = [(name, source_of(name, value)) for name, value in grammars]
+        self._firsts = _Memo()
+        for number in range(len(grammars)):
+            self._first(number, False)
+        # The last step's matchers. One is taken out before it moves on, so threads may share them.
+        self._known = _Memo()
+
+    def _first(self, number: int, has_space: bool) -> "LLMatcher":
+        if (number, has_space) not in self._firsts:
+            self._firsts[number, has_space] = matcher_of(*self._sources[number], self._token_text.tokenizer, has_space)
+        return self._firsts[number, has_space].deep_copy()
+
+    def constrain(self, input_ids: torch.Tensor, scores: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
+        if max(self.eos_ids) >= scores.shape[1]:
+            raise ValueError(f"The model vocabulary size is {scores.shape[1]}, but EOS is {max(self.eos_ids)}.")
+        states = self._states(input_ids, starts)
+        matchers = self._matchers(set(filter(None, states)))
+        masks = {state: self._banned(state, matcher, scores.shape[1]) for state, matcher in matchers.items()}
+        self._known = _Memo(matchers)
+        free = np.zeros(scores.shape[1], bool)
+        banned = torch.from_numpy(np.stack([masks[state] if state else free for state in states]))
+        return writable(scores).masked_fill_(banned.to(scores.device), -torch.inf)
+
+    def _states(self, input_ids: torch.Tensor, starts: torch.Tensor | None) -> list[_State | None]:
+        """None for a row that is free."""
+        column = input_ids.new_zeros(len(input_ids), 1)
+        columns = [column if self.numbers is None else self.numbers, column if starts is None else starts]
+        first = 0 if self._drops_space else self.prompt_length  # the prompt only says whether a text begins here
+        states: list[_State | None] = []
+        for number, start, *ids in torch.cat([*columns, input_ids[:, first:]], 1).tolist():  # the one read
+            start = max(start, self.prompt_length) - first
+            before = (self._token_text.shown(token, True) for token in reversed(ids[:start]))
+            has_space = self._drops_space and start > 0 and all(text is None for text in before)
+            states.append((number, has_space, tuple(ids[start:])) if number >= 0 and start <= len(ids) else None)
+        return states
+
+    def _matchers(self, states: set[_State]) -> "dict[_State, LLMatcher | None]":
+        """None for a row that has ended or left its grammar, as one that is padded has."""
+        parents = {state: (*state[:2], state[2][:-1]) for state in states}
+        children = Counter(parents.values())
+        known = {parent: self._known.pop(parent, False) for parent in children}
+        matchers = {}
+        for state, parent in parents.items():
+            children[parent] -= 1
+            matcher: Any = known[parent]
+            tokens = state[2] if matcher is False else state[2][-1:]
+            if matcher is False:
+                matcher = self._first(*state[:2])
+            elif matcher is not None and children[parent]:  # the last child takes the parent's own
+                matcher = matcher.deep_copy()
+            matchers[state] = matcher if matcher is not None and self._takes(matcher, tokens) else None
+        return matchers
+
+    def _takes(self, matcher: "LLMatcher", tokens: tuple[int, ...]) -> bool:
+        is_text = all(token not in self.eos_ids and self._token_text.knows(token) for token in tokens)
+        return is_text and (not tokens or matcher.try_consume_tokens(list(tokens)) == len(tokens) or matcher.is_error())
+
+    def _banned(self, state: _State, matcher: "LLMatcher | None", width: int) -> np.ndarray:
+        banned = np.ones(width, bool)
+        if matcher is not None:
+            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:-1][:width]  # less its own EOS
+            if matcher.is_error():
+                raise ValueError(f"Cannot go on with `{self._sources[state[0]][0]}`: {explained(matcher.get_error())}")
+            banned[: len(allowed)] = allowed == 0
+        banned[list(self.eos_ids)] = matcher is not None and not matcher.is_accepting()
+        return banned
+
+
+class RowGrammars(GrammarLogitsProcessor):
+    """Several grammars, each as an option's name and value. `numbers` [rows, 1] picks each row's, or is -1 for none."""
+
+    def __init__(
+        self,
+        grammars: list[tuple[str, Any]],
+        numbers: torch.Tensor,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt_length: int,
+        eos_token_id: Any,
+    ) -> None:
+        self._prepare(grammars, tokenizer, prompt_length, eos_token_id)
+        self.numbers = numbers

@@ -1,0 +1,109 @@
+"""Finds strings in the text of tokens, however they are tokenized."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hf_fastgen.text.pieces import Joined, Pieces
+from hf_fastgen.text.token_text import UNKNOWN, TokenText, fingerprint
+from hf_fastgen.utils.bounded_cache import BoundedCache
+from hf_fastgen.utils.device import is_host
+
+
+class Finder:
+    """Matches on the tokens' own bytes, special tokens included. It is made for a few short strings."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, strings: tuple[bytes, ...]) -> None:
+        self._token_text, self._strings = TokenText(tokenizer), strings
+        self.longest = max(map(len, strings))
+        # Each way to spread a string over the text before a token and that token.
+        self._splits = [(string[:cut], string[cut:]) for string in strings for cut in range(1, len(string))]
+        self._tables: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._pieces: dict[torch.device, Pieces] = {}
+
+    @cached_property
+    def _texts(self) -> list[bytes]:
+        return [*self._token_text.of_all_tokens(), UNKNOWN]
+
+    def _table(self, name: str, device: torch.device, build: Callable[[], np.ndarray]) -> torch.Tensor:
+        if (name, device) not in self._tables:
+            self._tables[name, device] = torch.from_numpy(build()).to(device)
+        return self._tables[name, device]
+
+    def _joined(self, input_ids: torch.Tensor) -> Joined:
+        if input_ids.device not in self._pieces:
+            self._pieces[input_ids.device] = self._token_text.pieces_on(input_ids.device)
+        return Joined(pieces := self._pieces[input_ids.device], pieces.known(input_ids))
+
+    def _holders(self, margin: int) -> np.ndarray:
+        """[tokens] which hold a string, and `margin` bytes after it."""
+        cropped = [text[: len(text) - margin] for text in self._texts]
+        return np.any([[string in text for text in cropped] for string in self._strings], 0)
+
+    def _enders(self, margin: int) -> np.ndarray:
+        """[tokens, splits] which begin with the split's second part, and have `margin` bytes after it."""
+        table = np.zeros((len(self._texts), len(self._splits)), bool)
+        rests = tuple(rest for _, rest in self._splits)
+        for token, text in enumerate(self._texts):
+            if text.startswith(rests):
+                table[token] = [text.startswith(rest) and len(text) >= len(rest) + margin for rest in rests]
+        return table
+
+    def _heads(self) -> np.ndarray:
+        """[splits, longest - 1] the first parts, aligned at the right after -1."""
+        return np.array([[-1] * (self.longest - 1 - len(head)) + list(head) for head, _ in self._splits], np.int32)
+
+    def _is_begun(self, text: Joined, bounds: torch.Tensor) -> torch.Tensor:
+        """[rows, bounds, splits] whether the text before each place ends with the split's first part."""
+        heads = self._table("heads", bounds.device, self._heads)
+        places = bounds[:, :, None] + torch.arange(1 - self.longest, 0, device=bounds.device)
+        before = text.at(places.flatten(1)).view_as(places)
+        return ((before[:, :, None] == heads) | (heads < 0)).all(3)
+
+    def held_by(self, ids: torch.Tensor) -> torch.Tensor:
+        """Whether each token holds a whole string."""
+        holders = self._table("holders", ids.device, lambda: self._holders(0))
+        return holders[ids.clamp(-1, len(holders) - 1)]
+
+    def ends(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """[rows, length] whether a string ends inside each token."""
+        device = input_ids.device
+        if not self._splits or not input_ids.shape[1]:
+            return self.held_by(input_ids)
+        if is_host(device):
+            return torch.from_numpy(np.stack([self._ends_of(ids) for ids in input_ids.tolist()]))
+        text, enders = self._joined(input_ids), self._table("enders", device, lambda: self._enders(0))
+        ids = input_ids.clamp(-1, len(enders) - 1)
+        return self.held_by(ids) | (self._is_begun(text, text.reaches - text.lengths) & enders[ids]).any(2)
+
+    def _ends_of(self, ids: list[int]) -> np.ndarray:
+        parts, found = list(map(self._token_text.__getitem__, ids)), np.zeros(len(ids), bool)
+        text, ends = b"".join(parts), []
+        for string in self._strings:
+            start = -1
+            while (start := text.find(string, start + 1)) >= 0:
+                ends.append(start + len(string))
+        if ends:
+            found[np.searchsorted(np.cumsum(list(map(len, parts))), ends)] = True
+        return found
+
+    def overruns(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """[rows, tokens] which next tokens would end a string, and go on after it."""
+        device = input_ids.device
+        holders = self._table("long holders", device, lambda: self._holders(1))
+        if not self._splits or not input_ids.shape[1]:
+            return holders.expand(len(input_ids), -1)
+        text = self._joined(input_ids[:, -self.longest :])
+        enders = self._table("long enders", device, lambda: self._enders(1).T.astype(np.float32))
+        return holders | (self._is_begun(text, text.reaches[:, -1:])[:, 0].float() @ enders > 0)
+
+
+FINDERS: BoundedCache[Finder] = BoundedCache(8)
+
+
+def finder_of(tokenizer: PreTrainedTokenizerBase, strings: Iterable[str]) -> Finder:
+    encoded = tuple(sorted({string.encode() for string in strings}))
+    return FINDERS.get((fingerprint(tokenizer), encoded), lambda: Finder(tokenizer, encoded))

@@ -1,0 +1,143 @@
+import functools
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hf_fastgen
+from hf_fastgen import FastGenerationConfig
+from hf_fastgen.constraints.thinking import ThinkingBudgetLogitsProcessor
+from tests.support.compare import fast
+from tests.support.models import EOS, tiny_model
+from tests.support.tokenizers import tokenizer_of
+
+HOT = dict(do_sample=True, temperature=3.0, top_k=0, seed=0)
+
+
+@functools.cache
+def setting(has_tag_tokens):
+    tokenizer = tokenizer_of("byte_level")
+    tokenizer.add_tokens(["<think>", "</think>"] if has_tag_tokens else [">the"])
+    tokenizer.padding_side = "left"
+    return tokenizer, tiny_model("llama", vocab_size=len(tokenizer) + 2)
+
+
+def run(prompts, has_tag_tokens=False, **options):
+    tokenizer, model = setting(has_tag_tokens)
+    inputs = {**tokenizer(prompts, padding=True, return_tensors="pt"), "tokenizer": tokenizer, "max_new_tokens": 40}
+    return fast(model, **inputs | options, return_dict_in_generate=True)
+
+
+def forced_token(tokenizer, ids, prompt_length, budget):
+    spent = None  # outside a thought
+    for end in range(1, len(ids) + 1):
+        before, text = tokenizer.decode(ids[: end - 1]), tokenizer.decode(ids[:end])
+        if text.count("</think>") > before.count("</think>"):
+            spent = None
+        elif spent is not None:
+            spent += end > prompt_length
+        elif text.count("<think>") > before.count("<think>"):
+            spent = 0
+    if spent is None or spent < budget:
+        return None
+    tag = tokenizer.encode("</think>")
+    return tag[max(count for count in range(len(tag)) if ids[len(ids) - count :] == tag[:count])]
+
+
+@pytest.mark.parametrize("has_tag_tokens", [False, True])
+@given(
+    parts=st.lists(st.sampled_from(["<think>", "</think>", "</th", "ink", ">the", "<th", " cat"]), max_size=6),
+    prompt_length=st.integers(0, 9),
+    budget=st.integers(0, 4),
+)
+def test_equals_a_plain_reference(device, either_path, has_tag_tokens, parts, prompt_length, budget):
+    tokenizer = setting(has_tag_tokens)[0]
+    ids = [token for part in parts for token in tokenizer.encode(part)]
+    processor = ThinkingBudgetLogitsProcessor(budget, tokenizer, prompt_length)
+    scores = torch.randn(1, len(tokenizer), device=device)
+    for end in range(prompt_length, len(ids) + 1):
+        result = processor(torch.tensor([ids[:end]], dtype=torch.long, device=device), scores)
+        if (token := forced_token(tokenizer, ids[:end], prompt_length, budget)) is None:
+            assert torch.equal(result, scores)
+        else:
+            assert result[0].isfinite().nonzero().tolist() == [[token]]
+
+
+@pytest.mark.parametrize("mode", [{}, HOT, {"num_beams": 3}, {"no_repeat_ngram_size": 1}], ids=str)
+@pytest.mark.parametrize("has_tag_tokens", [False, True])
+def test_the_tag_is_forced_after_the_budget(either_path, has_tag_tokens, mode):
+    tag = setting(has_tag_tokens)[0].encode("</think>")
+    options = dict(suppress_tokens=[EOS, tag[0]], max_new_tokens=5 + len(tag), **mode)
+    output = run(["Q: <think>\n", "<think></think> A:"], has_tag_tokens, thinking_budget=5, **options)
+    assert output.sequences[0, -len(tag) :].tolist() == tag and "</think>" not in output.texts[1]
+
+
+ANSWERS = [({"regex": "(cat|dog)<think>[0-9]"}, r"(cat|dog)<think>\d"), ({"choices": ["cat", "cat dog"]}, "cat( dog)?")]
+
+
+@pytest.mark.parametrize(("form", "pattern"), ANSWERS, ids=["regex", "choices"])
+@pytest.mark.parametrize("mode", [{**HOT, "num_return_sequences": 8}, {"num_beams": 3}], ids=["sampling", "beams"])
+@pytest.mark.parametrize("has_tag_tokens", [False, True])
+def test_an_answer_begins_after_the_thought(either_path, has_tag_tokens, mode, form, pattern):
+    tokenizer = setting(has_tag_tokens)[0]
+    # The model would like to end the row inside its thought, and to run on past the tag.
+    tempting = [[[EOS], 20.0], [tokenizer.encode(">the")[-1:], 20.0]]
+
+    def texts(prompt, opening_bias):
+        bias = [*tempting, [tokenizer.encode("<think>")[:1], opening_bias]]
+        output = run([prompt], has_tag_tokens, thinking_budget=3, sequence_bias=bias, **form, **mode)
+        assert set(output.finish_reasons) == {"eos"}
+        return output.texts
+
+    assert all(re.fullmatch(f"(?s).*</think>{pattern}", text) for text in texts("Q: <think>", 0.0))
+    assert all(re.fullmatch(f"(?s)<think>.*</think>{pattern}", text) for text in texts("Q:", 60.0))
+    assert all(re.fullmatch(pattern, text) for text in texts("Q: <think></think>", -60.0))
+
+
+def test_a_token_may_not_run_from_the_tag_into_the_answer(either_path):
+    tokenizer = setting(False)[0]
+    options = dict(thinking_tags=["<think>", "</think>"], regex="cat", sequence_bias=[[tokenizer.encode(">the"), 60.0]])
+    options["sequence_bias"].append([tokenizer.encode(">"), 30.0])
+    assert run(["<think>a</think"], **options).texts == [">cat"]
+
+
+def test_rows_have_their_own_budgets_and_answers(either_path):
+    rows = [
+        {"thinking_budget": 0, "choices": ["cat"]},
+        {"thinking_budget": 6, "regex": "[0-9]{2}"},
+        {"thinking_budget": 2},
+        {"choices": ["dog", "mat"]},
+        {"regex": "x{3}"},
+        {},
+    ]
+    together = run(["Q: <think>"] * len(rows), per_row=rows).texts
+    assert together == [run(["Q: <think>"], **row).texts[0] for row in rows]
+    assert together[0] == "</think>cat" and together[4] == "xxx"
+
+
+def test_other_tags_are_saved_and_streamed(tmp_path):
+    tokenizer, model = setting(False)
+    options = dict(thinking_budget=0, thinking_tags=("[", "]]"), choices=["cat"], eos_token_id=EOS, max_new_tokens=9)
+    FastGenerationConfig(**options).save_pretrained(tmp_path)
+    inputs = {
+        **tokenizer("a [", return_tensors="pt"),
+        "generation_config": FastGenerationConfig.from_pretrained(tmp_path),
+    }
+    assert "".join(text for _, text in hf_fastgen.stream(model, **inputs, tokenizer=tokenizer)) == "]]cat"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"thinking_budget": -1}, "`thinking_budget` has to be"),
+        ({"thinking_tags": "<think>"}, "`thinking_tags` has to be"),
+        ({"thinking_tags": ["|", "|"]}, "`thinking_tags` has to be"),
+        ({"tokenizer": None}, "`thinking_budget`.*`tokenizer=`"),
+        ({"tokenizer": tokenizer_of("sentencepiece")}, "cannot write the tag '<think>'"),
+    ],
+)
+def test_a_bad_value_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        run(["a"], **{"thinking_budget": 3, **options})
