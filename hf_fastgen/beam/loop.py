@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
-from transformers import StoppingCriteriaList
 
-from hf_fastgen.beam.merging import TextMerger
+from hf_fastgen.beam.build import scorer_for
+from hf_fastgen.beam.groups import Groups, GroupScorer, pooled
+from hf_fastgen.beam.logprobs import BeamLogprobs
+from hf_fastgen.beam.modes import BeamMode
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import BeamState
 from hf_fastgen.engine.batch import Batch
@@ -14,131 +16,114 @@ from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.sampling.faults import raise_first
 from hf_fastgen.sampling.processing import Processing
-from hf_fastgen.sampling.rng import seed_at
-from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.utils.rows import worth_keeping
 
 _LONGEST_SHORTLIST = 16  # beyond it, one search of all an input's beams is quicker than one of each
 
 
 class BeamLoop:
-    """The scorer always has every input. Those that are done leave only the model's batch."""
+    """The scorer always has every search: an input, or a group of one. Those done leave only the model's batch."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._batch = job, Batch(job.input_ids)
-        self._beams, self._size = job.config.num_beams, len(job.input_ids)
-        self._processing = Processing(job.processors, self._size)
-        self._scores: tuple | None = () if job.wants("output_scores") else None
-        self._logits: tuple | None = () if job.wants("output_logits") else None
-        # With `output_logprobs`, each step's candidates [inputs, n]: their parents, tokens and log-probabilities.
-        self._candidates: list[tuple[torch.Tensor, ...]] = []
-        self._scorer = scorer = self._make_scorer()
-        looks_up_tokens = scorer.do_sample or scorer.beam_finish == "all" or "output_logprobs" in job.options
-        is_watched = (
-            self._scores is not None or type(scorer) is not FastBeamScorer or self._processing.needs_whole_batch
-        )
+        self._job, self._batch, self._mode = job, Batch(job.input_ids), BeamMode.carried_by(job.config)
+        self._scores: list | None = [] if job.wants("output_scores") else None
+        self._logits: list | None = [] if job.wants("output_logits") else None
+        self._logprobs = BeamLogprobs(job.options, self._batch)
+        scores = self._scores  # a reference to `self` would keep the cache alive until the next collection
+        self._scorer = scorer = scorer_for(job, self._mode, lambda: None if scores is None else tuple(scores))
+        self._processing = Processing(job.processors, self._batch.size)
+        self._groups = Groups(job, scorer, self._mode.diversity_penalty) if self._mode.groups > 1 else None
+        looks_up_tokens = scorer.do_sample or scorer.beam_finish == "all" or self._logprobs.kind
+        is_watched = scores is not None or self._processing.needs_whole_batch
         self._uses_shortlist = (
-            not (looks_up_tokens or is_watched) and scorer._candidates_per_input <= _LONGEST_SHORTLIST
+            type(scorer) in (FastBeamScorer, GroupScorer)
+            and not (looks_up_tokens or is_watched)
+            and (self._groups is not None or scorer._shortlist_length <= _LONGEST_SHORTLIST)
         )
         self._scratch: torch.Tensor | None = None
 
-    def _make_scorer(self) -> FastBeamScorer:
-        job, config, options, device = self._job, self._job.config, self._job.options, self._job.input_ids.device
-        eos, pad = config._eos_token_tensor, config._pad_token_tensor
-        if eos is not None:
-            pad = pad or eos[0]  # as in stock, which pads with EOS where the pad id is 0
-        merger = options.get("beam_merge")
-        if merger == "text":
-            if job.tokenizer is None:
-                raise ValueError('`beam_merge="text"` needs the model\'s tokenizer. Pass `tokenizer=`.')
-            merger = TextMerger(job.tokenizer, device)
-        generator = None
-        if config.do_sample and (seed := job.seed()) is not None:
-            generator = torch.Generator(device).manual_seed(seed_at(seed, job.places[0]))
-        own = set(map(id, job.own_criteria))
-        others = [
-            item for item in job.criteria_but_length() if type(item) is not FastEosTokenCriteria or id(item) in own
-        ]
-        criteria = StoppingCriteriaList(others)
-        return options.get("beam_scorer", FastBeamScorer)(
-            self._beams,
-            job.input_ids.shape[1] + max(job.limits),
-            eos,
-            -1 if pad is None else int(pad),
-            length_penalty=config.length_penalty,
-            early_stopping=config.early_stopping,
-            brevity_penalty=options.get("brevity_penalty", "hf"),
-            beam_finish=options.get("beam_finish", "top_k"),
-            beam_merge=merger,
-            stopping_criteria=(lambda candidates: criteria(candidates, self._scores)) if criteria else None,
-            do_sample=bool(config.do_sample),
-            generator=generator,
-        )
-
     def run(self) -> Any:
-        job, runner, batch, beams = self._job, self._job.runner, self._batch, self._beams
-        prefixes = job.input_ids[::beams]
-        inputs, length = prefixes.shape
+        job, runner, batch = self._job, self._job.runner, self._batch
+        beams, size, groups = job.config.num_beams, self._scorer.num_beams, self._mode.groups
+        prefixes = job.input_ids[::size]
+        searches, length = prefixes.shape
         is_uniform = len(set(job.limits)) == 1
-        limits = {} if is_uniform else {"max_lengths": [length + limit for limit in job.limits[::beams]]}
+        limits = {} if is_uniform else {"max_lengths": [length + limit for limit in job.limits[::size]]}
         state = self._scorer.start(prefixes, None, **limits)
         while True:
             state = self._step(state)
-            is_over = torch.as_tensor(self._scorer.done(state), device=batch.device).all()[None]
-            read = torch.cat([state.faults, state.is_done, is_over, state.parents.flatten()]).tolist()  # the one read
-            raise_first(read[:inputs], state.length - length - 1)
-            is_done, parents = read[inputs : 2 * inputs], read[2 * inputs + 1 :]
-            runner.reorder([place - place % beams + parents[row] for place, row in enumerate(batch.rows)])
-            if read[2 * inputs] or all(is_done):
+            is_over = torch.as_tensor(self._scorer.done(state), device=batch.device).reshape(-1)
+            read = torch.cat([state.faults, state.is_done, state.parents.flatten(), is_over]).tolist()  # the one read
+            faults, is_done, parents = read[:searches], read[searches : 2 * searches], read[2 * searches :]
+            if any(faults):
+                by_input = [max(faults[first : first + groups]) for first in range(0, searches, groups)]
+                raise_first(by_input, state.length - length - 1)
+            runner.reorder([place - place % size + parents[row] for place, row in enumerate(batch.rows)])
+            if all(parents[batch.size :]) or all(is_done):
                 return self._result(state)
-            is_open = [not is_done[row // beams] for row in batch.rows[::beams]]
+            is_open = [not all(is_done[row // size : row // size + groups]) for row in batch.rows[::beams]]
             if job.drops_rows and (kept := worth_keeping(is_open, batch.device)):
                 places = [place * beams + beam for place in kept for beam in range(beams)]
                 runner.filter(batch, places)
                 batch.filter(places)
-                self._processing.restrict(batch.index)
+                (self._groups or self._processing).restrict(batch.index)
 
     def _step(self, state: BeamState) -> BeamState:
-        batch, kind = self._batch, self._job.options.get("output_logprobs")
+        batch, logprobs = self._batch, self._logprobs
         batch.reorder(state.live_sequences[:, :, : state.length])
-        input_ids, logits = batch.input_ids, self._job.runner.logits(batch)
-        if self._logits is not None:
-            self._logits += (batch.spread(logits),)
+        log_probs = self._log_probs()
+        logprobs.note_top(log_probs, "raw")
         if self._uses_shortlist:
-            return self._scorer._advance(state, *self._shortlist(input_ids, logits))
-        log_probs = logits.log_softmax(1)
-        del logits
+            return self._scorer._advance(state, *self._shortlist(state, log_probs))
         # A copy, since a processor may work in place.
-        raw = batch.spread(log_probs.clone()) if kind == "raw" else None
-        log_probs, whole = self._processing(input_ids, log_probs)
+        raw = batch.spread(log_probs.clone()) if logprobs.kind == "raw" else None
+        if self._groups is None:
+            log_probs, whole = self._processing(batch.input_ids, log_probs)
+        else:
+            (log_probs,), whole = self._groups(state, batch.input_ids, log_probs, is_whole=True), None
+        logprobs.note_top(log_probs, "processed")
         if whole is None:
             whole = batch.spread(log_probs)
         del log_probs
         if self._scores is not None:
-            is_open = ~state.is_done.repeat_interleave(self._beams)
-            self._scores += (whole.where(is_open[:, None], 0),)  # they may be NaN after the end
+            is_open = ~state.is_done.repeat_interleave(self._scorer.num_beams)
+            self._scores.append(whole.where(is_open[:, None], 0))  # they may be NaN after the end
         state = self._scorer.step(state, whole)
-        if kind and state.candidate_parents is not None and state.candidate_tokens is not None:
-            rows = torch.arange(0, self._size, self._beams, device=whole.device)[:, None] + state.candidate_parents
-            values = (whole if raw is None else raw)[rows, state.candidate_tokens]
-            self._candidates.append((rows, state.candidate_tokens, values))
+        logprobs.note_candidates(state, whole if raw is None else raw)
         return state
 
-    def _shortlist(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
-        """Each beam's best log-probabilities and their tokens [inputs, beams, n]."""
+    def _log_probs(self) -> torch.Tensor:
+        logits = self._job.runner.logits(self._batch)
+        if self._logits is not None:
+            self._logits.append(self._batch.spread(logits))
+        if self._processing.needs_whole_batch or "beam_scorer" in self._job.options:  # their code may keep the scores
+            return logits.log_softmax(1)
         if self._scratch is None:  # kept, since fresh pages of this size cost as much as the softmax
             self._scratch = torch.empty_like(logits)
-        log_probs, _ = self._processing(input_ids, torch.log_softmax(logits, 1, out=self._scratch[: len(logits)]))
-        best = largest(log_probs, min(self._scorer._candidates_per_input, log_probs.shape[1]))
-        return [self._batch.spread(part).unflatten(0, (-1, self._beams)) for part in best]
+        return torch.log_softmax(logits, 1, out=self._scratch[: len(logits)])
+
+    def _shortlist(self, state: BeamState, log_probs: torch.Tensor) -> list[torch.Tensor]:
+        """Each beam's best log-probabilities and their tokens [searches, beams, n]."""
+        batch, scorer = self._batch, self._scorer
+        if self._groups is None:
+            log_probs, _ = self._processing(batch.input_ids, log_probs)
+            best = list(largest(log_probs, min(scorer._shortlist_length, log_probs.shape[1])))
+        else:
+            best = self._groups(state, batch.input_ids, log_probs, is_whole=False)
+        return [batch.spread(part).unflatten(0, (-1, scorer.num_beams)) for part in best]
 
     def _result(self, state: BeamState) -> Any:
-        job, result = self._job, self._scorer.finish(state)
+        job, result, beams = self._job, self._scorer.finish(state), self._job.config.num_beams
+        if self._groups is not None:
+            result = pooled(result, self._mode.groups)
         count, start = job.config.num_return_sequences, job.input_ids.shape[1]
-        rows = torch.arange(self._size, device=job.input_ids.device).view(-1, self._beams)[:, :count].flatten()
+        rows = torch.arange(self._batch.size, device=self._batch.device).view(-1, beams)[:, :count].flatten()
         lengths = result.generated_lengths[:, :count].flatten()
         end = start + int(lengths.max())
-        sequences = result.sequences[:, :count, :end].flatten(0, 1)
+        sequences = found = result.sequences[:, :count, :end].flatten(0, 1)
+        if self._groups is not None and len(eos := self._scorer.eos_token_id) > 1:  # 4.55 ends each with the first EOS
+            is_last = torch.arange(-start, end - start, device=rows.device) == lengths[:, None] - 1
+            sequences = torch.where(is_last & self._scorer._is_eos(found) & (lengths[:, None] > 0), eos[0], found)
         if not job.wants_record:
             return job.returned(sequences, rows)
         beam_indices = result.beam_indices[:, :count, start:end].flatten(0, 1)
@@ -146,10 +131,10 @@ class BeamLoop:
         record = job.record(
             sequences,
             lengths,
-            [limit for limit in job.limits[:: self._beams] for _ in range(count)],
-            logprobs=self._logprobs(sequences[:, start:], beam_indices, rows // self._beams),
+            [limit for limit in job.limits[::beams] for _ in range(count)],
             live_sequences=live_sequences.view_as(result.live_sequences),
             live_scores=result.live_scores,
+            **self._logprobs.fields(found[:, start:], beam_indices, self._scorer.num_beams),
         )
         if not job.config.return_dict_in_generate:
             return job.returned(sequences, rows)
@@ -158,18 +143,8 @@ class BeamLoop:
             job.model.config.is_encoder_decoder,
             sequences=job.returned(sequences, rows),
             sequences_scores=None if self._scores is None else result.scores[:, :count].flatten(),
-            scores=self._scores,
-            logits=self._logits,
+            scores=None if self._scores is None else tuple(self._scores),
+            logits=None if self._logits is None else tuple(self._logits),
             beam_indices=beam_indices,
             **job.runner.outputs(self._batch),
         )
-
-    def _logprobs(
-        self, generated: torch.Tensor, beam_indices: torch.Tensor, inputs: torch.Tensor
-    ) -> torch.Tensor | None:
-        if not self._candidates:
-            return None
-        steps = self._candidates[: generated.shape[1]]
-        rows, tokens, values = (torch.stack(part, 1)[inputs] for part in zip(*steps, strict=True))
-        is_taken = (rows == beam_indices[:, :, None]) & (tokens == generated[:, :, None])
-        return torch.where(beam_indices >= 0, values.masked_fill(~is_taken, -torch.inf).amax(2), 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,9 +16,17 @@ from hf_fastgen.utils.options import OPTIONS
 
 # An empty place still has to hold a token. It ranks at this score, above -inf, so that it takes an allowed one:
 # a caller's constraint may fail on a sequence that it forbade. No such score is ever stored.
-_LAST_RESORT = -1e30
+LAST_RESORT = -1e30
 # Callers ban with -1e9 too. That is judged against the best candidate, since a low temperature lowers all of them.
 _BANNED_BELOW_BEST = 1e9
+
+
+class Candidates(NamedTuple):
+    """The continuations [inputs, n] that a step chooses from, in the order in which they may finish."""
+
+    ranks: torch.Tensor  # total log-probabilities, near `LAST_RESORT` for those of an empty place
+    parents: torch.Tensor
+    tokens: torch.Tensor
 
 
 class FastBeamScorer:
@@ -94,19 +103,14 @@ class FastBeamScorer:
         sequences[:, :, : max(starts)] = torch.where(is_prefix, prefixes[:, : max(starts)], self.pad_token_id)[:, None]
         nothing = torch.full((inputs, beams), -torch.inf, dtype=torch.float32, device=device)
         parents = torch.arange(beams, device=device).repeat(inputs, 1)
-        empty = Beams(
-            sequences,
-            log_probs=nothing,
-            scores=nothing,
-            lengths=torch.zeros_like(parents),
-            beam_indices=torch.full_like(sequences, -1, dtype=torch.int32),
-            merger_state=None if self.beam_merge is None else self.beam_merge.initial_state(sequences[..., :length]),
-        )
+        merger_state = None if self.beam_merge is None else self.beam_merge.initial_state(sequences[..., :length])
         first_only = nothing.masked_fill(parents == 0, 0)  # the others would find the same tokens
+        live = Beams(first_only, sequences, torch.full_like(sequences, -1), merger_state)
+        unpenalized = None if self.beam_merge is None else nothing
         return BeamState(
             length,
-            live=replace(empty, log_probs=first_only, scores=first_only),
-            finished=empty,
+            live=live,
+            finished=live._replace(scores=nothing, lengths=torch.zeros_like(parents), log_probs=unpenalized),
             tokens=sequences[:, :, length - 1],
             parents=parents,
             is_done=start_positions < 0,
@@ -134,84 +138,81 @@ class FastBeamScorer:
         """So many that `num_beams` are left if each beam's every EOS is one."""
         return max(2, 1 + len(self.eos_token_id)) * self.num_beams
 
-    def _advance(self, state: BeamState, log_probs: torch.Tensor, shortlist: torch.Tensor | None = None) -> BeamState:
-        """`log_probs` may be those of a `shortlist` of each beam's best tokens, if no other token is looked up."""
-        inputs, beams = state.tokens.shape
-        is_forced = (state.start_positions > state.length)[:, None]
-        ranks, parents, tokens = self._best_candidates(state, log_probs, is_forced)
-        if shortlist is not None:
-            tokens = shortlist.flatten(1).gather(1, parents * shortlist.shape[2] + tokens)
-        count = ranks.shape[1]
-        if self.beam_finish == "all":
-            ranks, parents, tokens = self._with_every_eos(state, log_probs, ranks, parents, tokens)
-        candidates = self._extended(state, ranks, parents, tokens, is_forced)
-
-        is_eos = (tokens[:, :, None] == self.eos_token_id).any(2)
-        ends = is_eos.clone()
-        if self.stopping_criteria is not None:
-            ranked = candidates.sequences[:, :count, : state.length + 1].flatten(0, 1)
-            ends[:, :count] |= self.stopping_criteria(ranked).view(inputs, count)
-        ends &= ~is_forced
-        is_at_limit = state.max_lengths <= state.length + 1
-        places = torch.arange(ranks.shape[1], device=ranks.device)
-        finishes = (ends | is_at_limit[:, None]) & (places < beams)
-        if self.beam_finish == "all":
-            finishes = torch.where(places < count, finishes & ~is_eos, ends)
-        finished = self._best_finished(state.finished, candidates, finishes & ~state.is_done[:, None])
-        live, chosen = self._best_live(candidates, ranks, ends | (places >= count))
-
-        is_open = ~state.is_done
-        has_nothing = (candidates.log_probs.amax(1) == -torch.inf) & (finished.scores[:, 0] == -torch.inf)
-        found = torch.where(ranks.isnan().any(1), faults.NAN, has_nothing * faults.ALL_BANNED)
-        is_settled = self._is_settled(state, live, finished) & ~is_forced[:, 0]
-        return replace(
-            state,
-            length=state.length + 1,
-            live=live,
-            finished=finished,
-            tokens=tokens.gather(1, chosen),
-            parents=parents.gather(1, chosen),
-            is_done=state.is_done | is_at_limit | is_settled,
-            faults=found * is_open,
-            last_live_sequences=torch.where(is_open[:, None, None], live.sequences, state.last_live_sequences),
-            last_live_scores=torch.where(is_open[:, None], live.scores, state.last_live_scores),
-            candidate_tokens=tokens,
-            candidate_parents=parents,
-        )
+    @property
+    def _shortlist_length(self) -> int:
+        """No more of one beam's tokens can be chosen. Criteria and merging may strike out further ones."""
+        is_plain = self.stopping_criteria is None and self.beam_merge is None
+        return self.num_beams + len(self.eos_token_id) if is_plain else self._candidates_per_input
 
     def done(self, state: BeamState) -> torch.Tensor:
         """Whether every input is done, as a scalar tensor. `state.is_done` has each one's answer."""
         return state.is_done.all()
 
     def finish(self, state: BeamState) -> BeamResult:
-        finished, length = state.finished, state.length
-        positions = torch.arange(length, device=state.tokens.device)
-        is_prefix = positions < state.start_positions[:, None, None]
+        finished, length, device = state.finished, state.length, state.tokens.device
+        is_prefix = torch.arange(length, device=device) < state.start_positions[:, None, None]
 
         def shown(sequences: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             return torch.where(
                 is_prefix | (scores > -torch.inf)[:, :, None], sequences[..., :length], self.pad_token_id
             )
 
-        is_found = finished.scores > -torch.inf
+        is_found, parents = finished.scores > -torch.inf, finished.parents[..., :length]
+        rows = parents + torch.arange(len(parents), device=device)[:, None, None] * self.num_beams
         return BeamResult(
             shown(finished.sequences, finished.scores),
             finished.scores,
-            finished.lengths * is_found,
-            torch.where(is_found[:, :, None] & ~is_prefix, finished.beam_indices[..., :length], -1),
+            cast(torch.Tensor, finished.lengths) * is_found,
+            torch.where(is_found[:, :, None] & ~is_prefix & (parents >= 0), rows, -1).int(),
             shown(state.last_live_sequences, state.last_live_scores),
             state.last_live_scores,
         )
 
-    def _best_candidates(
-        self, state: BeamState, log_probs: torch.Tensor, is_forced: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Totals, parents and tokens [inputs, candidates]."""
-        width = log_probs.shape[2]
-        if state.length < state.forced_until:
-            is_next = torch.arange(width, device=log_probs.device) == state.live.sequences[:, :, state.length, None]
+    def _advance(self, state: BeamState, log_probs: torch.Tensor, shortlist: torch.Tensor | None = None) -> BeamState:
+        """`log_probs` may be those of a `shortlist` of each beam's best tokens, if no other token is looked up."""
+        position, is_open = state.length, ~state.is_done
+        lengths = position + 1 - state.start_positions[:, None]  # generated, with this step's token
+        is_forced = lengths < 1 if position < state.forced_until else None
+        if is_forced is not None:
+            lengths = lengths.clamp(min=1)
+            is_next = (
+                torch.arange(log_probs.shape[2], device=lengths.device) == state.live.sequences[..., position, None]
+            )
             log_probs = torch.where(is_forced[:, :, None], torch.where(is_next, 0.0, -torch.inf), log_probs)
-        totals = (log_probs + state.live.log_probs.clamp(min=_LAST_RESORT)[:, :, None]).flatten(1)
+        found = self._best_candidates(state, log_probs, shortlist)
+        count = found.ranks.shape[1]
+        if self.beam_finish == "all":
+            found = self._with_every_eos(state, log_probs, found)
+        best = found.ranks.amax(1)
+        candidates = self._extended(state, found, best, is_forced)
+
+        is_at_limit = state.max_lengths <= position + 1
+        finishes, is_out = self._endings(state, found, self._ends(state, candidates, count, is_forced), is_at_limit)
+        finished = self._best_finished(state.finished, candidates, finishes & is_open[:, None], lengths)
+        live = self._best_live(candidates, found.ranks, is_out)
+        horizons = (state.max_lengths - state.start_positions)[:, None] if self._is_patient else lengths
+        is_settled = self._is_settled(self._best_in_reach(candidates, live), finished, horizons)
+        if is_forced is not None:
+            is_settled &= ~is_forced[:, 0]
+        has_nothing = torch.maximum(best, finished.scores[:, 0]) <= LAST_RESORT / 2
+        return replace(
+            state,
+            length=position + 1,
+            live=live,
+            finished=finished,
+            tokens=live.sequences[:, :, position],
+            parents=live.parents[:, :, position],
+            is_done=state.is_done | is_at_limit | is_settled,
+            faults=(has_nothing * faults.ALL_BANNED).masked_fill_(best.isnan(), faults.NAN) * is_open,
+            last_live_sequences=torch.where(is_open[:, None, None], live.sequences, state.last_live_sequences),
+            last_live_scores=torch.where(is_open[:, None], live.scores, state.last_live_scores),
+            candidate_tokens=found.tokens,
+            candidate_parents=found.parents,
+        )
+
+    def _best_candidates(self, state: BeamState, log_probs: torch.Tensor, shortlist: torch.Tensor | None) -> Candidates:
+        width = log_probs.shape[2]
+        totals = (log_probs + state.live.scores.clamp(min=LAST_RESORT)[:, :, None]).flatten(1)
         count = min(self._candidates_per_input, totals.shape[1])
         if not self.do_sample:
             ranks, columns = largest(totals, count)
@@ -223,66 +224,92 @@ class FastBeamScorer:
             if compat.SORTS_BEAM_SAMPLES:
                 ranks, order = ranks.sort(descending=True)
                 columns = columns.gather(1, order)
-        return ranks, columns // width, columns % width
+        tokens = columns % width if shortlist is None else shortlist.flatten(1).gather(1, columns)
+        return Candidates(ranks, columns // width, tokens)
 
-    def _with_every_eos(
-        self, state: BeamState, log_probs: torch.Tensor, *candidates: torch.Tensor
-    ) -> list[torch.Tensor]:
-        totals = state.live.log_probs[:, :, None] + log_probs[:, :, self.eos_token_id]
+    def _with_every_eos(self, state: BeamState, log_probs: torch.Tensor, found: Candidates) -> Candidates:
+        totals = state.live.scores[:, :, None] + log_probs[:, :, self.eos_token_id]
         parents = torch.arange(self.num_beams, device=totals.device)[:, None]
         more = (extra.expand(totals.shape).flatten(1) for extra in (totals, parents, self.eos_token_id))
-        return [torch.cat(pair, 1) for pair in zip(candidates, more, strict=True)]
+        return Candidates(*(torch.cat(pair, 1) for pair in zip(found, more, strict=True)))
 
     def _extended(
-        self,
-        state: BeamState,
-        ranks: torch.Tensor,
-        parents: torch.Tensor,
-        tokens: torch.Tensor,
-        is_forced: torch.Tensor,
+        self, state: BeamState, found: Candidates, best: torch.Tensor, is_forced: torch.Tensor | None
     ) -> Beams:
-        beams = state.live.take(parents)
-        beams.sequences[:, :, state.length] = tokens
-        first_rows = torch.arange(len(parents), device=parents.device)[:, None] * self.num_beams
-        beams.beam_indices[:, :, state.length] = first_rows + parents
-        floor = ranks.amax(1, keepdim=True).clamp(min=_LAST_RESORT / 2)
-        log_probs = ranks.masked_fill(floor - ranks >= _BANNED_BELOW_BEST, -torch.inf)
-        merger_state = beams.merger_state
-        if self.beam_merge is not None and merger_state is not None:
-            updated = self.beam_merge.update(merger_state, tokens)
-            merger_state = torch.where(is_forced.view(-1, *[1] * (updated.dim() - 1)), merger_state, updated)
-        lengths = beams.lengths + ~is_forced
-        return replace(beams, log_probs=log_probs, scores=log_probs, lengths=lengths, merger_state=merger_state)
-
-    def _merged(self, beams: Beams, log_probs: torch.Tensor, ranking: torch.Tensor) -> torch.Tensor:
+        is_banned = best[:, None].clamp(min=LAST_RESORT / 2) - found.ranks >= _BANNED_BELOW_BEST
+        beams = state.live.take(found.parents, found.ranks.masked_fill(is_banned, -torch.inf))
+        beams.sequences[:, :, state.length] = found.tokens
+        beams.parents[:, :, state.length] = found.parents
         if self.beam_merge is None or beams.merger_state is None:
-            return log_probs
-        return merged(log_probs, ranking, self.beam_merge.equivalent(beams.merger_state))
+            return beams
+        updated = self.beam_merge.update(beams.merger_state, found.tokens)
+        if is_forced is not None:
+            updated = torch.where(is_forced.view(-1, *[1] * (updated.dim() - 1)), beams.merger_state, updated)
+        return beams._replace(merger_state=updated)
 
-    def _best_live(self, candidates: Beams, ranks: torch.Tensor, ends: torch.Tensor) -> tuple[Beams, torch.Tensor]:
-        log_probs = candidates.log_probs.masked_fill(ends, -torch.inf)
-        log_probs = self._merged(candidates, log_probs, log_probs)
-        chosen = torch.where(log_probs > -torch.inf, log_probs, ranks + _LAST_RESORT * (1 + ends)).topk(self.num_beams)
-        return replace(candidates, log_probs=log_probs, scores=log_probs).take(chosen.indices), chosen.indices
+    def _is_eos(self, tokens: torch.Tensor) -> torch.Tensor:
+        eos = self.eos_token_id
+        return tokens == eos if len(eos) == 1 else (tokens[..., None] == eos).any(-1)
 
-    def _best_finished(self, finished: Beams, candidates: Beams, finishes: torch.Tensor) -> Beams:
-        pool = finished.join(replace(candidates, log_probs=candidates.log_probs.masked_fill(~finishes, -torch.inf)))
+    def _ends(self, state: BeamState, candidates: Beams, count: int, is_forced: torch.Tensor | None) -> torch.Tensor:
+        """[inputs, candidates] by EOS, or for the first `count` by a criterion."""
+        ends = self._is_eos(candidates.sequences[:, :, state.length])
+        if self.stopping_criteria is not None:
+            ranked = candidates.sequences[:, :count, : state.length + 1].flatten(0, 1)
+            ends[:, :count].bitwise_or_(self.stopping_criteria(ranked).view(-1, count))
+        return ends if is_forced is None else ends & ~is_forced
 
-        def scored(log_probs: torch.Tensor) -> torch.Tensor:
-            return torch.where(log_probs > -torch.inf, self.penalized(log_probs, pool.lengths.clamp(min=1)), -torch.inf)
+    def _endings(
+        self, state: BeamState, found: Candidates, ends: torch.Tensor, is_at_limit: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Which of the first candidates finish, and which of all cannot go on."""
+        if self.beam_finish != "all":
+            return ends[:, : self.num_beams] | is_at_limit[:, None], ends
+        places = torch.arange(ends.shape[1], device=ends.device)
+        is_extra = places >= len(places) - self.num_beams * len(self.eos_token_id)
+        is_cut = (ends | is_at_limit[:, None]) & (places < self.num_beams) & ~self._is_eos(found.tokens)
+        return torch.where(is_extra, ends, is_cut), ends | is_extra
 
-        log_probs, scores = pool.log_probs, scored(pool.log_probs)
+    def _best_live(self, candidates: Beams, ranks: torch.Tensor, is_out: torch.Tensor) -> Beams:
+        scores = candidates.scores.masked_fill(is_out, -torch.inf)
+        ranks = ranks.add(is_out, alpha=2 * LAST_RESORT)
+        if self.beam_merge is not None and candidates.merger_state is not None:
+            scores = merged(scores, scores, self.beam_merge.equivalent(candidates.merger_state))
+            ranks = torch.where(scores > -torch.inf, scores, ranks + LAST_RESORT)
+        return candidates._replace(scores=scores).take(ranks.topk(self.num_beams).indices)
+
+    def _best_finished(
+        self, finished: Beams, candidates: Beams, finishes: torch.Tensor, lengths: torch.Tensor
+    ) -> Beams:
+        new = candidates.first(finishes.shape[1])
+        log_probs, lengths = new.scores.masked_fill(~finishes, -torch.inf), lengths.expand_as(finishes)
+        pool = finished.join(
+            new._replace(scores=self._scored(log_probs, lengths), lengths=lengths, log_probs=log_probs)
+        )
         if self.beam_merge is not None:
-            log_probs = self._merged(pool, log_probs, scores)
-            scores = scored(log_probs)
-        return replace(pool, log_probs=log_probs, scores=scores).take(scores.topk(self.num_beams).indices)
+            assert pool.merger_state is not None and pool.log_probs is not None and pool.lengths is not None
+            log_probs = merged(pool.log_probs, pool.scores, self.beam_merge.equivalent(pool.merger_state))
+            pool = pool._replace(scores=self._scored(log_probs, pool.lengths.clamp(min=1)), log_probs=log_probs)
+        scores, places = pool.scores.topk(self.num_beams)
+        return pool.take(places, scores)
 
-    def _is_settled(self, state: BeamState, live: Beams, finished: Beams) -> torch.Tensor:
+    def _scored(self, log_probs: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        """An empty place stays empty, whatever a subclass makes of -inf."""
+        return self.penalized(log_probs, lengths).masked_fill(log_probs == -torch.inf, -torch.inf)
+
+    def _best_in_reach(self, candidates: Beams, live: Beams) -> torch.Tensor:
+        """[inputs, 1] the log-probability that no later hypothesis can exceed."""
+        return live.scores[:, :1]
+
+    @property
+    def _is_patient(self) -> bool:
+        """Whether a live beam is judged at the greatest length that it may reach."""
+        return self.early_stopping == "never" and self.length_penalty > 0
+
+    def _is_settled(self, best: torch.Tensor, finished: Beams, lengths: torch.Tensor) -> torch.Tensor:
         """[inputs] by stock's rules for `early_stopping`."""
         worst = finished.scores[:, -1]
-        is_patient = self.early_stopping == "never" and self.length_penalty > 0
-        lengths = (state.max_lengths if is_patient else state.length + 1) - state.start_positions
-        is_hopeless = ~(self.penalized(live.log_probs[:, :1], lengths[:, None].clamp(min=1))[:, 0] > worst)
+        is_hopeless = ~(self.penalized(best, lengths)[:, 0] > worst)
         return is_hopeless | (worst > -torch.inf) if self.early_stopping is True else is_hopeless
 
 

@@ -1,37 +1,41 @@
 """The records that `FastBeamScorer` takes and gives."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 
-@dataclass(frozen=True)
-class Beams:
-    """Some hypotheses for each input. One with a score of -inf is an empty place."""
+def taken(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Of `tensor` [inputs, beams, ...], each input's beams at `places` [inputs, n], in one launch."""
+    if rest := tensor.shape[2:]:
+        places = places.view(*places.shape, *[1] * len(rest)).expand(-1, -1, *rest)
+    return tensor.gather(1, places)
 
+
+class Beams(NamedTuple):
+    """Some hypotheses for each input. One with a score of -inf is an empty place. Each field costs launches."""
+
+    scores: torch.Tensor  # [inputs, beams] summed log-probabilities, and once finished, after the length penalty
     sequences: torch.Tensor  # [inputs, beams, max_length], padded
-    log_probs: torch.Tensor  # [inputs, beams] summed over the generated tokens
-    scores: torch.Tensor  # [inputs, beams] what they are ranked by: once finished, after the length penalty
-    lengths: torch.Tensor  # [inputs, beams] of the generated part
-    beam_indices: torch.Tensor  # [inputs, beams, max_length] for each token, the row of `log_probs` that it came from
-    merger_state: torch.Tensor | None  # [inputs, beams, ...]
+    parents: torch.Tensor  # [inputs, beams, max_length] for each token, the beam of its input that it continued, or -1
+    merger_state: torch.Tensor | None = None  # [inputs, beams, ...]
+    lengths: torch.Tensor | None = None  # [inputs, beams] of the generated part, once finished
+    log_probs: torch.Tensor | None = None  # [inputs, beams] before the length penalty, if finished ones may merge
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
+    def take(self, places: torch.Tensor, scores: torch.Tensor | None = None) -> "Beams":
+        """Each input's beams at `places` [inputs, n], with their `scores` if those are at hand."""
+        rest: list[Any] = [None if part is None else taken(part, places) for part in self[1:]]
+        return Beams(taken(self.scores, places) if scores is None else scores, *rest)
 
-    def _with(self, tensors: dict[str, Any]) -> "Beams":
-        return replace(self, **tensors)
-
-    def take(self, places: torch.Tensor) -> "Beams":
-        """Each input's beams at `places` [inputs, n]."""
-        inputs = torch.arange(len(places), device=places.device)[:, None]
-        return self._with({name: tensor[inputs, places] for name, tensor in self._tensors().items()})
+    def first(self, count: int) -> "Beams":
+        parts: list[Any] = [None if part is None else part[:, :count] for part in self]
+        return Beams(*parts)
 
     def join(self, other: "Beams") -> "Beams":
-        return self._with(
-            {name: torch.cat([tensor, getattr(other, name)], 1) for name, tensor in self._tensors().items()}
-        )
+        pairs: Any = zip(self, other, strict=True)
+        parts: list[Any] = [None if pair[0] is None else torch.cat(pair, 1) for pair in pairs]
+        return Beams(*parts)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class BeamState:
     # [inputs, candidates] what the last step chose from. None before the first.
     candidate_tokens: torch.Tensor | None = None
     candidate_parents: torch.Tensor | None = None
+    word_states: torch.Tensor | None = None  # [inputs, beams, words] how far each live beam is with forced words
 
     @property
     def live_sequences(self) -> torch.Tensor:

@@ -5,9 +5,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
-from hf_fastgen.planning.call import Defaults, call_on
+from hf_fastgen.beam.modes import MODE, BeamMode
+from hf_fastgen.planning import plan
+from hf_fastgen.planning.call import Call, Defaults, call_on
 from hf_fastgen.utils.options import (
     CURRENT_FORMAT,
     FORMAT,
@@ -74,7 +78,34 @@ def prepare_config(
             if any(name in source for source in sources):
                 value = settings.options.get(name)
                 setattr(prepared, name, value if isinstance(value, int | float | str) else Shared(value))
+    # Only within a call: a pipeline keeps a prepared config, which has to go on saying what was asked for.
+    if call is not None and settings.level is True and not prepared.is_assistant:
+        _take_beam_mode(call, prepared, settings)
     return prepared, model_kwargs
+
+
+def _take_beam_mode(call: Call, config: GenerationConfig, settings: Settings) -> None:
+    """transformers sends beam groups and forced words to remote code. To it, make them a plain beam search."""
+    is_custom = call.arguments.get("custom_generate") is not None
+    if is_custom or (mode := BeamMode.of(config, settings.options, call.arguments)) is None:
+        return
+    plain = copy.copy(config)
+    plain.num_beam_groups, plain.diversity_penalty, plain.force_words_ids = 1, 0.0, None
+    reason = plan.loop_fallback(call.model, call, plain, settings) or _sync_fallback(call)
+    if reason is None:
+        vars(config).update(vars(plain), **{MODE: Shared(mode)})
+        call.paths[mode.name] = None
+    elif not call.arguments.get("trust_remote_code"):  # with it, stock can serve the call
+        raise ValueError(f"Cannot use `{mode.option}`: hf_fastgen does not run this call's loop: {reason}.")
+
+
+def _sync_fallback(call: Call) -> str | None:
+    """What `generate` will tell its loop, which would then run plain beams."""
+    if (is_synced := call.arguments.get("synced_gpus")) is None:
+        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        is_sharded = is_shared and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(call.model))
+        is_synced = is_sharded and torch.distributed.get_world_size() > 1
+    return "`synced_gpus` keeps all processes in step" if is_synced else None
 
 
 def _sets_length_penalty(model: PreTrainedModel, config: GenerationConfig, keywords: dict[str, Any]) -> bool:

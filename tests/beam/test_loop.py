@@ -1,3 +1,5 @@
+import traceback
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from hf_fastgen import FastBeamScorer
 from hf_fastgen.beam.loop import BeamLoop
 from hf_fastgen.cache.stores import SlotStore
 from hf_fastgen.planning import plan
+from hf_fastgen.utils import device as device_paths
 from tests.support.compare import (
     EOS_IDS,
     EVERYTHING,
@@ -18,6 +21,7 @@ from tests.support.compare import (
     paths,
     rows_fed,
 )
+from tests.support.device_checks import watching
 from tests.support.models import EOS, FAMILIES, PAD, inputs_for, tiny_model
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
@@ -262,3 +266,62 @@ def test_a_shortlist_gives_stocks_beams(device, either_path, family):
     with calls_to(BeamLoop, "_shortlist") as shortlists:
         assert torch.equal(fast(model, **options), model.generate(**options))
     assert shortlists
+
+
+@pytest.mark.parametrize("kind", [None, "raw", "processed"])
+@pytest.mark.parametrize(
+    "mode", [{}, {"num_beam_groups": 2, "diversity_penalty": 1.0}, {"force_words_ids": [[20]]}], ids=str
+)
+def test_logprobs_follow_each_hypothesis(device, either_path, kind, mode):
+    model = tiny_model("llama", device)
+    options = dict(inputs_for(model, LENGTHS), num_beams=4, num_return_sequences=3, max_new_tokens=12, **mode)
+    options.update(sequence_bias=[[[EOS], 4.0]], early_stopping=True, return_dict_in_generate=True)
+    output = fast(model, **options, top_logprobs=3, output_logprobs=kind)
+    whole = fast(model, **{**options, **EVERYTHING})
+    steps = torch.stack(whole.scores) if kind == "processed" else torch.stack(whole.logits).log_softmax(2)
+    rows = whole.beam_indices.long()
+    expected, is_live = steps[torch.arange(rows.shape[1]), rows], (rows >= 0)[:, :, None]
+    assert not is_live.all() and torch.equal(output.sequences, whole.sequences)
+    assert_close(output.top_logprobs, expected.topk(3).values * is_live)
+    assert torch.equal(output.top_token_ids, expected.topk(3).indices * is_live)
+    if kind:
+        assert_close(output.logprobs, (expected.gather(2, whole.sequences[:, 7:, None]) * is_live)[:, :, 0])
+
+
+def launches_in_a_step(generate, **options):
+    """Ops other than views, without those of a pass of the model and of its cache."""
+    model, counts = tiny_model("gpt2"), []
+    for steps in (4, 8):
+        with watching("cpu") as watch:
+            watch.ops = _OutsideTheModel()
+            generate(model, **inputs_for(model), **options, num_beams=4, max_new_tokens=steps)
+        counts.append(len(watch.ops))
+    return (counts[1] - counts[0]) / 4
+
+
+class _OutsideTheModel(list):
+    def append(self, name):
+        packet, _, overload = name.partition(".")
+        frames = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        is_models = frames & {
+            "logits",
+            "reorder",
+            "filter",
+            "forward",
+            "reorder_cache",
+            "prepare_inputs_for_generation",
+        }
+        is_models = is_models or "_update_model_kwargs_for_generation" in frames
+        if not (is_models or getattr(getattr(torch.ops.aten, packet), overload or "default").is_view):
+            super().append(name)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"early_stopping": True, "eos_token_id": [1, 3]}, {"early_stopping": "never"}], ids=str
+)
+def test_a_step_launches_no_more_than_stocks(monkeypatch, options):
+    monkeypatch.setattr(device_paths, "HOST_TYPES", set())
+    ours, stocks = (
+        launches_in_a_step(generate, **options) for generate in (fast, transformers.GenerationMixin.generate)
+    )
+    assert 20 < ours <= stocks

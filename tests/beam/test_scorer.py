@@ -1,5 +1,6 @@
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hf_fastgen import FastBeamScorer, PrefixMerger
 from hf_fastgen.beam import merging
 from tests.support.device_checks import DTYPES, FAKE, runs_on_mps, watching
 from tests.support.tokenizers import FAMILIES, tokenizer_of
+from tests.test_docs import examples
 
 EOS = 0
 
@@ -69,6 +71,29 @@ def test_beam_finish(finish, best):
     assert result.sequences[0, 0].tolist() == best
 
 
+def test_the_manuals_override_counts_a_forced_prefix():
+    names = {"FastBeamScorer": FastBeamScorer}
+    exec(
+        next(code for code in examples(Path(__file__).parents[2] / "docs/beam-search.md") if "CountsPrefix" in code),
+        names,
+    )
+    table, prefixes, starts = torch.randn(5, 3, 3).log_softmax(2), [[1, 9, 9], [2, 1, 1]], [1, 3]
+    scorer = names["CountsPrefix"](32, 5, EOS, brevity_penalty="t5", early_stopping="never")
+    for prefix, start, scores in zip(
+        prefixes, starts, search(scorer, table, torch.tensor(prefixes), starts).scores, strict=True
+    ):
+        found = every_hypothesis(table, prefix[:start], 5)
+        expected = sorted((total / ((5 + start - 1 + len(tokens)) / 6) for tokens, total in found), reverse=True)
+        assert scores[: len(expected)].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_ban_is_judged_against_the_best_candidate():
+    scorer = FastBeamScorer(3, 5)
+    log_probs = torch.tensor([[-1, -2, -2e9], [-4e9, -4.5e9, -6e9]]).repeat_interleave(3, 0)
+    state = scorer.step(scorer.start(torch.ones(2, 1).long()), log_probs)
+    assert state.live_scores.isfinite().tolist() == [[True, True, False]] * 2
+
+
 class SameHalf(PrefixMerger):
     def initial_state(self, sequences):
         return sequences.new_zeros(sequences.shape[:2])
@@ -105,7 +130,8 @@ def test_texts_that_finish_at_different_steps_merge_before_the_length_penalty():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_text_merger_agrees_with_decoding(family):
+@pytest.mark.parametrize("has_text", [True, False], ids=["after text", "after a special token"])
+def test_the_text_merger_agrees_with_decoding(family, has_text):
     tokenizer = tokenizer_of(family)
     pieces = [
         0,
@@ -114,10 +140,11 @@ def test_the_text_merger_agrees_with_decoding(family):
     ]
     rows = torch.tensor(sorted(pieces))[torch.randint(len(pieces), (1, 300, 3))]
     merger = merging.TextMerger(tokenizer, torch.device("cpu"))
-    state = merger.initial_state(rows)
+    prompts = torch.full((1, 300, 1), tokenizer.encode("the")[0] if has_text else EOS)
+    state = merger.initial_state(prompts)
     for step in range(3):
         state = merger.update(state, rows[:, :, step])
-    texts = tokenizer.batch_decode(rows[0], skip_special_tokens=True)
+    texts = tokenizer.batch_decode(torch.cat([prompts, rows], 2)[0], skip_special_tokens=True)
     assert merger.equivalent(state)[0].tolist() == [[one == other for other in texts] for one in texts]
 
 
