@@ -1,42 +1,20 @@
-"""What is known about each masked language model: where its head is, whether it ignores padding, and its length."""
+"""Runs a masked language model at its masks alone, as far as that is exact."""
 
-from collections.abc import Callable
+import copy
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from hf_fastgen.fill_mask.stand_ins import AtPlaces, Computed, Replace, SomeOutputs, replaced
+from hf_fastgen.fill_mask.tested import Traits, traits_of
 from hf_fastgen.planning.coupling import coupling_of
 from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
+from hf_fastgen.utils.device import is_host
 
-Head = Callable[[Any, torch.Tensor], torch.Tensor]
-
-
-def _deberta_head(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
-    return model.cls(hidden) if model.legacy else model.lm_predictions(hidden, model.deberta.embeddings.word_embeddings)
-
-
-def _distilbert_head(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
-    return model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))))
-
-
-# Tests compare each of these with stock, on padded batches.
-HEADS: dict[str, Head] = {
-    "AlbertForMaskedLM": lambda model, hidden: model.predictions(hidden),
-    "BertForMaskedLM": lambda model, hidden: model.cls(hidden),
-    "CamembertForMaskedLM": lambda model, hidden: model.lm_head(hidden),
-    "DebertaForMaskedLM": _deberta_head,
-    "DebertaV2ForMaskedLM": _deberta_head,
-    "DistilBertForMaskedLM": _distilbert_head,
-    "ElectraForMaskedLM": lambda model, hidden: model.generator_lm_head(model.generator_predictions(hidden)),
-    "MPNetForMaskedLM": lambda model, hidden: model.lm_head(hidden),
-    "ModernBertForMaskedLM": lambda model, hidden: model.decoder(model.head(hidden)),
-    "RobertaForMaskedLM": lambda model, hidden: model.lm_head(hidden),
-    "XLMRobertaForMaskedLM": lambda model, hidden: model.lm_head(hidden),
-}
+_LEAST_TOKENS_SPARED = 16  # fewer do not pay for the stand-ins
 
 
 @dataclass(frozen=True)
@@ -48,24 +26,46 @@ class Limits:
     batching: str | None
     length: int | None  # the most tokens that the model takes
     is_watched: bool = False  # by other people's code, which has to see stock's batches
+    tail: tuple[str, ...] = ()  # the base model's linear layers that are needed at the masks alone
+    output_layer: str | None = None  # its path, if it may be cut to some tokens
 
 
-def limits_of(model: PreTrainedModel) -> Limits:
+def limits_of(model: PreTrainedModel, traits: Traits | None = None) -> Limits:
     if not isinstance(model, torch.nn.Module):
         reason = "the model is not a PyTorch module"
         return Limits(reason, reason, reason, None)
-    kind, modules = type(model), modules_of(model)
+    modules, traits = modules_of(model), traits or traits_of(model)
     length = _most_tokens(model, modules)
     if foreign := foreign_code(modules):
         return Limits(foreign, foreign, foreign, length, is_watched=True)
-    if reason := next(filter(None, (coupling_of(module) for _, module in modules)), ""):
+    if reason := next(filter(None, (coupling_of(module) or _switching(module) for _, module in modules)), ""):
         return Limits(reason, reason, reason, length)
-    if kind.__name__ not in HEADS or not kind.__module__.startswith("transformers.models."):
-        reason = f"{kind.__name__} is not among the tested models"
-        return Limits(reason, reason, None, length)
+    untested = f"{type(model).__name__} is not among the tested models for which it is exact"
+    padding = None if traits.padding else untested
+    if not traits.head:
+        return Limits(untested, padding, None, length)
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model) or model._compiled_call_impl:
-        return Limits("the model's `forward` is wrapped or compiled", None, None, length)
-    return Limits(None, None, None, length)
+        return Limits("the model's `forward` is wrapped or compiled", padding, None, length)
+    # Outputs of each layer are collected by hooks that are put on the modules once.
+    is_traced = any(getattr(model.config, flag) for flag in ("output_hidden_states", "output_attentions"))
+    tail = () if is_traced or model.training else traits.tail
+    return Limits(None, padding, None, length, False, tail, _output_layer(model, modules) if traits.columns else None)
+
+
+def _switching(module: torch.nn.Module) -> str | None:
+    is_sparse = vars(module).get("attention_type") == "block_sparse"
+    return "a short text switches block-sparse attention off for all later ones" if is_sparse else None
+
+
+def _output_layer(model: PreTrainedModel, modules: Modules) -> str | None:
+    layer = model.get_output_embeddings()
+    # DeBERTa's newer head has no output layer, and names an inner one as such.
+    if type(layer) is not torch.nn.Linear or layer.out_features != model.config.get_text_config().vocab_size:
+        return None
+    is_plain = type(layer.weight) is torch.nn.Parameter and not (layer._forward_hooks or layer._forward_pre_hooks)
+    return (
+        next(path for path, module in modules if module is layer) if is_plain and "forward" not in vars(layer) else None
+    )
 
 
 def _most_tokens(model: PreTrainedModel, modules: Modules) -> int | None:
@@ -84,40 +84,31 @@ def states_at(
     model: PreTrainedModel, batch: dict[str, torch.Tensor], places: list[tuple[int, int]], limits: Limits
 ) -> torch.Tensor:
     """[places, features] what `logits_of` needs: hidden states, or the logits where the head cannot run apart."""
-    states = model(**batch)["logits"] if limits.head else model.base_model(**batch)[0]
-    rows, columns = torch.tensor(places, device=states.device).T
-    return states[rows, columns]
-
-
-class _SomeRows(TorchFunctionMode):
-    """Runs a linear layer for some outputs alone. A mode holds for its own thread, where a swapped weight would not."""
-
-    def __init__(self, weight: torch.Tensor, rows: torch.Tensor) -> None:
-        super().__init__()
-        self._weight, self._rows, self.has_run = weight, rows, False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.linear and args[1] is self._weight:
-            self.has_run = True
-            args = args[0], *(None if part is None else part[self._rows] for part in args[1:])
-        return function(*args, **(kwargs or {}))
+    ids = batch["input_ids"]
+    rows, columns = torch.tensor(places, device=ids.device).T
+    base = model if limits.head else model.base_model
+    # On an accelerator, the further launches may cost more than they spare.
+    if limits.tail and is_host(ids.device) and ids.numel() - 2 * len(places) >= _LEAST_TOKENS_SPARED:
+        at_places = partial(AtPlaces, shape=ids.shape, places=rows * ids.shape[1] + columns)
+        base = replaced(base, dict.fromkeys(limits.tail, at_places))
+    states = base(**batch)["logits" if limits.head else 0]
+    return states[rows.to(states.device), columns.to(states.device)]
 
 
 def logits_of(
     model: PreTrainedModel, states: torch.Tensor, limits: Limits, tokens: np.ndarray | None = None
 ) -> torch.Tensor:
-    """[places, vocabulary], or [places, tokens]."""
-
-    def logits() -> torch.Tensor:
-        return states if limits.head else HEADS[type(model).__name__](model, states[None])[0]
-
-    if tokens is None:
-        return logits()
-    # DeBERTa's newer head has no output layer, and names an inner one as such.
-    has_layer = not limits.head and getattr(model, "legacy", True)
-    columns, layer = torch.from_numpy(tokens), model.get_output_embeddings() if has_layer else None
-    if type(layer) is not torch.nn.Linear or layer._forward_hooks or "forward" in vars(layer):
-        return logits()[:, columns]
-    with _SomeRows(layer.weight, columns.to(layer.weight.device)) as mode:
-        found = logits()
-    return found if mode.has_run else found[:, columns]
+    """[places, vocabulary], or [places, tokens]. `tokens` are sorted and distinct."""
+    columns = None if tokens is None else torch.from_numpy(tokens)
+    logits = states
+    if not limits.head:
+        stand_ins: dict[str, Replace] = {model.base_model_prefix: partial(Computed, states=states[None])}
+        if columns is not None and limits.output_layer:
+            stand_ins[limits.output_layer] = partial(SomeOutputs, outputs=columns)
+        head = replaced(model, stand_ins)
+        # A head has no attention, but may pad its output for a flash kernel, or compile itself for each copy.
+        vars(head)["config"] = copy.copy(model.config)
+        vars(head.config).update(_attn_implementation_internal="eager", reference_compile=False)
+        ids = torch.zeros(1, len(states), dtype=torch.long, device=states.device)
+        logits = head.forward(input_ids=ids)[0][0]
+    return logits if columns is None or logits.shape[1] == len(columns) else logits[:, columns]

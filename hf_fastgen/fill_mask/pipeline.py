@@ -11,10 +11,13 @@ from transformers.pipelines.pt_utils import PipelineIterator
 
 from hf_fastgen.fill_mask import modes
 from hf_fastgen.fill_mask.corpora import Answers
+from hf_fastgen.fill_mask.heads import limits_of
 from hf_fastgen.fill_mask.job_runner import JobRunner
-from hf_fastgen.fill_mask.reader import Reader
+from hf_fastgen.fill_mask.likelihood import likelihoods
+from hf_fastgen.fill_mask.reader import Reader, matmul_fallback
 from hf_fastgen.fill_mask.targets import TargetLists, target_ids
-from hf_fastgen.text.entries import plain
+from hf_fastgen.text.entries import listed, plain
+from hf_fastgen.utils.device import is_host
 
 _BY_TOKEN_BUDGET = 0  # as a batch size
 
@@ -22,7 +25,8 @@ _BY_TOKEN_BUDGET = 0  # as a batch size
 class FastFillMaskPipeline(FillMaskPipeline):
     """`FillMaskPipeline` that batches by length, runs the head at the masks alone, and remembers its targets.
 
-    It also takes `whole_targets`, `length_normalize`, `joint`, `num_beams`, and a list of `targets` for each text.
+    It also takes `whole_targets`, `length_normalize`, `joint`, `num_beams`, `fast_matmul`, and a list of `targets`
+    for each text.
     """
 
     def __call__(self, inputs: Any, *, squeeze: bool = True, **kwargs: Any) -> Any:
@@ -45,6 +49,7 @@ class FastFillMaskPipeline(FillMaskPipeline):
         normalize: str | None = None,
         batch_size: int | None = None,
         tokenizer_kwargs: dict[str, Any] | None = None,
+        fast_matmul: bool | None = None,
     ) -> torch.Tensor | list[torch.Tensor]:
         """The log-probabilities of whole targets, [texts, targets] on the CPU. A list for targets per text.
 
@@ -54,13 +59,44 @@ class FastFillMaskPipeline(FillMaskPipeline):
         texts = [texts] if isinstance(texts, str) else plain(texts)
         lists, size = TargetLists(targets), self._checked_batch_size(batch_size) or None
         params = {**self._preprocess_params, **({"tokenizer_kwargs": tokenizer_kwargs} if tokenizer_kwargs else {})}
-        reader = Reader(self, size)
+        reader = self._reader(size, fast_matmul)
         runner = JobRunner(self, reader, modes.scoring(reader, lists, normalize), lists, params, size, is_scoring=True)
         runner.check(texts)
         rows = (row.astype(np.float32) for row in runner(0, texts))
         if lists.is_per_text:
             return list(map(torch.from_numpy, rows))
         return torch.from_numpy(np.fromiter(rows, np.dtype((np.float32, (len(lists.words),)))))
+
+    def pseudo_log_likelihood(
+        self, texts: Any, method: str = "word-l2r", batch_size: int | None = None, fast_matmul: bool | None = None
+    ) -> torch.Tensor:
+        """[texts] on the CPU: the sum of each token's log-probability, when it is masked and the others are not.
+
+        With "word-l2r", the later tokens of its word are masked too. "original" masks it alone.
+        """
+        self._require_stock_stages("`pseudo_log_likelihood`")
+        reader = self._reader(self._checked_batch_size(batch_size) or None, fast_matmul)
+        return likelihoods(reader, [texts] if isinstance(texts, str) else listed("texts", texts), method)
+
+    def _reader(self, batch_size: int | None, fast_matmul: bool | None) -> Reader:
+        modes.OPTIONS["fast_matmul"].check("fast_matmul", fast_matmul)
+        return Reader(
+            self, batch_size, self._postprocess_params.get("fast_matmul") if fast_matmul is None else fast_matmul
+        )
+
+    def _paths(self) -> dict[str, str | None]:
+        """For `explain`: why each part takes stock's path, or None where it takes ours."""
+        limits = limits_of(self.model)
+        no_tail = None if limits.tail else "the model has no last layer that is known to bear it"
+        reasons = {
+            "head at the masks": limits.head,
+            "last layer at the masks": limits.head or no_tail or (None if is_host(self.device) else "it serves a CPU"),
+            "batching": limits.batching,
+            "padding": limits.padding,
+            "fast_matmul": matmul_fallback(self.model, self._postprocess_params.get("fast_matmul")),
+        }
+        customised = "a stage of the pipeline is overridden" if self._is_customised() else None
+        return {"remembered targets": None, **{part: customised or reason for part, reason in reasons.items()}}
 
     def __getstate__(self) -> dict[str, Any]:
         # `Dataset.map` finds its cache by a hash of the pickled function.
@@ -140,7 +176,8 @@ class FastFillMaskPipeline(FillMaskPipeline):
     def _runner(
         self, inputs: Any, preprocess_params: dict, params: dict, batch_size: int, num_workers: int = 0
     ) -> JobRunner:
-        reader = Reader(self, batch_size or None)
+        params = dict(params)
+        reader = self._reader(batch_size or None, params.pop("fast_matmul", None))
         mode = modes.answering(reader, self.get_target_ids, **params)
         runner = JobRunner(
             self, reader, mode, params.get("targets"), preprocess_params, batch_size or None, num_workers

@@ -13,6 +13,7 @@ from hf_fastgen.fill_mask.corpora import windows
 from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
 from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
+from hf_fastgen.utils import matmul
 
 # The output layer is the model's largest matrix, so it is read once for this many masks, from however many batches.
 _MASKS_PER_HEAD = 128
@@ -47,15 +48,26 @@ def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
         replies = {index: list(islice(received, len(queries))) for index, queries in asked.items()}
 
 
+def matmul_fallback(model: Any, option: bool | None) -> str | None:
+    is_module = isinstance(model, torch.nn.Module)
+    return matmul.fallback_reason(model, option) if is_module else "the model is not a PyTorch module"
+
+
 class Reader:
     """Serves one call."""
 
-    def __init__(self, pipeline: Any, batch_size: int | None) -> None:
+    def __init__(self, pipeline: Any, batch_size: int | None, fast_matmul: bool | None = None) -> None:
         self._pipeline, self.tokenizer = pipeline, pipeline.tokenizer
         self._limits = limits_of(pipeline.model)
         self._batch_size = batch_size
         self.keeps_order = bool(self._limits.batching)  # dynamic RoPE remembers earlier texts
         self._has_warned = False
+        # Some models find a text's end by their own pad id, whatever the attention mask says.
+        own = None if self._limits.padding else getattr(pipeline.model.config, "pad_token_id", None)
+        self._pad_id = own if isinstance(own, int) and own >= 0 else self.tokenizer.pad_token_id or 0
+        if fast_matmul and (reason := matmul_fallback(pipeline.model, fast_matmul)):
+            raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
+        self._fast_matmul = fast_matmul if isinstance(pipeline.model, torch.nn.Module) else False
 
     def view(self, text: Text, first: int, end: int) -> tuple[Encoded, int] | None:
         """What the model sees of a text for the tokens from `first` to `end`, and how far these move left."""
@@ -79,7 +91,12 @@ class Reader:
 
     def run(self, job: Job[T]) -> T:
         replies: Any = None
-        with self._pipeline.device_placement(), self._pipeline.get_inference_context()():
+        pipeline = self._pipeline
+        with (
+            pipeline.device_placement(),
+            pipeline.get_inference_context()(),
+            matmul.products(pipeline.model, self._fast_matmul),
+        ):
             while True:
                 try:
                     queries = job.send(replies)
@@ -109,7 +126,7 @@ class Reader:
         by_length = batches(texts, pipeline.device, self._batch_size, may_pad=not self._limits.padding)
         size = (self._limits.is_watched and self._batch_size) or 1
         for batch in windows(iter(range(len(texts))), size) if self.keeps_order else by_length:
-            inputs = collate([texts[index] for index in batch], self.tokenizer.pad_token_id or 0)
+            inputs = collate([texts[index] for index in batch], self._pad_id)
             places = [(row, place) for row, index in enumerate(batch) for place in queries[index].places]
             if states and sum(map(len, states)) + len(places) > _MASKS_PER_HEAD:
                 yield indices, torch.cat(states)

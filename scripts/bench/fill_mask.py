@@ -1,12 +1,13 @@
 """Workloads on the fill-mask pipeline."""
 
+import importlib.util
 import random
 import re
 from itertools import chain
 from typing import Any
 
 import torch
-from transformers import pipeline
+from transformers import __version__, pipeline
 
 import hf_fastgen
 from bench.context import Context
@@ -144,6 +145,31 @@ def whole_targets(context: Context) -> Workload:
     return Workload(variants, agree, [Target(at_least=20)], [Figure("words", len(words))])
 
 
+def likelihood(context: Context) -> Workload:
+    """Stock has no such method. In its place, the whole model runs on one batch of masked copies for each text."""
+    _, fast = _pipelines(context, "google-bert/bert-base-uncased")
+    tokenizer, model, texts = fast.tokenizer, fast.model, context.sentences(16)
+
+    @torch.no_grad()
+    def by_text(text: str) -> float:
+        encoding = tokenizer(text, return_tensors="pt").to(context.device)
+        ids, words = encoding.input_ids[0], torch.tensor([-1, *encoding.word_ids()[1:-1], -1], device=context.device)
+        hidden = (words[:, None] == words).triu()[1:-1]
+        logits = model(torch.where(hidden, tokenizer.mask_token_id, ids)).logits.diagonal(1).T
+        return logits.log_softmax(1).gather(1, ids[1:-1, None]).sum().item()
+
+    variants = {
+        "stock": lambda: torch.tensor(list(map(by_text, texts))),
+        "fast": lambda: fast.pseudo_log_likelihood(texts),
+    }
+    targets = [Target(at_least=1.2)]
+    if importlib.util.find_spec("minicons") and __version__.startswith("4."):  # it does not run on transformers 5
+        peer = importlib.import_module("minicons.scorer").MaskedLMScorer(model, str(context.device), tokenizer)
+        variants["minicons"] = lambda: peer.sequence_score(texts, torch.sum, PLL_metric="within_word_l2r")
+        targets.append(Target("minicons", at_least=2))
+    return Workload(variants, lambda expected, scores: torch.allclose(expected, scores, rtol=0, atol=1e-3), targets)
+
+
 WORKLOADS = {
     "targets": targets,
     "targets-unknown": targets_unknown,
@@ -153,4 +179,5 @@ WORKLOADS = {
     "score-many": score_many,
     "score-cloze": score_cloze,
     "whole-targets": whole_targets,
+    "likelihood": likelihood,
 }

@@ -44,3 +44,16 @@ def whole_score(pipe, text, word):
     tokens = tokens_in_place(pipe.tokenizer, text.split(pipe.tokenizer.mask_token)[0], word)
     left, right = around_masks(pipe.tokenizer, text)
     return chained(pipe, left, tokens, right), tokens
+
+
+def pseudo_log_likelihood(pipe, text, method):
+    encoding, total = pipe.tokenizer(text), 0.0
+    ids, words = encoding.input_ids, encoding.word_ids()
+    for place, word in enumerate(words):
+        if word is not None:
+            hides = [
+                at == place or (method == "word-l2r" and at > place and words[at] == word) for at in range(len(ids))
+            ]
+            masked = [pipe.tokenizer.mask_token_id if hide else token for token, hide in zip(ids, hides, strict=True)]
+            total += log_probs_at(pipe, masked, place)[ids[place]].item()
+    return total

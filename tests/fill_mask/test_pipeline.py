@@ -1,3 +1,6 @@
+import copy
+import itertools
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, FillMaskPipeline, pipeline
@@ -7,7 +10,7 @@ from transformers.pipelines.pt_utils import KeyDataset
 import hf_fastgen
 from hf_fastgen import FastFillMaskPipeline
 from hf_fastgen.fill_mask import targets
-from hf_fastgen.fill_mask.heads import HEADS
+from hf_fastgen.utils import matmul
 from tests.support.spies import calls_to, fed_to
 from tests.support.tokenizers import tokenizer_of
 
@@ -56,22 +59,61 @@ def encoded_shapes(fast, *args, **kwargs):
 @pytest.mark.parametrize(("model_type", "overrides"), TESTED)
 def test_tested_models_are_padded_and_run_the_head_at_the_masks(device, model_type, overrides):
     stock, fast = pipelines(model_type, device, **overrides)
-    with calls_to(type(fast.model), "forward") as whole_model:
+    head = fast.model.get_output_embeddings()
+    with fed_to(head) as inputs:
         answers = fast(TEXTS)
-    assert not whole_model and encoded_shapes(fast, TEXTS) == [(5, 13)]
+    assert [states.shape[:-1].numel() for states in inputs if states.is_floating_point()] == [6]
+    assert encoded_shapes(fast, TEXTS) == [(5, 13)]
     assert_same(answers, stock(TEXTS))
 
 
-def test_every_listed_model_is_tested():
-    assert {type(pipelines(name, **overrides)[0].model).__name__ for name, overrides in TESTED} == set(HEADS)
-
-
-@pytest.mark.parametrize("model_type", ["convbert", "fnet", "nystromformer", "roformer"])
-def test_other_models_are_batched_at_equal_lengths(device, model_type):
+@pytest.mark.parametrize("model_type", ["convbert", "fnet", "nystromformer"])
+def test_models_that_padding_moves_are_batched_at_equal_lengths(device, model_type):
     stock, fast = pipelines(model_type, device, embedding_size=32)
     assert_same(fast(TEXTS), stock(TEXTS))
     assert encoded_shapes(fast, TEXTS) == [(1, 13), (1, 6), (2, 3), (1, 1)]
-    assert "not among the tested" in hf_fastgen.explain(fast).stock["padding"]
+    explanation = hf_fastgen.explain(fast)
+    assert "not among the tested" in explanation.stock["padding"] and "head at the masks" in explanation.fast
+
+
+@pytest.mark.parametrize("chunk", [0, 1])
+def test_the_last_layer_runs_at_the_masks_and_leaves_no_trace(either_path, chunk):
+    stock, fast = pipelines(chunk_size_feed_forward=chunk)
+    modules = list(fast.model.named_modules())
+    with fed_to(fast.model.bert.encoder.layer[-1].output.dense, lambda states: states.shape[:-1].numel()) as sizes:
+        answers = fast(TEXTS)
+    assert sum(sizes) == (6 if either_path == "host" and not chunk else 5 * 13)
+    assert list(fast.model.named_modules()) == modules
+    assert_same(answers, stock(TEXTS))
+
+
+def test_block_sparse_attention_sees_the_texts_in_stocks_order():
+    texts = ["the <mask>", "the cat " * 12 + "<mask>"]
+    stock, fast = pipelines("big_bird", block_size=2, num_random_blocks=1)
+    fast.model = copy.deepcopy(stock.model)
+    assert_same(fast(texts), stock(texts))
+
+
+def test_fast_matmul(monkeypatch):
+    stock, fast = pipelines(hidden_size=384, intermediate_size=384, initializer_range=0.02)
+    monkeypatch.setattr(matmul, "cpu_make", lambda: "AMD")
+    if reason := matmul.fallback_reason(fast.model, True):
+        pytest.skip(reason)
+    off = FastFillMaskPipeline(fast.model, fast.tokenizer, device="cpu", fast_matmul=False)
+    uses = (
+        lambda pipe, **options: assert_same(pipe(TEXTS, **options), stock(TEXTS)),
+        lambda pipe, **options: pipe.score(TEXTS[0], ["cat"], **options),
+        lambda pipe, **options: pipe.pseudo_log_likelihood("the cat", **options),
+    )
+    cases = [(fast, None, True), (fast, False, False), (off, None, False), (off, True, True)]
+    for use, (pipe, option, is_used) in itertools.product(uses, cases):
+        with calls_to(matmul, "_onednn") as products:
+            use(pipe, fast_matmul=option)
+        assert bool(products) == is_used
+    assert fast._paths()["fast_matmul"] is None and "False" in off._paths()["fast_matmul"]
+    fast.model.bfloat16()
+    with pytest.raises(ValueError, match="Cannot use `fast_matmul`: it serves float32"):
+        fast(TEXTS, fast_matmul=True)
 
 
 @pytest.mark.parametrize("family", ["wordpiece", "byte_level", "sentencepiece"])

@@ -177,7 +177,7 @@ def test_score(device, family, words):
     assert fast.score([], words).shape == (0, len(words))
 
 
-@pytest.mark.parametrize(("model_type", "overrides"), [*TESTED, ("roformer", {"embedding_size": 32})])
+@pytest.mark.parametrize(("model_type", "overrides"), [*TESTED, ("roformer", {"embedding_size": 32}), ("esm", {})])
 def test_relative_scores_compute_only_the_targets_rows(device, model_type, overrides):
     _, fast = pipelines(model_type, device, **overrides)
     with torch.no_grad():
@@ -188,7 +188,7 @@ def test_relative_scores_compute_only_the_targets_rows(device, model_type, overr
         scores = fast.score(TEXTS, SINGLE, normalize="targets")
     torch.testing.assert_close(scores, expected_scores(fast, TEXTS, SINGLE).log_softmax(1), atol=1e-4, rtol=0)
     outputs = {event.input_shapes[1][0] for event in profile.events() if event.name == "aten::linear"}
-    has_linear_head = model_type != "roformer" and overrides.get("legacy", True)
+    has_linear_head = model_type != "esm" and overrides.get("legacy", True)  # ESM adds a bias after its output layer
     assert (3 in outputs and len(fast.tokenizer) not in outputs) == has_linear_head
 
 
