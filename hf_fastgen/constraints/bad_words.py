@@ -27,7 +27,7 @@ from hf_fastgen.utils.warning import warn
 class _Compiled:
     table: BadWordTable
     warning: str | None
-    on_device: dict[torch.device, DeviceWords] = field(default_factory=dict)
+    on_device: dict[tuple[torch.device, int], DeviceWords] = field(default_factory=dict)
 
 
 WORD_TABLES: BoundedCache[_Compiled] = BoundedCache(8)
@@ -121,11 +121,10 @@ class BadWordsLogitsProcessor(LogitsProcessor, RowProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         device, width = scores.device, scores.shape[1]
         if not is_host(device):
-            if device not in self._compiled.on_device:
-                self._compiled.on_device[device] = DeviceWords(self.table, device)
-            banned = self._compiled.on_device[device](input_ids.to(device), self.prompt_length)
-            # A model may have more tokens than its tokenizer, or fewer.
-            return scores.masked_fill(torch.nn.functional.pad(banned, (0, width - banned.shape[1])), -torch.inf)
+            if (device, width) not in self._compiled.on_device:
+                self._compiled.on_device[device, width] = DeviceWords(self.table, device, width)
+            banned = self._compiled.on_device[device, width](input_ids.to(device), self.prompt_length)
+            return scores.masked_fill(banned, -torch.inf)
         scores = writable(scores).index_fill_(1, torch.from_numpy(self._always[self._always < width]), -torch.inf)
         for row, ids in enumerate(input_ids.cpu().numpy()):
             tokens = self.table.banned_after(ids, self.prompt_length)

@@ -8,9 +8,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.alphabet import DOT, alphabet_of
+from hf_fastgen.constraints.device_text import DeviceText
 from hf_fastgen.text.token_text import UNKNOWN, TokenText, fingerprint
 from hf_fastgen.utils.bounded_cache import BoundedCache
-from hf_fastgen.utils.ragged import Ragged
 
 _END_OF_CHARACTER = re.compile(b"[\x80-\xbf]{1,3}")
 
@@ -69,13 +69,11 @@ class Spellings:
                     endings.append(text[start:])
                     tokens.append(token)
         self.inner, self.inner_after_fragment = SortedTexts(*certain), SortedTexts(*uncertain)
-        self._on_device: dict[torch.device, tuple[Ragged, Ragged]] = {}
+        self._on_device: dict[torch.device, DeviceText] = {}
 
-    def on(self, device: torch.device) -> tuple[Ragged, Ragged]:
-        """Each token's bytes, and each character's symbols."""
+    def on(self, device: torch.device) -> DeviceText:
         if device not in self._on_device:
-            tokens = Ragged.of_bytes([*self.encoded, b""], device)
-            self._on_device[device] = tokens, Ragged.of(*self.alphabet.flat(), device)
+            self._on_device[device] = DeviceText(self.encoded, self.alphabet, device)
         return self._on_device[device]
 
 

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 
 from hf_fastgen.text.trie import ROOT, SuffixTrie
+from hf_fastgen.utils.device import is_host
+
+_MOST_COMPARED = 2**17  # tokens, if all sequences were as long as the longest
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,24 @@ class DeviceBiases:
         return found
 
 
+@dataclass(frozen=True)
+class ComparedBiases:
+    """The same for a short list on an accelerator, where comparing every sequence takes fewer kernels than a trie."""
+
+    always: torch.Tensor
+    prefixes: torch.Tensor  # [sequences, longest] aligned at the right
+    is_spare: torch.Tensor  # the same shape
+    last_tokens: torch.Tensor  # [sequences]
+    values: torch.Tensor  # [sequences]
+    zero: torch.Tensor
+
+    def matches(self, input_ids: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        if (missing := self.prefixes.shape[1] - input_ids.shape[1]) > 0:
+            input_ids = torch.nn.functional.pad(input_ids, (missing, 0), value=-1)
+        is_begun = ((input_ids[:, None, -self.prefixes.shape[1] :] == self.prefixes) | self.is_spare).all(2)
+        return [(self.last_tokens.expand_as(is_begun), torch.where(is_begun, self.values, self.zero))]
+
+
 class BiasTable:
     """The sequences in `tokens`, of the given `lengths`, each with its bias. Of two equal ones the last wins."""
 
@@ -52,15 +73,20 @@ class BiasTable:
         widths = np.zeros(self._trie.depth + 1, np.int64)
         np.maximum.at(widths, lengths[kept] - 1, self._counts[nodes])
         self._widths = widths[1:].tolist()
-        self._on_device: dict[tuple[torch.device, int], DeviceBiases] = {}
+        self._prefixes: np.ndarray | None = None  # of the sequences of several tokens, after -1
+        longer, distances = kept[self._counts[ROOT] :, None], np.arange(self._trie.depth + 1, 1, -1)
+        if 0 < len(longer) * len(distances) <= _MOST_COMPARED:
+            places = (ends[longer] - distances).clip(0)
+            self._prefixes = np.where(distances <= lengths[longer], tokens[places], -1)
+        self._on_device: dict[tuple[torch.device, int, bool], DeviceBiases | ComparedBiases] = {}
 
-    def on(self, device: torch.device, vocabulary_size: int) -> DeviceBiases:
-        key = (device, vocabulary_size)
+    def on(self, device: torch.device, vocabulary_size: int) -> DeviceBiases | ComparedBiases:
+        key = (device, vocabulary_size, is_host(device))
         if key not in self._on_device:
-            self._on_device[key] = self._transfer(device, vocabulary_size)
+            self._on_device[key] = self._transfer(*key)
         return self._on_device[key]
 
-    def _transfer(self, device: torch.device, vocabulary_size: int) -> DeviceBiases:
+    def _transfer(self, device: torch.device, vocabulary_size: int, on_host: bool) -> DeviceBiases | ComparedBiases:
         if self._largest_token >= vocabulary_size:
             raise ValueError(
                 f"The model vocabulary size is {vocabulary_size}, but entry {self._entry_of_largest} of "
@@ -69,6 +95,10 @@ class BiasTable:
         always = np.zeros(vocabulary_size, np.float32)
         singles = slice(self._counts[ROOT])  # the root is the first node that has any
         always[self._last_tokens[singles]] = self._values[singles]
+        if self._prefixes is not None and not on_host:
+            longer = slice(singles.stop, None)
+            parts = always, self._prefixes, self._prefixes < 0, self._last_tokens[longer], self._values[longer]
+            return ComparedBiases(*(torch.from_numpy(part).to(device) for part in (*parts, np.zeros(1, np.float32))))
         arrays = {
             "always": always,
             "starts": np.cumsum(self._counts) - self._counts,

@@ -28,6 +28,9 @@ def rewrite(
 
     Columns may repeat, and those outside the vocabulary are ignored.
     """
+    if not is_host(scores.device):  # a copy costs less than the kernels below. The others go to a spare column
+        wider, columns = torch.nn.functional.pad(scores, (1, 1)), ((columns + 1) * chosen).clamp(0, scores.shape[1] + 1)
+        return wider.scatter_(1, columns.long(), update(wider.gather(1, columns.long())))[:, 1:-1].contiguous()
     chosen = chosen & (columns >= 0) & (columns < scores.shape[1])
     # The others go to column 0, where they write what a chosen one would, or else what is there already.
     first_is_chosen = (chosen & (columns == 0)).any(1, keepdim=True)

@@ -41,6 +41,10 @@ class FastTopKLogitsWarper(TopKLogitsWarper, RowProcessor):
         values, _ = largest(scores.flatten(0, -2), min(self.top_k, scores.shape[-1]))
         return torch.where(scores < values[:, -1].view(*scores.shape[:-1], 1), self.filter_value, scores)
 
+    def cut_sorted(self, values: torch.Tensor) -> torch.Tensor:
+        """The same for `values` [rows, over k] that descend."""
+        return values.masked_fill(values < values[:, self.top_k - 1, None], self.filter_value)
+
 
 class FastTopPLogitsWarper(TopPLogitsWarper, RowProcessor):
     """`TopPLogitsWarper` that, on a CPU, does not sort the vocabulary."""
@@ -98,3 +102,6 @@ class RowTopK(LogitsProcessor, RowProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         values, _ = largest(scores, min(self.top_k, scores.shape[1]))
         return torch.where(scores < values.gather(1, self.ks.clamp(max=values.shape[1]) - 1), -torch.inf, scores)
+
+    def cut_sorted(self, values: torch.Tensor) -> torch.Tensor:
+        return values.masked_fill(values < values.gather(1, self.ks - 1), -torch.inf)

@@ -11,11 +11,9 @@ _BLOCK = 256
 
 def _pick(weights: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
     """[rows, 1] the first place whose running sum passes `uniforms` of the total. Never a place of weight 0."""
-    sums = weights.cumsum(1)
-    places = torch.arange(1, weights.shape[1] + 1, device=weights.device)
-    # If rounding lets no sum pass, the last place with any weight has the highest rank.
-    ranks = torch.where(sums > uniforms * sums[:, -1:], 2 * len(places) + 1 - places, places)
-    return (ranks * (weights > 0)).argmax(1, keepdim=True)
+    sums, has_weight = weights.cumsum(1), weights.sign()
+    # 2 where a sum passes and 1 at any other weight, since rounding may let none pass. `argmax` takes the first.
+    return has_weight.addcmul(has_weight, sums > uniforms * sums[:, -1:]).argmax(1, keepdim=True)
 
 
 def draw_among(probabilities: torch.Tensor, tokens: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:

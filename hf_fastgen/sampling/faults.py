@@ -16,8 +16,8 @@ class DecodingError(RuntimeError, ValueError):
 
 def faults_of(peaks: torch.Tensor, is_sampled: bool) -> torch.Tensor:
     """[rows] from each row's highest score, 0 where all is well."""
-    faults = peaks.isnan() * NAN + (peaks == -torch.inf) * ALL_BANNED
-    return faults + (peaks == torch.inf) * INFINITE if is_sampled else faults
+    largest = torch.finfo(peaks.dtype).max
+    return (peaks - peaks.clamp(-largest, largest)).nan_to_num(NAN, INFINITE * is_sampled, ALL_BANNED).long()
 
 
 def raise_first(faults: list[int], step: int) -> None:

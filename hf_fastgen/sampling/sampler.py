@@ -97,28 +97,34 @@ class Sampler:
     def _choose(
         self, lane: _Lane, input_ids: torch.Tensor, scores: torch.Tensor, uniforms: torch.Tensor | None
     ) -> Choice:
-        width, tokens, warpers = scores.shape[1], None, lane.warpers
+        width, tokens, warpers = scores.shape[1], None, list(lane.warpers)
+        cut = narrowing_cut(warpers) if self._may_narrow else None
         if warpers and type(warpers[0]) is TopNSigmaLogitsWarper:  # it measures all the scores
-            scores, warpers = warpers[0](input_ids, scores), warpers[1:]
-        # Twice k, because top-k keeps the tokens that tie with its last one.
-        if self._may_narrow and (cut := narrowing_cut(lane.warpers)) is not None and 2 * cut.top_k < width:
-            tokens = largest(scores, 2 * cut.top_k)[1].sort().values
-            scores = scores.gather(1, tokens)
-        peaks = scores.amax(1) if lane.warpers else None  # a warper may turn -inf into NaN
+            scores = warpers.pop(0)(input_ids, scores)
+        if cut is not None and 2 * cut.top_k < width:  # twice k, because top-k keeps what ties with its last token
+            scores, tokens = largest(scores, 2 * cut.top_k)
+        while warpers and type(warpers[0]) is TemperatureLogitsWarper:
+            scores = warpers.pop(0)(input_ids, scores)
+        # Faults show here: a temperature may overflow, and a later warper may turn -inf into NaN.
+        if tokens is None:
+            peaks = scores.amax(1) if warpers or lane.is_sampled else None
+        else:
+            peaks, scores = scores[:, 0], warpers.pop(0).cut_sorted(scores)
+            tokens, order = tokens.sort()
+            scores = scores.gather(1, order)
         for warper in warpers:
             scores = warper(input_ids, scores)
 
         if lane.is_sampled and uniforms is not None:
-            probabilities, own = scores.softmax(1), uniforms[lane.rows]
+            probabilities, own = scores.softmax(1), uniforms if len(scores) == len(uniforms) else uniforms[lane.rows]
             places = draw(probabilities, own) if tokens is None else draw_among(probabilities, tokens, own)
-            last_peaks = scores.amax(1)
         else:
-            last_peaks, places = scores.max(1)
-            places = places[:, None]
-        peaks = last_peaks if peaks is None else torch.where(peaks.isfinite(), last_peaks, peaks)
+            best, places = scores.max(1, keepdim=True)
+            peaks = best[:, 0] if peaks is None else peaks
         logprobs = scores.log_softmax(1).gather(1, places)[:, 0] if self._wants_logprobs else None
         if tokens is not None:
             places = tokens.gather(1, places)
             if self._wants_scores:
                 scores = scores.new_full((len(scores), width), -torch.inf).scatter_(1, tokens, scores)
-        return Choice(places[:, 0], faults_of(peaks, lane.is_sampled), scores if self._wants_scores else None, logprobs)
+        faults = faults_of(peaks, lane.is_sampled)  # type: ignore[arg-type]
+        return Choice(places[:, 0], faults, scores if self._wants_scores else None, logprobs)

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from hf_fastgen.text.entries import check_size, listed
-from hf_fastgen.text.token_text import UNKNOWN
+from hf_fastgen.text.pieces import Joined, Pieces
 from hf_fastgen.text.trie import MAX_TOKENS, SuffixTrie
-from hf_fastgen.utils.ragged import Ragged
 
 # Up to this many strings are compared all at once, in a few kernels. More go into a trie, which takes some per byte.
 _MOST_COMPARED = 32
@@ -70,7 +69,7 @@ class StopSet:
 
     def patterns(self, count: int, width: int) -> np.ndarray:
         """[count, width] the strings, aligned at the right. Spare rows match nothing."""
-        patterns = np.full((count, width), 256, np.int16)
+        patterns = np.full((count, width), 256, np.int32)
         for row, string in zip(patterns, self.strings, strict=False):
             row[:] = _ANY_BYTE
             row[width - len(string) :] = list(string)
@@ -80,11 +79,13 @@ class StopSet:
 class DeviceStopSets:
     """One set for all rows, or one for each."""
 
-    def __init__(self, sets: list[StopSet], text: Ragged) -> None:
+    def __init__(self, sets: list[StopSet], text: Pieces) -> None:
         device = text.data.device
         self._text = text
         self._width = max(1, *(stops.longest for stops in sets))
-        self._always = torch.tensor([b"" in stops.strings for stops in sets]).to(device)
+        self._back = torch.arange(text.longest + self._width - 1, 0, -1, device=device)
+        has_empty = [b"" in stops.strings for stops in sets]
+        self._always = torch.tensor(has_empty).to(device) if any(has_empty) else None
         count = max(1, *(len(stops.strings) for stops in sets))
         self._trie = None
         if len(sets) == 1 and count > _MOST_COMPARED:
@@ -97,20 +98,17 @@ class DeviceStopSets:
         else:
             patterns = np.stack([stops.patterns(count, self._width) for stops in sets])
             self._patterns = torch.from_numpy(patterns).to(device)[:, None]  # [sets, 1, strings, width]
+            self._is_any = self._patterns == _ANY_BYTE
 
     def __call__(self, input_ids: torch.Tensor) -> torch.Tensor:
         """[rows] whether a stop string ends inside the last token."""
-        windows, in_last_token = self._windows(input_ids)
+        text = Joined(self._text, self._text.known(input_ids))
+        windows = text.at(text.places(self._back)).unfold(1, self._width, 1)  # the bytes up to each of the last places
+        in_last_token = self._back[self._width - 1 :] <= text.lengths[:, -1:]
         if self._trie is None:
-            is_match = ((windows[:, :, None] == self._patterns) | (self._patterns == _ANY_BYTE)).all(-1).any(-1)
+            is_match = ((windows[:, :, None] == self._patterns) | self._is_any).all(3)
         else:
             nodes = torch.cat(list(self._trie.walk(windows.flatten(0, 1).long())), 1)
-            is_match = self._is_end[nodes].any(1).view_as(in_last_token)
-        return (is_match & in_last_token).any(1) | self._always
-
-    def _windows(self, input_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """[rows, places, width] the bytes up to each of the text's last places, and which lie in the last token."""
-        places = self._text.longest
-        tail = self._text.tail(input_ids, places + self._width - 1, UNKNOWN[0])
-        back = torch.arange(places - 1, -1, -1, device=tail.device)  # bytes from the text's end
-        return tail.unfold(1, self._width, 1), back < self._text.lengths_of(input_ids[:, -1:])
+            is_match = self._is_end[nodes].unflatten(0, in_last_token.shape)
+        stops = (is_match & in_last_token[:, :, None]).flatten(1).any(1)
+        return stops if self._always is None else stops | self._always

@@ -35,7 +35,7 @@ class Finder:
 
     def _joined(self, input_ids: torch.Tensor) -> Joined:
         if input_ids.device not in self._pieces:
-            self._pieces[input_ids.device] = self._token_text.pieces_on(input_ids.device)
+            self._pieces[input_ids.device] = self._token_text.on(input_ids.device)
         return Joined(pieces := self._pieces[input_ids.device], pieces.known(input_ids))
 
     def _holders(self, margin: int) -> np.ndarray:

@@ -13,7 +13,6 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.pieces import Pieces
 from hf_fastgen.utils.bounded_cache import BoundedCache
-from hf_fastgen.utils.ragged import Ragged
 
 # A token is decoded after this word, because decoders treat a text's first token differently. Stock uses the same one.
 _ANCHOR = "abcdef"
@@ -63,8 +62,7 @@ class _Identity:
         return isinstance(other, _Identity) and other._address == self._address
 
 
-DEVICE_TEXTS: BoundedCache[Ragged] = BoundedCache(4)
-DEVICE_PIECES: BoundedCache[Pieces] = BoundedCache(4)
+DEVICE_TEXTS: BoundedCache[Pieces] = BoundedCache(4)
 
 
 class TokenText(dict[int, bytes]):
@@ -156,10 +154,6 @@ class TokenText(dict[int, bytes]):
         ids = self._tokens if self._backend is None else self.tokenizer.get_vocab().values()
         return [self[index] for index in range(max(ids) + 1)]
 
-    def pieces_on(self, device: torch.device) -> Pieces:
+    def on(self, device: torch.device) -> Pieces:
         key = fingerprint(self.tokenizer), device
-        return DEVICE_PIECES.get(key, lambda: Pieces.of_bytes([*self.of_all_tokens(), UNKNOWN], device))
-
-    def on(self, device: torch.device) -> Ragged:
-        key = fingerprint(self.tokenizer), device
-        return DEVICE_TEXTS.get(key, lambda: Ragged.of_bytes([*self.of_all_tokens(), UNKNOWN], device))
+        return DEVICE_TEXTS.get(key, lambda: Pieces.of_bytes([*self.of_all_tokens(), UNKNOWN], device))
