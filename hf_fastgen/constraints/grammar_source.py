@@ -3,7 +3,9 @@
 import importlib.util
 import json
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase
@@ -15,7 +17,10 @@ from hf_fastgen.utils.options import OPTIONS
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_CHARACTERS, MAX_NESTING = 1_000_000, 100
+MAX_CHARACTERS, MAX_NESTING, MAX_MARKS = 1_000_000, 100, 10_000
+# llguidance recurses along references, and a full stack ends the process. Each level takes one of these marks at least.
+_MARKS, _STACK_BYTES = "([{:?*+", 2**27
+_STACK_LOCK = threading.Lock()
 # At most one space, and only after a separator. Given more room, a model may write white space for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INLINE_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
@@ -29,10 +34,24 @@ def _require_size(name: str, size: int) -> None:
         raise ValueError(f"`{name}` is longer than the limit of {MAX_CHARACTERS:,} characters.")
 
 
+def _require_distinct_keys(part: Any) -> None:
+    """llguidance counts a key that is written twice as two properties."""
+    if isinstance(part, Mapping) and isinstance(least := part.get("minProperties"), int):
+        has_free_keys = part.get("additionalProperties") is not False or "patternProperties" in part
+        required = part.get("required")
+        if has_free_keys and least > 1 + (len(required) if isinstance(required, list | tuple) else 0):
+            raise ValueError(
+                f"Cannot use `json_schema`: a `minProperties` of {least} could be met by repeating a key. "
+                "List the keys in `required`."
+            )
+
+
 def _require_bounds(schema: Any) -> None:
     """Level by level, so that it also ends soon on a dict that holds itself, or one part many times."""
     level, size = [schema], 0
     for _ in range(MAX_NESTING + 1):
+        for part in level:
+            _require_distinct_keys(part)
         parts = [part.values() if isinstance(part, Mapping) else part for part in level]
         _require_size("json_schema", size := size + sum(map(len, parts)))
         if not (level := [item for part in parts for item in part if isinstance(item, Mapping | list | tuple)]):
@@ -77,6 +96,8 @@ def source_of(name: str, value: Any) -> str:
         flags = "".join(letter for flag, letter in _INLINE_FLAGS.items() if value.flags & flag)
         value = f"(?{flags}){value.pattern}" if flags else value.pattern
     _require_size(name, len(value))
+    if (marks := sum(map(value.count, _MARKS))) > MAX_MARKS:
+        raise ValueError(f"`{name}` has {marks:,} of the characters {_MARKS}, but the limit is {MAX_MARKS:,}.")
     return value
 
 
@@ -111,6 +132,17 @@ def _definition(name: str, source: str, has_space: bool) -> str:
     return json.dumps({"grammars": [{"lark_grammar": start}, {**body, "name": "body"}]})
 
 
+def _on_large_stack(function: Callable[[], "LLMatcher"]) -> "LLMatcher":
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(function)  # which starts the thread
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
 def matcher_of(name: str, source: str, tokenizer: PreTrainedTokenizerBase, has_space: bool) -> "LLMatcher":
     """A matcher at the start of the text, which is shared: copy it. With `has_space`, a space comes first."""
     if importlib.util.find_spec("llguidance") is None:
@@ -133,7 +165,7 @@ def matcher_of(name: str, source: str, tokenizer: PreTrainedTokenizerBase, has_s
     vocabulary = VOCABULARIES.get(
         key, lambda: llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
     )
-    return MATCHERS.get((name, source, key, has_space), compile_)
+    return MATCHERS.get((name, source, key, has_space), lambda: _on_large_stack(compile_))
 
 
 def explained(problem: str) -> str:

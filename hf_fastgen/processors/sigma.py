@@ -5,7 +5,19 @@ from transformers import LogitsProcessor
 
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.processors.rows import RowProcessor, checked
+from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.options import COUNT
+
+
+def _deviation(values: torch.Tensor, ban: float) -> torch.Tensor:
+    """[rows, 1] the standard deviation of the values above `ban`."""
+    if is_host(values.device) and values.amin() > ban:
+        return (values - values.mean(1, keepdim=True)).square_().mean(1, keepdim=True).sqrt()
+    is_banned = values <= ban
+    count = values.shape[1] - is_banned.sum(1, keepdim=True, dtype=torch.int32)
+    kept = values.masked_fill(is_banned, 0)
+    deviations = kept.sub_(kept.sum(1, keepdim=True) / count).masked_fill_(is_banned, 0)
+    return (deviations.square_().sum(1, keepdim=True) / count).sqrt()
 
 
 class TopNSigmaLogitsWarper(LogitsProcessor, RowProcessor):
@@ -23,11 +35,7 @@ class TopNSigmaLogitsWarper(LogitsProcessor, RowProcessor):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         values = scores.float()
-        is_banned = scores <= torch.finfo(scores.dtype).min  # `remove_invalid_values` makes bans finite
-        count = scores.shape[1] - is_banned.sum(1, keepdim=True, dtype=torch.int32)
-        kept = values.masked_fill(is_banned, 0)
-        deviations = kept.sub_(kept.sum(1, keepdim=True) / count).masked_fill_(is_banned, 0)
-        sigma = (deviations.square_().sum(1, keepdim=True) / count).sqrt()
+        sigma = _deviation(values, torch.finfo(scores.dtype).min)  # `remove_invalid_values` makes bans that number
         # Dividing by False sends the floor of a row without a cut to -inf, or to NaN. Nothing is below either.
         floor = values.amax(1, keepdim=True) - sigma * abs(self.n) / (self.n > 0)
         if self.min_tokens_to_keep > 1:

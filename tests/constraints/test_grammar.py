@@ -193,6 +193,7 @@ def nested(depth, width=1):
 BAD = {
     "unenforced keyword": ({"json_schema": {"type": "array", "uniqueItems": True}}, "`json_schema`.*uniqueItems"),
     "unknown format": ({"json_schema": {"type": "string", "format": "colour"}}, "`json_schema`.*colour"),
+    "repeated keys": ({"json_schema": {"items": {"minProperties": 2}}}, "`json_schema`.*minProperties"),
     "lenient": ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "`json_schema`.*not"),
     "no value fits": ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "`json_schema`.*minimum"),
     "not JSON": ({"json_schema": "{'type': 'null'}"}, "`json_schema` is not valid JSON"),
@@ -202,6 +203,7 @@ BAD = {
     "deep text": ({"json_schema": "[" * 100_000}, "`json_schema` is nested deeper"),
     "large": ({"json_schema": nested(6, 100)}, "`json_schema` is longer"),
     "long": ({"regex": "a" * 1_000_001}, "`regex` is longer"),
+    "many marks": ({"regex": "a?" * 10_001}, "`regex` has 10,001 of the characters"),
     "look-ahead": ({"regex": "(?=a)a"}, "(?s)`regex`.*look-around"),
     "no rule": ({"grammar": "start: missing"}, "`grammar`.*missing"),
     "no grammar": ({"grammar": "yes or no"}, "`grammar`"),
@@ -218,6 +220,11 @@ def test_a_bad_value_is_named_before_decoding(case):
     with calls_to(GrammarLogitsProcessor, "constrain") as steps, pytest.raises(ValueError, match=BAD[case][1]):
         run(**BAD[case][0])
     assert not steps
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack():
+    rules = "".join(f'r{number}: "a" r{number + 1}\n' for number in range(9000))
+    assert run(grammar=f'start: r0\n{rules}r9000: "b"', max_new_tokens=3).texts == ["aaa"] * 2
 
 
 def test_a_text_that_the_tokenizer_cannot_go_on_with_raises():

@@ -34,7 +34,7 @@ def without_top_choices(row, threshold):
 
 
 @given(seed=st.integers(0, 999), n=st.sampled_from([-1, 0, 0.3, 1, 2.5]))
-def test_top_n_sigma_equals_a_plain_reference(device, seed, n):
+def test_top_n_sigma_equals_a_plain_reference(device, either_path, seed, n):
     scores = scores_of(seed)
     expected = [within_sigmas(row, n) for row in scores.tolist()]
     for value in (n, torch.full((3, 1), n, device=device)):

@@ -1,0 +1,85 @@
+"""Workloads on grammars and on the samplers from llama.cpp. Stock has neither, so it runs free."""
+
+import importlib.util
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bench.context import Context
+from bench.generation import generate_with
+from bench.measure import Target, Workload
+
+SMOLLM2, ROWS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 48
+_STORY = {
+    "type": "object",
+    "properties": {
+        "topic": {"type": "string", "maxLength": 30},
+        "year": {"type": "integer", "minimum": 0, "maximum": 3000},
+    },
+    "required": ["topic", "year"],
+    "additionalProperties": False,
+}
+SCHEMA = {"type": "array", "items": _STORY, "minItems": 8}  # too long to end, so all variants make the same steps
+
+
+def _xgrammar(model: Any, tokenizer: Any, options: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+    """Its processor in stock's loop and in ours, if it is installed. Each instance serves one call."""
+    if importlib.util.find_spec("xgrammar") is None:
+        return {}
+    import xgrammar
+    from xgrammar.contrib.hf import LogitsProcessor
+
+    info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=model.config.vocab_size)
+    compiled = xgrammar.GrammarCompiler(info).compile_json_schema(json.dumps(SCHEMA), any_whitespace=False)
+
+    def run(loop: str) -> torch.Tensor:
+        return generate_with(model, **options, logits_processor=[LogitsProcessor(compiled)])[loop]()
+
+    return {"xgrammar": lambda: run("stock"), "xgrammar, ours": lambda: run("fast")}
+
+
+def _setting(context: Context) -> tuple[Any, Any, dict[str, Any]]:
+    model, tokenizer = context.load(SMOLLM2)
+    options = {**context.articles(tokenizer, ROWS, 32), "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
+    return model, tokenizer, options
+
+
+def json_schema(context: Context) -> Workload:
+    """Drafts are off in the two variants that the target compares, since their texts repeat to different degrees."""
+    model, tokenizer, options = _setting(context)
+    ours = {**options, "speculate": False}
+    variants = {
+        "stock": generate_with(model, **options)["stock"],
+        "fast": generate_with(model, **ours, json_schema=SCHEMA, tokenizer=tokenizer)["fast"],
+        "free": generate_with(model, **ours)["fast"],
+        **_xgrammar(model, tokenizer, options),
+    }
+
+    def agree(stock: torch.Tensor, fast: torch.Tensor) -> bool:
+        """The first story of each row is whole."""
+        stories = [json.JSONDecoder().raw_decode(text, 1)[0] for text in tokenizer.batch_decode(fast[:, -NEW_TOKENS:])]
+        return stock.shape == fast.shape and all(list(story) == _STORY["required"] for story in stories)
+
+    return Workload(variants, agree, [Target("fast", "free", at_most=1.1), Target("xgrammar", at_least=1)])
+
+
+def samplers(context: Context) -> Workload:
+    model, tokenizer, options = _setting(context)
+    options |= {"do_sample": True, "top_p": 0.95}
+    ours = {**options, "seed": 0, "speculate": False}
+    controls = {"top_n_sigma": 1.5, "xtc_probability": 0.5, "dry_multiplier": 0.8, "tokenizer": tokenizer}
+    variants = {
+        "stock": generate_with(model, **options)["stock"],
+        "fast": generate_with(model, **ours, **controls)["fast"],
+        "none": generate_with(model, **ours)["fast"],
+    }
+    return Workload(
+        variants,
+        lambda stock, fast: stock.shape == fast.shape and not torch.equal(fast, variants["none"]()),
+        [Target("fast", "none", at_most=1.05)],
+    )
+
+
+WORKLOADS = {"json-schema": json_schema, "samplers": samplers}

@@ -1,0 +1,17 @@
+import pytest
+
+from hf_fastgen.processors.dry import DRYLogitsProcessor
+from tests.fuzz.controls import compare
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (25, 50, 75))])
+def test_random_controls_agree_across_loops_and_batches(first):
+    assert sum(map(compare, range(first, first + 25))) > 20
+
+
+@pytest.mark.slow
+def test_the_fuzz_finds_a_planted_fault(monkeypatch):
+    monkeypatch.setattr(DRYLogitsProcessor, "row_attributes", ())
+    with pytest.raises((AssertionError, RuntimeError)):
+        for seed in range(100):
+            compare(seed)
