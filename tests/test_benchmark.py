@@ -6,7 +6,7 @@ from bench import random_weights
 from bench.context import Context
 from bench.measure import measure
 
-from hf_fastgen.cache.stores import SlotStore
+from hf_fastgen.engine.runner import ModelRunner
 
 pytestmark = pytest.mark.slow
 SMALL = dict(vocab_size=500, hidden_size=64, num_attention_heads=4, num_hidden_layers=2, initializer_range=0.15)
@@ -33,5 +33,5 @@ def test_a_workload_agrees_with_stock(device, name):
 
 
 def test_a_wrong_cache_gets_no_time(device, monkeypatch):
-    monkeypatch.setattr(SlotStore, "follow", lambda store, parents: None)
+    monkeypatch.setattr(ModelRunner, "reorder", lambda runner, parents: None)
     assert "answers differ" in result_of("1b-beam-short", device)["error"]

@@ -1,15 +1,17 @@
-"""Attention for rows that share keys and values: a group's rows become the queries of one sequence."""
+"""Attention for rows that share a pool of keys and values: a group's rows become the queries of one sequence."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn import functional
 
+from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.rows import index_of, members_of, take
 
 # Shared keys carry their `GroupLayout` in this attribute. So the attention function needs no state, and all other calls
 # in the process pass through it untouched.
-LAYOUT = "_hf_fastgen_seating"
+LAYOUT = "_hf_fastgen_layout"
 
 
 @dataclass
@@ -18,56 +20,62 @@ class GroupLayout:
 
     groups: int
     seats: int
-    group_of_row: torch.Tensor  # [rows]
-    occupants: torch.Tensor | None  # [groups * seats], or None where that is every row in order
-    seat_of_row: torch.Tensor | None  # [rows]
-    # For self-attention: [rows, slots] what each row attends to, and [groups, slots] each slot's position in the text.
-    attended: torch.Tensor | None = None
-    positions: torch.Tensor | None = None
-    # The layers of one step ask for the same mask. Holds what it was made from, so that those ids stay theirs.
+    occupants: list[int]  # [groups * seats]
+    # The same on the device, and each row's seat. None where that is every row in order.
+    indices: tuple[torch.Tensor, torch.Tensor] | None
+    # For self-attention: [groups, seats, tokens, slots] what each query sees, and [groups, slots] their columns.
+    sees: torch.Tensor | None = None
+    columns: Any = None
+    # The layers of one pass ask for the same mask. Holds what it was made from, so that those ids stay theirs.
     masks: dict[tuple, tuple] = field(default_factory=dict)
 
     @classmethod
     def of(cls, groups: list[int], device: torch.device) -> "GroupLayout":
-        members = members_of(groups)
+        """`groups` are numbered from 0, with no gap."""
+        members = sorted(members_of(groups), key=lambda rows: groups[rows[0]])
         seats = max(map(len, members))
         occupants = [row for rows in members for row in rows + rows[:1] * (seats - len(rows))]
         if occupants == list(range(len(groups))):
-            return cls(len(members), seats, index_of(groups, device), None, None)
+            return cls(len(members), seats, occupants, None)
         seat_of = {row: group * seats + seat for group, rows in enumerate(members) for seat, row in enumerate(rows)}
-        indices = groups, occupants, [seat_of[row] for row in range(len(groups))]
-        return cls(len(members), seats, *(index_of(index, device) for index in indices))  # type: ignore[arg-type]
+        seat_of_row = index_of([seat_of[row] for row in range(len(groups))], device)
+        return cls(len(members), seats, occupants, (index_of(occupants, device), seat_of_row))
 
     def fold(self, by_row: torch.Tensor) -> torch.Tensor:
-        seated = by_row if self.occupants is None else take(by_row, self.occupants)
-        return seated.unflatten(0, (self.groups, self.seats))
+        return by_row if self.indices is None else take(by_row, self.indices[0])
 
     def unfold(self, by_seat: torch.Tensor) -> torch.Tensor:
-        seated = by_seat.flatten(0, 1)
-        return seated if self.seat_of_row is None else take(seated, self.seat_of_row)
+        return by_seat if self.indices is None else take(by_seat, self.indices[1])
 
     def mask(self, given: Any, bias: Any, query: torch.Tensor, repeats: int) -> torch.Tensor | None:
-        """What to add to the scores: [groups, 1 or heads, 1 or repeats * seats, slots]."""
-        key = (id(given), id(bias), query.dtype, query.device, repeats)
+        """[groups, 1 or heads, 1 or repeats * seats * tokens, slots]."""
+        key = (id(given), id(bias), query.shape[2], query.dtype, query.device, repeats)
         if key not in self.masks:
             self.masks = {key: (self._build_mask(given, bias, query, repeats), given, bias)}
         return self.masks[key][0]
 
     def _build_mask(self, given: Any, bias: Any, query: torch.Tensor, repeats: int) -> torch.Tensor | None:
-        if self.attended is None or self.positions is None:  # cross-attention: a group's rows have the same mask
-            mask = given if given is None or len(given) == 1 else self.fold(given)[:, 0]
-        else:  # the model's own mask holds only padding, which `attended` has too
-            mask = self.fold(self.attended).to(query.device).repeat(1, repeats, 1)[:, None]
-            if bias is not None:
-                bias = bias[0, :, 0][:, self.positions.to(bias.device)].transpose(0, 1)[:, :, None]
-        if bias is None or mask is None:
-            return mask if bias is None else bias
-        return torch.where(mask, bias, torch.finfo(query.dtype).min) if mask.dtype == torch.bool else mask + bias
+        if self.sees is None:  # cross-attention: all queries of a group have the same mask
+            mask = given if given is None or len(given) == 1 else self.fold(given)[:: self.seats]
+            mask, bias = (None if part is None else part[:, :, :1] for part in (mask, bias))
+        else:  # the model's own mask holds nothing that `sees` lacks
+            # A layer that reads another's entries may run the last tokens alone.
+            mask = self.sees[:, :, -query.shape[2] :].flatten(1, 2)[:, None].to(query.device)
+            mask = mask.repeat(1, 1, repeats, 1) if repeats > 1 and mask.shape[2] > 1 else mask
+            if bias is not None:  # [1, heads, tokens, columns]
+                columns = torch.from_numpy(self.columns()).to(bias.device)
+                bias = bias[0][:, :, columns].permute(2, 0, 1, 3).repeat(1, 1, self.seats, 1)
+        if mask is None or mask.dtype != torch.bool:
+            return mask if bias is None else bias if mask is None else mask + bias
+        if bias is None and not is_host(query.device):  # its fused kernels want a boolean mask
+            return mask
+        # A CPU's kernel would make this in each layer.
+        return torch.where(mask, query.new_zeros(()) if bias is None else bias, torch.finfo(query.dtype).min)
 
 
 def attend(
     layout: GroupLayout,
-    query: torch.Tensor,  # [rows, heads, 1, features]
+    query: torch.Tensor,  # [rows, heads, tokens, features]
     key: torch.Tensor,  # [groups, key heads, slots, features]
     value: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
@@ -76,12 +84,18 @@ def attend(
     position_bias: torch.Tensor | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes and returns what transformers' `sdpa` function does."""
-    key_heads = key.shape[1]
-    repeats = query.shape[1] // key_heads
-    # Query heads that share a key head join the seats, so keys are never repeated.
-    queries = layout.fold(query[:, :, 0]).transpose(1, 2).reshape(layout.groups, key_heads, repeats * layout.seats, -1)
-    mask = layout.mask(attention_mask, position_bias, query, repeats)
-    output = torch.nn.functional.scaled_dot_product_attention(queries, key, value, mask, scale=scaling)
-    by_seat = output.unflatten(2, (repeats, layout.seats)).permute(0, 3, 1, 2, 4).flatten(2, 3)
-    return layout.unfold(by_seat)[:, None].contiguous(), None
+    """Takes and returns what transformers' `sdpa` function does. Keys are never repeated for their query heads."""
+    (_, heads, tokens, features), (groups, key_heads) = query.shape, key.shape[:2]
+    repeats = heads // key_heads
+    queries = layout.fold(query.transpose(1, 2)).reshape(groups, -1, key_heads, repeats, features)
+    queries = queries.permute(0, 2, 3, 1, 4)
+    if groups == 1 and repeats > 1 and not is_host(query.device):  # all views, so two launches fewer
+        key, value = (part[0, :, None].expand(-1, repeats, -1, -1) for part in (key, value))
+        mask = layout.mask(attention_mask, position_bias, query, 1)
+        output = functional.scaled_dot_product_attention(queries[0], key, value, mask, scale=scaling)[None]
+    else:
+        mask = layout.mask(attention_mask, position_bias, query, repeats)
+        output = functional.scaled_dot_product_attention(queries.flatten(2, 3), key, value, mask, scale=scaling)
+        output = output.unflatten(2, (repeats, -1))
+    by_seat = output.permute(0, 3, 1, 2, 4).reshape(groups * layout.seats, tokens, heads, -1)
+    return layout.unfold(by_seat).contiguous(), None

@@ -10,11 +10,15 @@ import torch
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, MaxTimeCriteria, PreTrainedModel
 
 from hf_fastgen.engine.outputs import Record
+from hf_fastgen.engine.prefixes import BucketedRunner
+from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.engine.text import TextReader
 from hf_fastgen.planning.call import Prompts
+from hf_fastgen.planning.plan import DROPPING, Plan
 from hf_fastgen.processors.rows import is_ours
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.options import PerRow
+from hf_fastgen.utils.rows import index_of
 
 
 class Listener(Protocol):
@@ -47,15 +51,18 @@ class Job:
     own_processors: list  # those among them that the caller passed
     criteria: list
     own_criteria: list
-    runner: Any
-    drops_rows: bool
-    may_overrun: bool  # nobody could tell if the model ran one step past the end
+    runner: ModelRunner | BucketedRunner
+    plan: Plan
     tokenizer: Any = None
     streamer: Any = None
     listener: Listener | None = None
 
     def wants(self, flag: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, flag))
+
+    @property
+    def drops_rows(self) -> bool:
+        return self.plan.takes(DROPPING)
 
     @property
     def wants_record(self) -> bool:
@@ -96,6 +103,11 @@ class Job:
             item.max_length - length for item in self.criteria_but_length() if isinstance(item, MaxLengthCriteria)
         ]
         timers = [item for item in self.criteria if isinstance(item, MaxTimeCriteria)]
+        repeats, prefill = max(self.config.num_beams, self.config.num_return_sequences), self.plan.prefill
+        cached = [
+            prefill.hits[group].length if prefill and prefill.hits else 0 for group in self.plan.groups[::repeats]
+        ]
+        prompt_logprobs = self.runner.prompt_logprobs
         record = Record(
             sequences,
             length,
@@ -105,6 +117,8 @@ class Job:
             is_out_of_time=any(time.time() - timer.initial_timestamp > timer.max_time for timer in timers),
             reader=self.reader(),
             named_criteria=[item for item in self.criteria if is_ours(item) and hasattr(item, "finish_reason")],
+            prompt_logprobs=None if prompt_logprobs is None else prompt_logprobs[::repeats],
+            cached_tokens=index_of(cached, sequences.device),
             **more,
         )
         if self.pipeline is not None:

@@ -10,6 +10,8 @@ from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.logprobs import StepLogprobs
 from hf_fastgen.engine.outputs import output_of
+from hf_fastgen.engine.runner import ModelRunner
+from hf_fastgen.planning.plan import DRAFTS
 from hf_fastgen.sampling.faults import raise_first
 from hf_fastgen.sampling.rng import RowRNG
 from hf_fastgen.sampling.sampler import Sampler, split_warpers
@@ -60,7 +62,9 @@ class SamplingLoop:
             self._prompts = job.input_ids.tolist()
             job.listener.start(job.reader(), self._prompts)
         self._sync(self._step(runner.logits(self._batch)))
-        self._is_late = job.may_overrun and is_read_late(self._batch.input_ids.device, runner.is_compiled)
+        # Drafts and buckets go by what the host has read.
+        may_be_late = job.plan.may_overrun and not job.plan.takes(DRAFTS) and isinstance(runner, ModelRunner)
+        self._is_late = may_be_late and is_read_late(self._batch.device, runner.is_compiled)
         unsynced: deque[LateRead] = deque()
         try:
             with compat.decoding_context(job.model):
@@ -77,6 +81,9 @@ class SamplingLoop:
         finally:
             for read in unsynced:  # its memory must outlive the copy
                 read.tolist()
+        if unsynced and isinstance(runner, ModelRunner):
+            runner.trim(len(unsynced))
+        runner.release(self._batch, list(range(len(self._batch.rows))))
         self._batch.input_ids = self._batch.input_ids[:, : job.input_ids.shape[1] + self._synced_steps]
         if job.streamer is not None:
             job.streamer.end()

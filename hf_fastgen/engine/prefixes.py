@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
+from transformers import LogitsProcessor
 
-from hf_fastgen.cache.stores import CacheSlice, assemble, entries_in
+from hf_fastgen.cache.kv_cache import CacheSlice, assemble, entries_in
 from hf_fastgen.engine.batch import Batch
-from hf_fastgen.engine.runner import Freedom, ModelRunner
+from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.processors.rows import for_rows, is_row_wise
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, members_of, take
@@ -83,44 +83,34 @@ def processors_by_part(
     ]
 
 
+MakeRunner = Callable[[torch.Tensor, dict], ModelRunner]  # from `input_ids` and `model_kwargs`
+
+
 def runner_for(
-    model: PreTrainedModel,
-    config: GenerationConfig,
-    input_ids: torch.Tensor,
-    parts: list[LengthBucket],
-    model_kwargs: dict,
-    freedom: Freedom,
+    make: MakeRunner, model_type: str, input_ids: torch.Tensor, parts: list[LengthBucket], model_kwargs: dict
 ) -> "ModelRunner | BucketedRunner":
     """One batch will do where positions are relative, as in T5, unless a start token found no room in `input_ids`."""
-    is_relative = model.config.model_type in ("t5", "mt5")
-    if not is_relative or any(part.prefixes.shape[1] > part.padded_length for part in parts):
-        return BucketedRunner(model, config, parts, model_kwargs, freedom)
+    if model_type not in ("t5", "mt5") or any(part.prefixes.shape[1] > part.padded_length for part in parts):
+        return BucketedRunner(make, parts, model_kwargs)
     mask = torch.zeros_like(input_ids)
     for part in parts:
         mask[part.index, -part.prefixes.shape[1] :] = 1
-    return ModelRunner(model, config, input_ids, {**model_kwargs, "decoder_attention_mask": mask}, freedom)
+    return make(input_ids, {**model_kwargs, "decoder_attention_mask": mask})
 
 
 class BucketedRunner:
     """A `ModelRunner` for each part, behind the interface of one."""
 
-    is_compiled = False
+    is_compiled, prompt_logprobs = False, None
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        config: GenerationConfig,
-        parts: list[LengthBucket],
-        model_kwargs: dict,
-        freedom: Freedom,
-    ) -> None:
+    def __init__(self, make: MakeRunner, parts: list[LengthBucket], model_kwargs: dict) -> None:
         self._parts, self._cache = parts, model_kwargs.get(compat.CACHE)
         self._runners = []
         for part in parts:
             kwargs = {name: value for name, value in model_kwargs.items() if name != "decoder_attention_mask"}
             if self._cache is not None:
                 kwargs[compat.CACHE] = copy.deepcopy(self._cache)  # it is still empty
-            self._runners.append(ModelRunner(model, config, part.prefixes, take(kwargs, part.index), freedom))
+            self._runners.append(make(part.prefixes, take(kwargs, part.index)))
         self._batches = [Batch(part.prefixes) for part in parts]
         self._place(list(range(sum(len(part.rows) for part in parts))))
 
@@ -153,6 +143,9 @@ class BucketedRunner:
                 runner.filter(own, kept)
                 own.filter(kept)
         self._place([batch.rows[place] for place in places])
+
+    def release(self, batch: Batch, places: list[int]) -> None:
+        """They take no drafts, and have no prefix cache."""
 
     def outputs(self, batch: Batch) -> dict[str, Any]:
         """The cache has every row, padded at the left."""

@@ -1,166 +1,171 @@
-"""Feeds the model: each distinct prompt once, and afterwards only the rows that are kept."""
+"""`ModelRunner`: a batch in, logits out."""
 
-from dataclasses import dataclass
+import functools
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import EncoderDecoderCache, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig
 
-from hf_fastgen.cache.stores import CacheSlice, GroupStore, RowStore, SlotStore, assemble, entries_in
+from hf_fastgen.cache.kv_cache import (
+    CacheSlice,
+    CrossCache,
+    KVCache,
+    SharedCrossCache,
+    StockCache,
+    assemble,
+    entries_in,
+)
+from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.cache.states import row_of
 from hf_fastgen.engine.batch import Batch
+from hf_fastgen.engine.drafts import Speculator, speculator_for
+from hf_fastgen.engine.forward import Forward
+from hf_fastgen.engine.prefill import run_prefill, slots_for
+from hf_fastgen.engine.stock_forward import StockForward
+from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.fallbacks import caches_in
+from hf_fastgen.planning.plan import DRAFTS, Plan
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.rows import groups_of, index_of, members_of, take, tensors_in
-
-# Every sample attends over its group's slots. Once those outnumber its own tokens this many times, copies are quicker.
-_MOST_SLOTS_PER_TOKEN = 8
-_DECODER_TRACES = {"attentions": "output_attentions", "hidden_states": "output_hidden_states"}
-_SEQ2SEQ_TRACES = {
-    "decoder_attentions": "output_attentions",
-    "cross_attentions": "output_attentions",
-    "decoder_hidden_states": "output_hidden_states",
-}
-
-
-@dataclass(frozen=True)
-class Freedom:
-    """What may be done to a call without changing its answer."""
-
-    selects_rows: bool
-    shares_cache: bool
+from hf_fastgen.utils.rows import index_of, members_of, take
 
 
 class ModelRunner:
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        config: GenerationConfig,
-        input_ids: torch.Tensor,
-        model_kwargs: dict,
-        freedom: Freedom,
-    ) -> None:
-        self._model, self._config, self._kwargs, self._freedom = model, config, dict(model_kwargs), freedom
-        self._batch_size, self._device = len(input_ids), input_ids.device
-        self._stores: list[RowStore] = []  # for self-attention, then for cross-attention
+    """Feeds each distinct prompt once, and afterwards only the rows that are kept."""
+
+    def __init__(self, call: Call, config: GenerationConfig, plan: Plan, model_kwargs: dict[str, Any]) -> None:
+        self._call, self._config, self._plan = call, config, plan
+        self._stock = StockForward(call.model, config, model_kwargs)
+        self.is_compiled = self._stock.is_compiled
+        self.prompt_logprobs: torch.Tensor | None = None  # [rows, length]
+        self._caches: list[KVCache] = []  # for self-attention, then for cross-attention. Empty if rows have to stay
         self._departed: list[list[CacheSlice]] = [[], []]
-        self._forward: Any = None
-        self.is_compiled = False
-        traces = _SEQ2SEQ_TRACES if model.config.is_encoder_decoder else _DECODER_TRACES
-        is_returned = config.return_dict_in_generate
-        self._traces: dict[str, tuple] = {
-            key: () for key, flag in traces.items() if is_returned and getattr(config, flag)
-        }
+        self._shared: SharedCache | None = None
+        self._forward: Forward | None = None
+        self._speculator: Speculator | None = None
+        self._length = 0  # the columns of stock's cache
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """[fed rows, vocabulary] for the next token."""
-        if self._forward is None:
-            return self._run_prompts(batch.input_ids)
-        if self._slots is not None and self._slots.occupied > _MOST_SLOTS_PER_TOKEN * self._slots.length:
-            self._stores[0] = self._slots.unshare()
-        for store in self._stores:
-            store.before_step()
-        fed = batch.fed(batch.input_ids)
-        return self._absorb(compat.next_forward(self._model, self._forward, fed, self._kwargs))
+        if not self._length:
+            return self._prefill(batch)
+        self._length += 1
+        self._call.stock_tokens += batch.size
+        if self._speculator is not None:
+            return self._speculator.logits(batch)
+        if self._forward is not None:
+            return self._forward(batch.fed(batch.input_ids[:, -1:]), self._forward.cache.ends + 1, 1)[:, 0]
+        if self._shared is not None:
+            self._shared.prepare(self._shared.ends + 1, 1)
+        self._call.tokens_fed += len(batch.rows)
+        return self._stock.next(batch.fed(batch.input_ids))
 
-    def _run_prompts(self, input_ids: torch.Tensor) -> torch.Tensor:
-        model, config = self._model, self._config
-        self.is_compiled = config.num_beams == 1 and model._valid_auto_compile_criteria(self._kwargs, config)
-        self._forward = model.get_compiled_call(config.compile_config) if self.is_compiled else model
-        if not self._freedom.selects_rows:
-            return self._absorb(compat.first_forward(model, input_ids, config, self._kwargs))
+    def _prefill(self, batch: Batch) -> torch.Tensor:
+        plan, stock, device = self._plan, self._stock, batch.device
+        firsts = [rows[0] for rows in members_of(plan.groups)]
+        self._length = stock.length_after(batch.input_ids)
+        self._call.stock_tokens += batch.size * self._length
+        self._make_caches(device, len(firsts) < batch.size)
+        wants_logprobs = self._call.settings.options.get("prompt_logprobs", False)
+        if plan.prefill is not None and self._forward is not None:
+            logprobs = (
+                torch.zeros(len(firsts), self._length, dtype=torch.float32, device=device) if wants_logprobs else None
+            )
+            logits = run_prefill(self._forward, plan.prefill, plan.store_prefix, logprobs)
+        else:
+            if self._shared is not None:
+                self._shared.prepare(np.full(len(firsts), self._length), self._length, mask=plan.mask)
+            self._call.tokens_fed += len(firsts) * self._length
+            logits, logprobs = stock.first(batch.input_ids, firsts, plan, wants_logprobs)
 
-        repeats = max(config.num_beams, config.num_return_sequences)
-        groups = groups_of([input_ids, *tensors_in(self._kwargs).values()], repeats)
-        members = members_of(groups)
-        has_repeats = len(members) < len(groups)
-        encoded = {name: self._kwargs[name] for name in ("encoder_outputs",) if name in self._kwargs}
-        if has_repeats:
-            firsts = index_of([rows[0] for rows in members], self._device)
-            input_ids, self._kwargs = input_ids[firsts], take(self._kwargs, firsts)
-        logits = self._absorb(compat.first_forward(model, input_ids, config, self._kwargs))
-
-        # A group has as many seats as the largest one, which must not waste too many.
-        is_shared = (
-            self._freedom.shares_cache and has_repeats and len(members) * max(map(len, members)) <= 2 * len(groups)
-        )
-        self._lay_out(groups, is_shared)
-        if not has_repeats:
-            return logits
-        index = index_of(groups, self._device)
-        self._kwargs = {**take({**self._kwargs, **dict.fromkeys(encoded)}, index), **encoded}
+        for cache in self._caches:
+            if cache is self._shared or len(firsts) < batch.size:
+                cache.fork(plan.groups)
+        if self._forward is not None:
+            self._forward.skipped = self._forward.skipped[plan.groups]
+            if plan.takes(DRAFTS):
+                self._speculator = speculator_for(self._call, self._config, plan, self._forward)
+        index = index_of(plan.groups, device) if len(firsts) < batch.size else slice(None)
+        self.prompt_logprobs = None if logprobs is None else logprobs[index]
         return logits[index]
 
-    def _lay_out(self, groups: list[int], is_shared: bool) -> None:
-        if (cache := self._kwargs.get(compat.CACHE)) is None:
+    def _make_caches(self, device: torch.device, has_repeats: bool) -> None:
+        plan, parts = self._plan, caches_in(self._stock.kwargs.get(compat.CACHE))
+        if not (plan.selects_rows and parts):
             return
-        is_seq2seq = isinstance(cache, EncoderDecoderCache)
-        own = cache.self_attention_cache if is_seq2seq else cache
-        mask = self._kwargs.get("decoder_attention_mask" if is_seq2seq else "attention_mask")
-        self._stores = [
-            SlotStore(own, groups, self._device, mask) if is_shared else RowStore(own, groups, self._device)
-        ]
-        if is_seq2seq:
-            self._stores.append(
-                (GroupStore if is_shared else RowStore)(cache.cross_attention_cache, groups, self._device)
-            )
+        if plan.mask is not None:
+            padding = (~plan.mask).sum(1)
+            pads = padding * (plan.prefill is not None)
+            slots = None if plan.prefill is None else slots_for(plan.prefill)
+            self._shared = SharedCache(
+                parts[0], device, pads, self._length, plan.max_new_tokens, self._config.num_beams, plan.is_folded,
+                slots, keeps_windows=plan.store_prefix is not None,
+            )  # fmt: skip
+            if plan.is_direct:
+                self._forward = Forward(self._call, self._shared, self._stock.constant_inputs(), padding - pads)
+        self._caches = [self._shared or StockCache(parts[0], device)]
+        # A group has as many seats as the largest one, which must not waste too many.
+        seats = np.bincount(plan.groups)
+        shares = plan.is_folded and has_repeats and len(seats) * seats.max() <= 2 * len(plan.groups)
+        self._caches += [(SharedCrossCache if shares else CrossCache)(part, device) for part in parts[1:]]
 
-    def _absorb(self, outputs: Any) -> torch.Tensor:
-        is_seq2seq = self._model.config.is_encoder_decoder
-        self._kwargs = self._model._update_model_kwargs_for_generation(
-            outputs, self._kwargs, is_encoder_decoder=is_seq2seq
-        )
-        for key in self._traces:
-            self._traces[key] += (getattr(outputs, key),)
-        # Beam search only reads the logits, but a view would keep those of all positions alive.
-        is_copied = self._config.num_beams == 1 or self._config.output_logits or outputs.logits.shape[1] > 1
-        return outputs.logits[:, -1].to(self._device, torch.float32, copy=bool(is_copied))
-
-    @property
-    def _slots(self) -> SlotStore | None:
-        return self._stores[0] if self._stores and isinstance(self._stores[0], SlotStore) else None
-
-    def reorder(self, places: list[int]) -> None:
-        """Each fed row takes the history of the one at its entry in `places`, a row of the same input."""
-        parents = index_of(places, self._device)
-        if self._stores:
-            self._stores[0].reorder(parents)  # cross-attention is the same for all beams of an input
-        elif (name := self._cache_name(compat.REORDERED_CACHES)) and hasattr(self._model, "_reorder_cache"):
-            self._kwargs[name] = self._model._reorder_cache(self._kwargs[name], parents)
-        elif name and not hasattr(self._kwargs[name], "reorder_cache"):
-            raise ValueError(f"{type(self._model).__name__} has a cache that beam search cannot reorder.")
-        elif name:
-            self._kwargs[name].reorder_cache(parents)
-        if self._slots is not None:
-            self._slots.occupied = int(self._slots.slots_in_use())
+    def reorder(self, parents: list[int]) -> None:
+        """Each fed row takes the history of the one at its entry in `parents`, a beam of the same input."""
+        for cache in self._caches:
+            cache.reorder(parents)
+        if not self._caches:
+            self._stock.reorder(parents)
 
     def filter(self, batch: Batch, places: list[int]) -> None:
-        """Go on with these places of `rows`."""
+        """Go on with these places of the batch's fed rows."""
+        leaving = sorted(set(range(len(batch.rows))) - set(places))
+        self.release(batch, leaving)
         if self._config.return_dict_in_generate:
-            self._set_aside(batch, sorted(set(range(len(batch.rows))) - set(places)))
-        index = index_of(places, self._device)
-        self._kwargs = take(self._kwargs, index)
-        for store in self._stores:
-            store.filter(places)
+            rows = index_of([batch.rows[place] for place in leaving], batch.device)
+            for cache, departed in zip(self._caches, self._departed, strict=False):
+                length = self._length_of(cache)
+                departed.append(CacheSlice(rows, cache.entries(leaving, length), length))
+        index = index_of(places, batch.device)
+        if self._forward is None:
+            self._stock.kwargs = take(self._stock.kwargs, index)
+        else:
+            self._forward.inputs, self._forward.skipped = (
+                take(self._forward.inputs, index),
+                self._forward.skipped[places],
+            )
+        for cache in self._caches:
+            cache.filter(places)
 
-    def _set_aside(self, batch: Batch, places: list[int]) -> None:
-        index = index_of(places, self._device)
-        for store, pieces in zip(self._stores, self._departed, strict=False):
-            pieces.append(CacheSlice(batch.index[index], store.entries(index), store.cache.get_seq_length()))
+    def trim(self, steps: int) -> None:
+        """Take back the last passes, which ran past the end."""
+        self._length -= steps
+        is_seen = self._config.return_dict_in_generate or self._call.has_own_cache
+        self._stock.trim(steps, crops=is_seen and not self._caches)
+        if is_seen and self._caches:
+            self._caches[0].trim(self._length)
 
-    def _cache_name(self, names: list[str]) -> str | None:
-        return next((name for name in names if self._kwargs.get(name) is not None), None)
+    def release(self, batch: Batch, places: list[int]) -> None:
+        """These rows have ended. Their replies go to the prefix cache."""
+        if self._speculator is not None:
+            self._speculator.settle(batch, places)
+        plan, cache = self._plan, self._shared
+        if plan.store_prefix is None or plan.prefill is None or cache is None or self._config.num_beams > 1:
+            return
+        for place in places:
+            row, end = batch.rows[place], int(cache.ends[place])
+            tokens = np.append(plan.prefill.prompts[plan.groups[row]], batch.generated[row])[:end]
+            if len(tokens) == end or not cache.state:  # or the state has taken in padding
+                read = functools.partial(cache.run, place, end=len(tokens))
+                plan.store_prefix(tokens, read, row_of(cache.state, place))
+
+    def _length_of(self, cache: KVCache) -> int:
+        return self._length if cache is self._shared else cache.cache.get_seq_length()
 
     def outputs(self, batch: Batch) -> dict[str, Any]:
         """The keys of stock's output that come from the model. The cache has stock's layout and every row."""
-        for store, departed in zip(self._stores, self._departed, strict=False):
-            cache = store.unshare().cache
+        for cache, departed in zip(self._caches, self._departed, strict=False):
+            length = self._length_of(cache) if departed or cache is self._shared else 0
+            stock = cache.to_stock(length)
             if departed:
-                length = cache.get_seq_length()
-                assemble(
-                    cache, [*departed, CacheSlice(batch.index, entries_in(cache), length)], self._batch_size, length
-                )
-        outputs = {**self._traces, compat.CACHE: self._kwargs.get(self._cache_name(compat.RETURNED_CACHES) or "")}
-        if self._model.config.is_encoder_decoder:
-            for key, flag in _DECODER_TRACES.items():
-                if getattr(self._config, flag):
-                    outputs[f"encoder_{key}"] = self._kwargs["encoder_outputs"].get(key)
-        return outputs
+                assemble(stock, [*departed, CacheSlice(batch.index, entries_in(stock), length)], batch.size, length)
+        return self._stock.outputs()

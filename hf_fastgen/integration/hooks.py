@@ -1,5 +1,6 @@
 """What runs in place of each patched function. A hook's first argument is the function that it replaces."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from hf_fastgen.constraints.build import add_constraints
 from hf_fastgen.engine.encoder import encode_distinct
 from hf_fastgen.integration import loops, preparation
 from hf_fastgen.integration.preparation import requested
-from hf_fastgen.planning import plan
+from hf_fastgen.planning import conflicts, fallbacks, plan, report, tested
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, RUNNING, Call, CallMode, DryRunEnded, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
 from hf_fastgen.stopping.replacements import fast_criteria
+from hf_fastgen.utils import matmul
 from hf_fastgen.utils.options import PerRow
 
 
@@ -42,7 +44,11 @@ def generate(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any)
     token, before = CURRENT.set(call), dict(vars(model))
     try:
         RUNNING.add(call)
-        return stock(model, *args, **kwargs)
+        with call.exits:
+            output = stock(model, *args, **kwargs)
+        if call.paths and call.settings.level and is_outermost:
+            report.publish(report.Report(call.paths, call.tokens_fed, call.stock_tokens))
+        return output
     except DryRunEnded:
         # Preparing a call may leave a static cache on the model, which fails if it is used again unfilled.
         for name in vars(model).keys() - before.keys():
@@ -55,11 +61,49 @@ def generate(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any)
 
 
 def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> tuple[GenerationConfig, dict]:
-    return preparation.prepare_config(stock, model, *args, **kwargs)
+    config, model_kwargs = preparation.prepare_config(stock, model, *args, **kwargs)
+    if (call := call_on(model)) is not None:
+        call.settings = settings_of(config)
+        _choose_products(call)
+        _take_prompt_lookup(call, config)
+    return config, model_kwargs
+
+
+def _choose_products(call: Call) -> None:
+    """For the rest of the call, its encoder included."""
+    option = call.settings.options.get(plan.MATMUL)
+    if not call.settings.level:
+        return
+    is_off = call.settings.level is not True and not option
+    reason = f"`fastgen` is {call.settings.level!r}" if is_off else matmul.fallback_reason(call.model, option)
+    reason = call.paths[plan.MATMUL] = reason or call.foreign_code
+    if reason and option:
+        raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
+    call.exits.enter_context(matmul.products(call.model, False if reason else option))
+
+
+def _take_prompt_lookup(call: Call, config: GenerationConfig) -> None:
+    """Our drafts stand in for stock's prompt lookup, on a model that can take them."""
+    if not config.prompt_lookup_num_tokens or call.speed_option(plan.DRAFTS) is False or config.num_beams > 1:
+        return
+    plain = copy.copy(config)
+    plain.prompt_lookup_num_tokens = None
+    can_draft = tested.DIRECT in tested.traits_of(call.model) and not getattr(call.model, "_is_stateful", False)
+    has_own_cache = call.has_own_cache or config.cache_implementation not in (None, "dynamic")
+    reason = fallbacks.loop_fallback(call.model, call, plain, call.settings) or fallbacks.model_fallback(
+        call.model, config, call
+    )
+    if can_draft and not (has_own_cache or reason):
+        call.lookup_tokens, config.prompt_lookup_num_tokens = config.prompt_lookup_num_tokens, None
 
 
 def encode_media(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict:
-    return stock(model, *args, **kwargs)
+    model_kwargs = stock(model, *args, **kwargs)
+    if (call := call_on(model)) is not None and call.settings.level is True:
+        call.media = {name: model_kwargs[name] for name in fallbacks.MEDIA & model_kwargs.keys()}
+        if encoded := call.media.get("mm_encoder_outputs"):  # stock repeats these in place
+            call.media["mm_encoder_outputs"] = {modality: copy.copy(outputs) for modality, outputs in encoded.items()}
+    return model_kwargs
 
 
 def run_encoder(
@@ -75,26 +119,31 @@ def run_encoder(
 
     call, config = call_on(model), generation_config
     given = {name: value for name, value in model_kwargs.items() if name != "decoder_input_ids"}
-    if (
-        plan.loop_fallback(model, call, config, settings_of(config))
-        or len(inputs_tensor) < 2
-        or model.config.model_type not in plan.SHARING_MODEL_TYPES
-        or plan.inputs_fallback(model, given, len(inputs_tensor))
-        or plan.model_fallback(model, config)
-    ):
+    if call is None or len(inputs_tensor) < 2 or fallbacks.loop_fallback(model, call, config, call.settings):
         return encode(inputs_tensor, model_kwargs)
-    return encode_distinct(encode, inputs_tensor, model_kwargs)
+    reason = fallbacks.inputs_fallback(model, given, len(inputs_tensor)) or fallbacks.model_fallback(
+        model, config, call
+    )
+    if reason or tested.ROWS not in tested.traits_of(model):
+        call.paths[plan.UNPADDED] = reason or fallbacks.padding_fallback(model)
+        return encode(inputs_tensor, model_kwargs)
+    reason = fallbacks.padding_fallback(model)
+    model_kwargs, is_trimmed = encode_distinct(encode, inputs_tensor, model_kwargs, may_trim=not reason)
+    call.paths[plan.UNPADDED] = reason or (None if is_trimmed else "there is too little of it to be worth a pass")
+    return model_kwargs
 
 
 def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> list:
     arguments = _by_name(stock, args, kwargs)
     config, call, per_row = arguments["generation_config"], call_on(model), PerRow([])
     settings = settings_of(config)
-    fallback_reason = plan.loop_fallback(model, call, config, settings)
+    if call is not None:
+        call.settings = settings
+    fallback_reason = fallbacks.loop_fallback(model, call, config, settings)
     if arguments.get("input_ids_seq_length") is None:  # its loop knows processors by their classes
-        plan.refuse_conflicts(model, None, config, settings, "continuous batching has its own")
+        conflicts.refuse_conflicts(model, None, config, settings, "continuous batching has its own")
         return stock(model, *args, **kwargs)
-    plan.refuse_conflicts(model, call, config, settings, fallback_reason)
+    conflicts.refuse_conflicts(model, call, config, settings, fallback_reason)
     if call is not None:
         if "per_row" in settings.options:
             per_row = PerRow.of(settings, len(arguments["encoder_input_ids"]), config.num_return_sequences)
@@ -109,7 +158,8 @@ def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **
 
 def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> list:
     arguments = _by_name(stock, args, kwargs)
-    settings, call = settings_of(arguments["generation_config"]), call_on(model)
+    call = call_on(model)
+    settings = call.settings if call else settings_of(arguments["generation_config"])
     build = functools.partial(stock, model)
     if call is None:
         return fast_criteria(build, arguments, PerRow([]), 0) if settings.level else build(**arguments)
@@ -118,7 +168,7 @@ def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, *
     criteria = fast_criteria(build, arguments, call.per_row, unread_length) if settings.level else build(**arguments)
     plan.note_classes(call, criteria, arguments.get("stopping_criteria"), settings)
     if settings.options and not arguments["generation_config"].is_assistant:
-        plan.warn_if_unused(arguments["generation_config"], settings.options, call.per_row, criteria)
+        conflicts.warn_if_unused(arguments["generation_config"], settings.options, call.per_row, criteria)
     if call.loop_fallback:
         _leave_to_stock(call, call.loop_fallback)
     return criteria
@@ -126,6 +176,8 @@ def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, *
 
 def _leave_to_stock(call: Call, fallback_reason: str) -> None:
     call.paths[plan.LOOP] = fallback_reason
+    if call.settings.level:
+        report.log_plan(call.model, call.paths)
     if call.mode.is_dry_run:
         raise DryRunEnded(call)
 
@@ -133,14 +185,14 @@ def _leave_to_stock(call: Call, fallback_reason: str) -> None:
 def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     """For both `_sample` and `_beam_search`."""
     call = call_on(model)
-    if call is not None and settings_of(_by_name(stock, args, kwargs)["generation_config"]).level:
+    if call is not None and call.settings.level:
         kwargs.pop("tokenizer", None)  # transformers 4 hands it on to the model, which may not take it
     if call is None or call.loop_fallback:
         return stock(model, *args, **kwargs)
     rest = _by_name(stock, args, kwargs)
     input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
-    if fallback_reason := plan.late_loop_fallback(input_ids, rest.get("synced_gpus", False)):
-        plan.refuse_conflicts(model, call, config, settings_of(config), fallback_reason)
+    if fallback_reason := fallbacks.late_loop_fallback(input_ids, rest.get("synced_gpus", False)):
+        conflicts.refuse_conflicts(model, call, config, call.settings, fallback_reason)
         _leave_to_stock(call, fallback_reason)
         return stock(model, *args, **kwargs)
     return loops.run(call, input_ids, processors, criteria, config, rest)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,13 +12,13 @@ from hf_fastgen.beam.loop import BeamLoop
 from hf_fastgen.engine import prefixes
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.loop import SamplingLoop, pad_token_of
-from hf_fastgen.engine.runner import Freedom, ModelRunner
-from hf_fastgen.planning import plan
-from hf_fastgen.planning.call import Call, DryRunEnded, settings_of
+from hf_fastgen.engine.runner import ModelRunner
+from hf_fastgen.planning import fallbacks, plan, report
+from hf_fastgen.planning.call import Call, DryRunEnded
 from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.sampling.sampler import narrowing_cut, split_warpers
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.rows import groups_of, index_of, tensors_in
+from hf_fastgen.utils.rows import index_of
 
 _ENDLESS = 2**23  # tokens, for a limit of infinity
 
@@ -28,8 +29,7 @@ def run(
     """`kwargs` are the further keywords of stock's loop."""
     model, (rows, length) = call.model, input_ids.shape
     model_kwargs = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus")}
-    rows_fallback = plan.rows_fallback(call, config, model_kwargs, rows)
-    loop_ids, parts = _prefix_parts(call, input_ids, config, model_kwargs, rows_fallback)
+    loop_ids, parts = _prefix_parts(call, input_ids, config, model_kwargs)
     row_limits = _row_limits(call, config, rows, length, parts)
     limits = _limits(config, criteria, rows, length, row_limits)
     is_static = getattr(model_kwargs.get(compat.CACHE), "is_compileable", False)
@@ -38,32 +38,28 @@ def run(
             "`per_row` asks for more tokens than the static cache holds. Raise the call's `max_new_tokens`."
         )
 
-    sharing_fallback = rows_fallback or plan.sharing_fallback(model, model_kwargs, length + max(limits))
-    freedom = Freedom(selects_rows=not rows_fallback and rows > 1, shares_cache=not sharing_fallback)
     tokenizer, own = call.arguments.get("tokenizer"), list(call.arguments.get("logits_processor") or ())
-    has_no_pad = config.num_beams == 1 and pad_token_of(config, tokenizer) is None
-    dropping_fallback = rows_fallback or ("there is no pad or EOS token to fill them with" if has_no_pad else None)
     warpers = split_warpers(processors, own)[1]
-    call.paths.update({plan.LOOP: None, plan.DROPPING: dropping_fallback, plan.PROMPT_ONCE: rows_fallback})
-    call.paths[plan.SHARING] = sharing_fallback
-    if call.mode.is_dry_run and not rows_fallback:
-        repeats = max(config.num_beams, config.num_return_sequences)
-        groups = groups_of([input_ids, *tensors_in(model_kwargs).values()], repeats)
-        alone = "no two rows have the same prompt" if len(set(groups)) == rows else None
-        call.paths.update({plan.PROMPT_ONCE: alone, plan.SHARING: sharing_fallback or alone})
-        call.paths[plan.DROPPING] = dropping_fallback or ("there is one input" if rows == config.num_beams else None)
     if config.do_sample and config.num_beams == 1:
         call.paths[plan.NARROWING] = (
             None if narrowing_cut(warpers) else "`top_k` is off, or another warper needs all tokens"
         )
-    if "per_row" in settings_of(config).options and (config.watermarking_config or getattr(config, "top_h", None)):
+    if "per_row" in call.settings.options and (config.watermarking_config or getattr(config, "top_h", None)):
         raise ValueError("Cannot use `per_row`: `watermarking_config` and `top_h` apply to the whole batch.")
+    _check_logprobs(call, model_kwargs, bool(parts))
+    has_pad = config.num_beams > 1 or pad_token_of(config, tokenizer) is not None
+    call_plan = plan.make_plan(call, config, loop_ids, model_kwargs, max(limits), has_pad)
+    call.paths = dict(call_plan.fallback_reasons)
+    report.log_plan(model, call.paths)
     if call.mode.is_dry_run:
         raise DryRunEnded(call)
 
-    runner: Any
+    def runner_of(ids: torch.Tensor, kwargs: dict) -> ModelRunner:
+        own_plan = plan.make_plan(call, config, ids, kwargs, max(limits), has_pad)
+        return ModelRunner(call, config, replace(own_plan, fallback_reasons=call_plan.fallback_reasons), kwargs)
+
     if parts:
-        runner = prefixes.runner_for(model, config, loop_ids, parts, model_kwargs, freedom)
+        runner = prefixes.runner_for(runner_of, model.config.model_type, loop_ids, parts, model_kwargs)
         processors = prefixes.processors_by_part(
             processors,
             own + warpers,
@@ -71,12 +67,12 @@ def run(
             lambda part: _processors_for_part(call, config, part, row_limits or limits),
         )
     else:
-        runner = ModelRunner(model, config, input_ids, model_kwargs, freedom)
+        runner = ModelRunner(call, config, call_plan, model_kwargs)
         processors = _with_limits(processors, own, length, row_limits, input_ids.device)
     job = Job(
         model=model,
         config=config,
-        options=settings_of(config).options,
+        options=call.settings.options,
         per_row=call.per_row,
         input_ids=loop_ids,
         prompts=input_ids,
@@ -88,8 +84,7 @@ def run(
         criteria=criteria,
         own_criteria=list(call.arguments.get("stopping_criteria") or ()),
         runner=runner,
-        drops_rows=not dropping_fallback,
-        may_overrun=plan.may_overrun(call, config),
+        plan=call_plan,
         tokenizer=tokenizer,
         streamer=kwargs.get("streamer"),
         listener=call.mode.listener,
@@ -97,15 +92,31 @@ def run(
     return (BeamLoop if config.num_beams > 1 else SamplingLoop)(job).run()
 
 
+def _check_logprobs(call: Call, model_kwargs: dict, has_padded_prefixes: bool) -> None:
+    options = call.settings.options
+    if options.get("top_logprobs", 0) > (
+        size := getattr(call.model.config.get_text_config(decoder=True), "vocab_size", math.inf)
+    ):
+        raise ValueError(f"`top_logprobs` is {options['top_logprobs']}, but the vocabulary has {size} tokens.")
+    conflicts = {
+        "the caller's cache stands for a part of the prompt": call.has_own_cache,
+        "the prompts are embeddings": not call.model.config.is_encoder_decoder and "inputs_embeds" in model_kwargs,
+        "the decoder's prefixes are padded": has_padded_prefixes,
+    }
+    for conflict, holds in conflicts.items():
+        if holds and options.get("prompt_logprobs"):
+            raise ValueError(f"Cannot use `prompt_logprobs`: {conflict}.")
+
+
 def _prefix_parts(
-    call: Call, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict, fallback_reason: str | None
+    call: Call, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict
 ) -> tuple[torch.Tensor, list[prefixes.LengthBucket]]:
     mask, model_config = model_kwargs.get("decoder_attention_mask"), call.model.config
     # Whisper pads its own prefixes, and neither it nor Donut begins one with the start token.
     is_special = model_config.model_type in ("whisper", "vision-encoder-decoder")
     if mask is None or is_special or mask.shape != input_ids.shape or mask.all():
         return input_ids, []
-    call.paths[plan.PREFIXES] = fallback_reason
+    fallback_reason = call.paths[plan.PREFIXES] = fallbacks.rows_fallback(call, config, model_kwargs, len(input_ids))
     return (input_ids, []) if fallback_reason else prefixes.split(input_ids, mask, config._decoder_start_token_tensor)
 
 

@@ -1,5 +1,6 @@
 """What the hooks know about the `generate` call that they are in."""
 
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
+from hf_fastgen.utils import compat
 from hf_fastgen.utils.options import Level, PerRow, Settings, entries_of
 
 HOOK_MARK = "_is_hf_fastgen_hook"
@@ -53,6 +55,7 @@ class Call:
     settings: Settings = Settings(False, {})
     lookup_tokens: int | None = None  # `prompt_lookup_num_tokens`, where our drafts stand in for it
     media: dict[str, Any] | None = None  # encoded images and audio, before `generate` repeats them
+    exits: ExitStack = field(default_factory=ExitStack)  # unwound when `generate` ends
     tokens_fed: int = 0
     stock_tokens: int = 0
 
@@ -63,6 +66,10 @@ class Call:
     @cached_property
     def foreign_code(self) -> str | None:
         return foreign_code(self.modules)
+
+    @property
+    def has_own_cache(self) -> bool:
+        return any(self.arguments.get(name) is not None for name in compat.CACHE_NAMES)
 
     def speed_option(self, name: str) -> Any:
         return self.settings.options.get(name, Defaults.speed.get(name))

@@ -1,53 +1,213 @@
-"""Which paths a call takes, and why. Each `*_obstacle` gives the reason against a path, or None if it is open."""
+"""`Plan`: every decision about a call, and its reason. The loop runs it, and `explain` prints it."""
 
-import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import (
-    DynamicCache,
-    EncoderDecoderCache,
-    EosTokenCriteria,
-    GenerationConfig,
-    GenerationMixin,
-    PreTrainedModel,
-    StopStringCriteria,
-)
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import GenerationConfig
 
+from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.coupling import coupling_of
-from hf_fastgen.planning.known_code import foreign_code, modules_of
+from hf_fastgen.planning.prefill import Prefill, most_tokens, pass_cost, plan_prefill
 from hf_fastgen.processors.rows import is_ours
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.options import OPTIONS, PerRow, Settings
-from hf_fastgen.utils.rows import tensors_in
-from hf_fastgen.utils.warning import warn
+from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.options import Settings
+from hf_fastgen.utils.rows import groups_of, members_of, renumbered, tensors_in
 
 LOOP, DROPPING, PROMPT_ONCE = "decoding loop", "finished rows leave the batch", "each prompt computed once"
 SHARING, NARROWING, PREFIXES = "shared cache", "sampling on the top-k alone", "padded decoder prefixes"
-HOOK_MARK = "_is_hf_fastgen_hook"
+UNPADDED, PREFIX_ONCE = "no padding is fed", "each prefix computed once"
+MATMUL, DRAFTS, PREFIX_CACHE = "fast_matmul", "speculate", "prefix_cache"
+_MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`
 
-# Their attention hands the cache's tensors straight to `sdpa`, under no mask but padding and a window. All are tested.
-SHARING_MODEL_TYPES = {
-    *("bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "whisper"),
-    *("gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2", "opt"),
-    *("phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
-}
-_LOOP_METHODS = (
-    *("_sample", "_beam_search", "_has_unfinished_sequences", "_get_logits_processor", "_get_stopping_criteria"),
-    *("_get_top_k_continuations", "_get_running_beams_for_next_iteration", "_update_finished_beams"),
-)
-_STATE_SIGNS = "rope_deltas", "_setup_cache"  # on models that keep a state without saying so
-# Inputs that hold a value for each row, and nothing about other rows.
-_ROW_INPUTS = {"attention_mask", "position_ids", "token_type_ids", "inputs_embeds"}
-_SEQ2SEQ_ROW_INPUTS = {"attention_mask", "inputs_embeds", "decoder_attention_mask", "encoder_outputs"}
+
+@dataclass(frozen=True)
+class Plan:
+    fallback_reasons: Mapping[str, str | None]  # for each path; None where it is taken
+    max_new_tokens: int
+    selects_rows: bool  # the model may be fed other rows than stock feeds it
+    groups: list[int]  # each row's distinct prompt
+    ids: np.ndarray | None  # [distinct prompts, length], unless they are embeddings
+    mask: np.ndarray | None  # [distinct prompts, length] for a `SharedCache`. Without one, the cache stays stock's
+    is_folded: bool  # rows may attend over a pool of it, under our mask
+    is_direct: bool  # we make the model's inputs, and not `prepare_inputs_for_generation`
+    is_ragged: bool  # rows may be of different lengths
+    prefill: Prefill | None  # without one, the distinct prompts go through stock's first pass
+    media: dict[str, Any]  # the images and audio of the distinct prompts
+    store_prefix: Callable | None
+    may_overrun: bool  # the model may run one step past the end, as it does in stock or where nobody can tell
+
+    def takes(self, path: str) -> bool:
+        return self.fallback_reasons.get(path, "") is None
+
+
+def make_plan(
+    call: Call,
+    config: GenerationConfig,
+    input_ids: torch.Tensor,
+    model_kwargs: dict,
+    max_new_tokens: int,
+    has_pad: bool,
+) -> Plan:
+    model, rows, cache = call.model, len(input_ids), model_kwargs.get(compat.CACHE)
+    repeats, is_seq2seq = max(config.num_beams, config.num_return_sequences), model.config.is_encoder_decoder
+    closed = fallbacks.rows_fallback(call, config, model_kwargs, rows)
+    unpooled = closed or fallbacks.pool_fallback(model, cache)
+    media = (
+        {}
+        if closed
+        else {name: (call.media or call.arguments)[name] for name in fallbacks.media_in(model, model_kwargs)}
+    )
+    groups, ids, mask = _read_prompts(call, input_ids, model_kwargs, repeats, bool(media), closed)
+    distinct, is_recurrent = max(groups) + 1, bool(fallbacks.unusual_layers(cache))
+
+    indirect = unpooled or fallbacks.direct_fallback(call, model_kwargs, input_ids.device)
+    indirect = indirect or (None if mask[:, -1].all() else "a prompt ends in padding")
+    padded = indirect or (fallbacks.padding_fallback(model) if rows > 1 or not mask.all() else None)
+    unsplit = indirect or _split_fallback(is_seq2seq, ids, mask) or (padded if distinct > 1 or not mask.all() else None)
+    prefix_cache = call.speed_option(PREFIX_CACHE) or None
+    prefill, store_prefix = None, None
+    if not unsplit and ids is not None:
+        prompts = [row[is_real] for row, is_real in zip(ids, mask, strict=True)]
+        prefill, store_prefix = _prefill(call, prompts, mask.size, input_ids.device, is_recurrent, prefix_cache)
+
+    alone = "no two rows have the same prompt" if distinct == rows else None
+    is_shared = prefill is not None and any(len(node.prompts) > 1 for nodes in prefill.passes for node in nodes)
+    dropping = closed or ("there is one input" if rows == config.num_beams else None)
+    dropping = dropping or (None if has_pad else "there is no pad or EOS token to fill them with")
+    if is_recurrent and config.return_dict_in_generate:
+        dropping = dropping or "the cache is returned, and its recurrent state takes in what follows a row's end"
+    reasons = {LOOP: None, DROPPING: dropping, PROMPT_ONCE: closed or alone}
+    reasons[SHARING] = unpooled or (None if is_shared else alone)
+    if not is_seq2seq:
+        reasons[PREFIX_ONCE] = unsplit or (None if is_shared else "no common prefix is worth a pass")
+        if not mask.all():
+            reasons[UNPADDED] = unsplit or (None if prefill else "there is too little of it to be worth a pass")
+    reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect)
+    if prefix_cache is not None:
+        reasons[PREFIX_CACHE] = unsplit
+    for name in (DRAFTS, PREFIX_CACHE):
+        if call.settings.options.get(name) and reasons[name]:
+            raise ValueError(f"Cannot use `{name}`: {reasons[name]}.")
+    return Plan(
+        MappingProxyType({**call.paths, **reasons}),
+        max_new_tokens,
+        selects_rows=not closed,
+        groups=groups,
+        ids=ids,
+        mask=None if unpooled else mask,
+        is_folded=not unpooled and fallbacks.can_fold(model),
+        is_direct=not indirect,
+        is_ragged=not (padded or is_seq2seq),
+        prefill=prefill,
+        media=media,
+        store_prefix=store_prefix,
+        may_overrun=_may_overrun(call, config, cache),
+    )
+
+
+def _read_prompts(
+    call: Call, input_ids: torch.Tensor, model_kwargs: dict, repeats: int, has_media: bool, closed: str | None
+) -> tuple[list[int], np.ndarray | None, np.ndarray]:
+    """Each row's distinct prompt, and those prompts' ids and mask on the host. Plain text takes one transfer."""
+    if closed:
+        return list(range(len(input_ids))), None, np.ones((1, 1), bool)
+    is_seq2seq = call.model.config.is_encoder_decoder
+    mask = model_kwargs.get("decoder_attention_mask" if is_seq2seq else "attention_mask")
+    embeds = None if is_seq2seq else model_kwargs.get("inputs_embeds")
+    others = tensors_in({name: value for name, value in model_kwargs.items() if name not in fallbacks.MEDIA})
+    if embeds is not None or (mask is not None and mask.shape != input_ids.shape):
+        shape = (input_ids if embeds is None else embeds)[::repeats].shape[:2]
+        ids, flags = None, np.ones(shape, bool) if mask is None else mask[::repeats].cpu().numpy() != 0
+    elif mask is None:
+        ids = input_ids[::repeats].cpu().numpy()
+        flags = np.ones(ids.shape, bool)
+    else:
+        ids, flags = torch.stack([input_ids[::repeats], mask[::repeats].to(input_ids)]).cpu().numpy()
+        flags = flags != 0
+    if has_media:
+        inputs = list(range(len(flags)))
+    elif (
+        ids is None
+        or is_seq2seq
+        or any(call.arguments.get(name) is not None for name in others.keys() - {"attention_mask"})
+    ):
+        inputs = groups_of([input_ids, *others.values()], repeats)[::repeats]
+    else:
+        inputs = renumbered([row.tobytes() + is_real.tobytes() for row, is_real in zip(ids, flags, strict=True)])
+    firsts = [members[0] for members in members_of(inputs)]
+    return np.repeat(inputs, repeats).tolist(), None if ids is None else ids[firsts], flags[firsts]
+
+
+def _split_fallback(is_seq2seq: bool, ids: np.ndarray | None, mask: np.ndarray) -> str | None:
+    if is_seq2seq:
+        return "the decoder's keys and values depend on the encoder's input"
+    if ids is None:
+        return "the prompts are not token ids"
+    return "not all padding is at the left" if (mask[:, :-1] > mask[:, 1:]).any() else None
+
+
+def _prefill(
+    call: Call, prompts: list[np.ndarray], rectangle: int, device: torch.device, is_recurrent: bool, prefix_cache: Any
+) -> tuple[Prefill | None, Callable | None]:
+    store, hits, longest, most = None, [], None, most_tokens(device)
+    if prefix_cache is not None:
+        store, hits = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
+    if call.settings.options.get("prompt_logprobs"):  # every token needs its logits, a few at a time
+        hits, longest = [], max(_MOST_LOGITS // call.model.config.get_text_config().vocab_size, 1)
+        most = min(most, longest)
+    if not (store or longest or len(prompts) > 1 or len(prompts[0]) < rectangle):
+        return None, None
+    cost = pass_cost(device)
+    prefill = plan_prefill(prompts, hits, cost, most, is_recurrent, longest)
+    is_cheaper = prefill.tokens + cost * (len(prefill.passes) - max(rectangle // most, 1)) < rectangle
+    return prefill if store or longest or is_cheaper else None, store
+
+
+def _drafts_fallback(
+    call: Call,
+    config: GenerationConfig,
+    rows: int,
+    has_pad: bool,
+    has_ids: bool,
+    is_recurrent: bool,
+    indirect: str | None,
+) -> str | None:
+    option = call.speed_option(DRAFTS)
+    if option is False:
+        return "`speculate` is False"
+    if config.num_beams > 1:
+        return "the call uses beam search"
+    if indirect or is_recurrent:
+        return indirect or "a recurrent state cannot be trimmed"
+    if not has_ids:
+        return "the prompts are not token ids"
+    if rows > 1 and not has_pad:
+        return "there is no pad or EOS token, so finished rows run on"
+    if option or call.lookup_tokens:
+        return None
+    device = call.model.device
+    is_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    if is_autocast or call.model.dtype.itemsize < 4:
+        return "in half precision a wider pass rounds differently, so it needs `speculate=True`"
+    return "the batch is too large to gain" if rows > (4 if is_host(device) else 8) else None
+
+
+def _may_overrun(call: Call, config: GenerationConfig, cache: Any) -> bool:
+    if call.has_own_cache or config.return_dict_in_generate:  # the step has to be taken back
+        layers = [layer for part in fallbacks.caches_in(cache)[:1] for layer in getattr(part, "layers", [None])]
+        if not layers or any(type(layer).__name__ != "DynamicLayer" for layer in layers):
+            return False
+    lists = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
+    return compat.DEFERS_STOP_CHECK or not (any(map(call.arguments.get, lists)) or call.foreign_code)
 
 
 def note_classes(call: Call | None, items: list, own: list | None, settings: Settings) -> None:
-    if call is None or not call.mode.is_dry_run:
+    if call is None:
         return
     for item in items:
         reason: Any = None
@@ -57,186 +217,3 @@ def note_classes(call: Call | None, items: list, own: list | None, settings: Set
             else:
                 reason = "there is no faster version" if settings.level else "`fastgen` is False"
         call.paths[type(item).__name__] = reason
-
-
-def loop_fallback(
-    model: PreTrainedModel, call: Call | None, config: GenerationConfig, settings: Settings
-) -> str | None:
-    kind = type(model)
-    if settings.level is not True:
-        return f"`fastgen` is {settings.level!r}"
-    if call is None:
-        return f"the `generate` of {kind.__name__} is its own, or was looked up before the hooks were attached"
-    if call.arguments.get("custom_generate") is not None:
-        return "`custom_generate` replaces the loop"
-    mode = config.get_generation_mode(call.arguments.get("assistant_model")).value
-    if config.is_assistant or mode not in ("greedy_search", "sample", "beam_search", "beam_sample"):
-        return f"the call uses {'assisted generation' if config.is_assistant else mode.replace('_', ' ')}"
-    for name in _LOOP_METHODS:
-        if getattr(kind, name) is not getattr(GenerationMixin, name):
-            return f"{kind.__name__} overrides `{name}`"
-    if not hasattr(kind._beam_search if config.num_beams > 1 else kind._sample, HOOK_MARK):
-        return "another library has replaced the loop"
-    if config.prefill_chunk_size is not None:
-        return "`prefill_chunk_size` is set"
-    if config.num_beams > 1 and config.low_memory:
-        return "`low_memory` is set"
-    if config.num_beams > 1 and any(
-        isinstance(item, EosTokenCriteria) for item in call.arguments.get("stopping_criteria") or ()
-    ):
-        return "the caller passed an EOS criterion"
-    return None
-
-
-def late_loop_fallback(input_ids: torch.Tensor, synced_gpus: bool) -> str | None:
-    """What is known only once `generate` calls the loop."""
-    if synced_gpus:
-        return "`synced_gpus` keeps all processes in step"
-    if input_ids.dim() != 2 or not len(input_ids):
-        return f"`input_ids` has the shape {list(input_ids.shape)}"
-    return None
-
-
-def refuse_conflicts(
-    model: PreTrainedModel, call: Call | None, config: GenerationConfig, settings: Settings, fallback_reason: str | None
-) -> None:
-    """A new option is never ignored. `fallback_reason` is the one against our loops."""
-    needs = {name: OPTIONS[name].needs for name in settings.options}
-    if call is not None and call.mode.listener is not None:
-        needs["stream"] = "sampling"
-    for name, need in needs.items():
-        conflict = None
-        if fallback_reason and (need != "processors" or not settings.level or call is None):
-            conflict = f"hf_fastgen does not run this call's loop: {fallback_reason}"
-        elif need == "sampling" and config.num_beams > 1:
-            conflict = f"it does not work with beam search, and `num_beams` is {config.num_beams}"
-        elif need == "beams" and config.num_beams == 1:
-            conflict = "it applies to beam search, and `num_beams` is 1"
-        elif name == "output_logprobs" and not (
-            config.return_dict_in_generate or (call and (call.mode.prompts or call.mode.listener))
-        ):
-            conflict = "`return_dict_in_generate` is not True, so there is no output to hold them"
-        elif name in ("per_row", "output_logprobs") and model.config.model_type == "whisper":
-            conflict = "Whisper's own `generate` regroups the rows and rebuilds the output"
-        if conflict:
-            raise ValueError(f"Cannot use `{name}`: {conflict}.")
-
-
-def warn_if_unused(config: GenerationConfig, options: dict[str, Any], per_row: PerRow, criteria: list) -> None:
-    """An option that only modifies another has no effect alone."""
-
-    def is_on(name: str, off: Any) -> bool:
-        value = getattr(config, name, None)
-        return any(one not in (None, off) for one in per_row.values(name, value) or [value])
-
-    repeats = is_on("repetition_penalty", 1) or is_on("no_repeat_ngram_size", 0)
-    needs = {
-        "bad_words_match": ("bad_words" in options, "`bad_words`"),
-        "bad_words_ignore_case": ("bad_words" in options, "`bad_words`"),
-        "repetition_scope": (repeats, "`repetition_penalty` or `no_repeat_ngram_size`"),
-        "repetition_window": (repeats, "`repetition_penalty` or `no_repeat_ngram_size`"),
-        "stop_scope": (any(isinstance(item, StopStringCriteria) for item in criteria), "`stop_strings`"),
-        "seed": (is_on("do_sample", False), "`do_sample=True`"),
-        "brevity_penalty": (is_on("length_penalty", 0), "a `length_penalty` other than 0"),
-    }
-    for name, (is_met, needed) in needs.items():
-        if name in options and not is_met:
-            warn(f"`{name}` has no effect without {needed}.")
-    greedy = [
-        row for row in per_row.rows if not (config.do_sample if row.get("do_sample") is None else row["do_sample"])
-    ]
-    for name in ("temperature", "top_k", "top_p", "min_p", "seed"):
-        if any(row.get(name) is not None for row in greedy):
-            warn(f"`{name}` in `per_row` has no effect on a row without `do_sample=True`.")
-
-
-def model_fallback(model: PreTrainedModel, config: GenerationConfig) -> str | None:
-    """Against running the model on other rows than stock does."""
-    if config.output_attentions or config.output_hidden_states:
-        return "attentions or hidden states are requested"
-    modules = modules_of(model)
-    if reason := next(filter(None, (_module_fallback(module) for _, module in modules)), None) or foreign_code(modules):
-        return reason
-    if "prepare_inputs_for_generation" in vars(model):
-        return "the model's inputs are rewritten, as in prompt tuning"
-    text_config = model.config.get_text_config(decoder=True)
-    if getattr(model, "_is_stateful", False) or any(hasattr(model.base_model, name) for name in _STATE_SIGNS):
-        return "the model keeps a state for each row"
-    if any("capacity" in name and value for name, value in vars(text_config).items()):
-        return "experts have a capacity, so rows influence each other"
-    return None
-
-
-def _module_fallback(module: torch.nn.Module) -> str | None:
-    state = vars(module)
-    if module.training and (hasattr(module, "config") or state.get("p")):  # PEFT's layers are made in that mode
-        return "the model is in training mode"
-    if (
-        state.get("_compiled_call_impl")
-        or "_orig_mod" in module._modules
-        or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
-    ):
-        return "the model is compiled, and each new shape would compile it again"
-    return coupling_of(module)
-
-
-def inputs_fallback(model: PreTrainedModel, model_kwargs: dict[str, Any], rows: int) -> str | None:
-    known = _SEQ2SEQ_ROW_INPUTS if model.config.is_encoder_decoder else _ROW_INPUTS
-    for name, value in model_kwargs.items():
-        if name not in (*known, *compat.CACHE_NAMES) and not isinstance(value, bool | int | float | str | None):
-            return f"the call has the input `{name}`"
-    encoded = model_kwargs.get("encoder_outputs", {})
-    if not isinstance(encoded, dict) or set(encoded) - {"last_hidden_state"}:
-        return "the encoder gives more than its last hidden state"
-    for name, tensor in tensors_in(model_kwargs).items():
-        if len(tensor) != rows or tensor.dim() != (3 if name in ("inputs_embeds", "last_hidden_state") else 2):
-            return f"`{name}` has the shape {list(tensor.shape)}"
-    return None
-
-
-def _dynamic_caches(cache: Any) -> list[Any]:
-    return [cache.self_attention_cache, cache.cross_attention_cache] if type(cache) is EncoderDecoderCache else [cache]
-
-
-def rows_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any], rows: int) -> str | None:
-    """Against dropping finished rows, and against computing equal prompts once."""
-    model, cache = call.model, model_kwargs.get(compat.CACHE)
-    if any(call.arguments.get(name) is not None for name in compat.CACHE_NAMES):
-        return "the caller supplied the cache"
-    if cache is None and config.use_cache or hasattr(model, "_reorder_cache"):
-        return "the model has its own kind of cache"
-    for part in _dynamic_caches(cache) if cache is not None else ():
-        if type(part) is not DynamicCache or part.offloading:
-            return f"the cache is {'offloaded' if type(part) is DynamicCache else f'a {type(part).__name__}'}"
-        if others := {type(layer) for layer in part.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
-            return f"the cache has a {others.pop().__name__}"
-    return model_fallback(model, config) or inputs_fallback(model, model_kwargs, rows)
-
-
-def sharing_fallback(model: PreTrainedModel, model_kwargs: dict[str, Any], max_length: int) -> str | None:
-    """Against keeping one copy of a prompt's keys and values, given that rows may be selected."""
-    config = model.config
-    if model_kwargs.get(compat.CACHE) is None:
-        return "`use_cache` is False"
-    if config.model_type not in SHARING_MODEL_TYPES:
-        return f"the model type {config.model_type} is not among the tested ones"
-    kernel = ALL_ATTENTION_FUNCTIONS["sdpa"]
-    is_stock_sdpa = hasattr(kernel, HOOK_MARK) and inspect.unwrap(kernel) is inspect.unwrap(sdpa_attention_forward)
-    if not hasattr(inspect.getmodule(type(model).forward), "ALL_ATTENTION_FUNCTIONS"):
-        return "this version of transformers does not let the model's attention be replaced"
-    decoder = model.get_decoder() if config.is_encoder_decoder else model  # T5's has a config of its own
-    if decoder.config._attn_implementation != "sdpa" or not is_stock_sdpa:
-        return f"the attention kernel is {decoder.config._attn_implementation!r}, and not transformers' own 'sdpa'"
-    if not config.is_encoder_decoder and model_kwargs.get("inputs_embeds") is not None:
-        max_length += model_kwargs["inputs_embeds"].shape[1]
-    if (window := getattr(config, "sliding_window", None)) and window < max_length:
-        return f"the text may outgrow the sliding window of {window} tokens"
-    return None
-
-
-def may_overrun(call: Call, config: GenerationConfig) -> bool:
-    """A step past the end would show in a cache that the caller gets, and to the caller's own code."""
-    lists = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
-    has_cache = any(call.arguments.get(name) is not None for name in compat.CACHE_NAMES)
-    is_watched = any(map(call.arguments.get, lists)) or foreign_code(modules_of(call.model))
-    return not (config.return_dict_in_generate or has_cache or is_watched)

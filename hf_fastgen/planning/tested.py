@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from hf_fastgen.utils import compat
 
-ROWS = "rows"  # all of a row's state is in the cache, and `reorder_cache` selects it. Asked only of unusual caches
+ROWS = "rows"  # all of a row's state is in the cache, which can select rows. Asked of unusual caches and of encoders
 POOLED = "pooled"  # it reaches keys and values through the cache's `update` alone
 FOLDED = "folded"  # it hands them straight to `sdpa`, under no mask but padding and a window
 DIRECT = "direct"  # `forward` takes any number of tokens after a cache, with a mask and positions alone

@@ -5,14 +5,17 @@ import functools
 import math
 import platform
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
+
+from hf_fastgen.utils.device import is_host
 
 _SMALLEST_WEIGHT = 2**17  # below it, oneDNN's set-up costs more than the product
 
@@ -136,3 +139,24 @@ def products(model: torch.nn.Module, option: bool | None) -> Iterator[None]:
             _users.discard(user)
             if not _users:
                 _swap(_OURS, _STOCK)
+
+
+_TOKENS = 1, 2, 3, 4, 6, 8, 16, 32, 64, 256
+# What a pass of so many tokens costs, in passes of one. By make, and by whether oneDNN serves the model's layers.
+_PASS_COSTS = {
+    ("Intel", True): (1, 1.1, 1.15, 1.4, 1.6, 1.7, 2.0, 2.8, 4.0, 11),
+    ("Intel", False): (1, 1.1, 1.15, 1.6, 1.9, 2.2, 3.6, 4.0, 4.2, 11),
+    ("AMD", True): (1, 1.5, 1.5, 1.5, 1.5, 1.55, 1.6, 2.0, 2.7, 7),
+    ("AMD", False): (1, 1.55, 1.9, 2.3, 2.6, 2.8, 2.8, 3.3, 4.3, 10),
+}
+_CONV1D_COSTS = 1, 1.5, 1.55, 1.6, 1.7, 1.8, 2.3, 3.0, 4.2, 11
+_ACCELERATOR_COSTS = 1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.15, 1.2, 1.4, 2.5  # an estimate: launches, and one mask
+
+
+def pass_cost(device: torch.device, modules: Iterable[torch.nn.Module]) -> Callable[[int], float]:
+    """From the tokens of a pass to its cost, within `products`."""
+    costs: tuple[float, ...] = _PASS_COSTS[cpu_make() or "AMD", _RULE.get() is not None]
+    if cpu_make() == "Intel" and any(isinstance(module, Conv1D) for module in modules):
+        costs = _CONV1D_COSTS
+    costs = costs if is_host(device) else _ACCELERATOR_COSTS
+    return functools.cache(lambda tokens: float(np.interp(tokens, _TOKENS, costs)) * max(tokens / _TOKENS[-1], 1))

@@ -1,5 +1,6 @@
 """Index arithmetic on the rows of a batch."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +22,26 @@ def take(value: Any, index: torch.Tensor) -> Any:
     if isinstance(value, ModelOutput):
         return type(value)(**take(dict(value), index))
     if isinstance(value, dict):
-        return {name: entry if name in _SAME_FOR_ALL_ROWS else take(entry, index) for name, entry in value.items()}
+        return {name: _take_input(name, entry, index) for name, entry in value.items()}
     return value
 
 
+def _has_axes_first(name: str, value: Any) -> bool:
+    """Some models have several axes of positions: [axes, rows, length]."""
+    return name == "position_ids" and value is not None and value.dim() == 3
+
+
+def _take_input(name: str, value: Any, index: torch.Tensor) -> Any:
+    if _has_axes_first(name, value):
+        return value.index_select(1, index.to(value.device))
+    return value if name in _SAME_FOR_ALL_ROWS else take(value, index)
+
+
 def tensors_in(model_kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The tensors that `take` selects from."""
-    flat = dict(model_kwargs)
+    """The tensors that `take` selects from, each with its rows first."""
+    flat = {
+        name: value.movedim(0, 2) if _has_axes_first(name, value) else value for name, value in model_kwargs.items()
+    }
     if isinstance(flat.get("encoder_outputs"), dict):
         flat.update(flat["encoder_outputs"])
     return {k: v for k, v in flat.items() if isinstance(v, torch.Tensor) and k not in _SAME_FOR_ALL_ROWS}
@@ -60,8 +74,8 @@ def groups_of(tensors: list[torch.Tensor], repeats: int) -> list[int]:
     return [group for group in groups for _ in range(repeats)]
 
 
-def renumbered(groups: list[int]) -> list[int]:
-    numbers: dict[int, int] = {}
+def renumbered(groups: Sequence[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(group, len(numbers)) for group in groups]
 
 

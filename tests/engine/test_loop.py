@@ -49,7 +49,9 @@ def test_greedy_equals_stock_while_rows_leave(device, either_path, family, overr
             assert_close(torch.stack(output[key])[:length, row], torch.stack(expected[key])[:length, row])
         for ours, theirs in list(zip(cache_layers(output), cache_layers(expected), strict=True))[:2]:
             valid = max(ours.keys.shape[2] - max(steps - length - 1, 0), 0)  # the closing token is part of the row
-            assert_close(ours.keys[row, :, :valid], theirs.keys[row, :, :valid])
+            first = 0 if model.config.is_encoder_decoder else int((options.get("attention_mask")[row] == 0).sum())
+            first = max(first - ours.get_seq_length() + ours.keys.shape[2], 0)  # the padding's entries are 0
+            assert_close(ours.keys[row, :, first:valid], theirs.keys[row, :, first:valid])
 
 
 def test_whisper_equals_stock(device):
@@ -269,11 +271,11 @@ def test_assisted_decoding_is_stocks(device, how):
     extra = {"assistant_model": tiny_model("gpt2", device)} if how == "assistant" else {"prompt_lookup_num_tokens": 2}
     options = {**inputs_for(model, (6,)), **extra, "max_new_tokens": 8, "bad_words_ids": [[9]]}
     expected = model.generate(**options)
-    with hf_fastgen.install():
+    with hf_fastgen.install(speculate=False):
         assert torch.equal(model.generate(**options), expected)
         with pytest.raises(ValueError, match="Cannot use `seed`.*assisted"):
             model.generate(**options, seed=1)
-    assert "assisted" in paths(model, **options).stock[plan.LOOP]
+    assert "assisted" in paths(model, **options, speculate=False).stock[plan.LOOP]
 
 
 @pytest.mark.parametrize(

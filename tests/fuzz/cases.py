@@ -6,13 +6,14 @@ import random
 import torch
 from transformers import MaxLengthCriteria
 
-from tests.support.models import inputs_for, tiny_model
+from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.tokenizers import tokenizer_of
 
 VOCABULARY = 300
 _MODELS = [
     *[(family, ()) for family in ("gpt2", "llama", "opt", "bloom", "t5", "bart")],
     ("mistral", (("sliding_window", 6),)),
+    ("lfm2", ()),
     ("gpt2", (("vocab_size", 50_257),)),
     ("llama", (("attn_implementation", "eager"),)),
 ]
@@ -34,6 +35,11 @@ def _tokenizer():
 def _inputs(model, pick):
     distinct = inputs_for(model, [pick.randint(1, 9) for _ in range(pick.randint(1, 5))], pick.randrange(2**30))
     count = len(distinct["input_ids"])
+    if not model.config.is_encoder_decoder and pick.random() < 0.4:  # a tree of very uneven prompts
+        prompts = [[]]
+        for _ in range(count + 2):
+            prompts.append(pick.choice(prompts) + random_ids(pick.choice([1, 2, 5, 20]), pick.randrange(9)))
+        distinct = left_padded(prompts[-count:])
     rows = pick.choices(range(count), k=pick.randint(1, 7)) if pick.random() < 0.4 else list(range(count))
     inputs = {name: value[rows] for name, value in distinct.items()}
     if pick.random() < 0.1:

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.cache.stores import SlotStore
+from hf_fastgen.engine.runner import ModelRunner
 from tests.fuzz.compare import compare
 
 
@@ -10,7 +10,7 @@ def test_random_calls_equal_stock(first):
 
 
 def test_the_fuzz_finds_a_planted_fault(monkeypatch):
-    monkeypatch.setattr(SlotStore, "follow", lambda store, parents: None)
+    monkeypatch.setattr(ModelRunner, "reorder", lambda runner, parents: None)
     with pytest.raises(AssertionError):
         for seed in range(100):
             compare(seed)

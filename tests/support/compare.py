@@ -3,6 +3,7 @@ from transformers import EncoderDecoderCache
 
 import hf_fastgen
 from hf_fastgen.engine.runner import ModelRunner
+from hf_fastgen.planning.call import Defaults
 from hf_fastgen.utils import compat
 from tests.support.spies import calls_to, rows_fed  # noqa: F401
 
@@ -13,7 +14,7 @@ EOS_IDS = [1, 5, 6, 7, 8, 9]
 
 def fast(model, **options):
     """Also asserts that our loop ran."""
-    with hf_fastgen.install(), calls_to(ModelRunner, "logits") as steps:
+    with hf_fastgen.install(**Defaults.speed), calls_to(ModelRunner, "logits") as steps:
         output = model.generate(**options)
     assert steps
     return output
@@ -33,7 +34,7 @@ def cache_layers(output):
     parts = (
         [cache.self_attention_cache, cache.cross_attention_cache] if isinstance(cache, EncoderDecoderCache) else [cache]
     )
-    return [layer for part in parts for layer in part.layers]
+    return [layer for part in parts for layer in getattr(part, "layers", ())]
 
 
 def assert_same_layout(output, expected):

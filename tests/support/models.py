@@ -39,6 +39,7 @@ SETTINGS = {
         hidden_size=32, word_embed_proj_dim=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, init_std=0.3
     ),
     **dict.fromkeys(["qwen2_moe", "qwen3_moe"], {**_LLAMA, **_EXPERTS}),
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "marian": {**_BART, "forced_eos_token_id": None, "decoder_vocab_size": VOCABULARY},
     "whisper": {**_BART, "num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": [5, EOS]},
 }
@@ -68,3 +69,14 @@ def ragged_ids(model, lengths, seed=0):
     mask = mask if model.config.is_encoder_decoder else mask.flip(1)
     ids = torch.randint(4, VOCABULARY, mask.shape, generator=generator) * mask
     return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
+
+
+def random_ids(length, seed):
+    return torch.randint(10, VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def left_padded(prompts, device="cpu"):
+    width = max(map(len, prompts))
+    ids = torch.tensor([[PAD] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+    return {"input_ids": ids, "attention_mask": mask}

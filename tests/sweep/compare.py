@@ -1,16 +1,22 @@
-"""Compares one architecture with stock."""
+"""Compares one architecture with stock, and finds the traits with which it gives stock's answers."""
 
+import contextlib
 import copy
-import re
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 from transformers import FillMaskPipeline, GenerationConfig
 
 import hf_fastgen
-from hf_fastgen.planning import plan
+from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.integration import hooks
+from hf_fastgen.planning import plan, tested
+from hf_fastgen.planning.tested import DIRECT, FOLDED, POOLED, ROWS, UNPADDED
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
+from tests.support.forcing import cheap_passes, guesses
 from tests.support.models import ragged_ids
+from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
 from tests.sweep.tiny import candidates
 
@@ -18,33 +24,45 @@ from tests.sweep.tiny import candidates
 _EOS_IDS = [1, *range(48, 72)]
 _SEARCHES = {
     "greedy": {"output_logits": True},
-    "no cache": {"output_logits": True, "use_cache": False},
-    "beams": {"num_beams": 3, "num_return_sequences": 2, "output_scores": True},
+    "one row": {"output_logits": True, "min_new_tokens": 6, "max_new_tokens": 6},
+    "beams": {"num_beams": 3, "num_return_sequences": 2, "output_scores": True, "max_new_tokens": 6},
+    "no cache": {"output_logits": True, "use_cache": False, "max_new_tokens": 3},
 }
+_LADDER = [{ROWS, POOLED, DIRECT, UNPADDED}, {ROWS, POOLED, DIRECT}, {ROWS, POOLED}, {ROWS}, set()]
 
 
 @dataclass
 class Outcome:
+    name: str = ""  # of the model's class
     compared: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     stock_errors: list[str] = field(default_factory=list)
-    speed: str | None = None  # "fast", "partly fast" or "stock"
-    reason: str = ""
+    traits: set[str] = field(default_factory=set)
+    fast: set[str] = field(default_factory=set)  # the paths that the plain variant took
+    closed: dict[str, str] = field(default_factory=dict)  # and why not the others
 
 
-def _generation(model, device, options):
-    """Stock's answer as a function that checks ours, and then explains the call."""
+def _inputs(model, search):
+    """Very uneven rows. Two are equal, and three have a prefix in common."""
+    inputs = ragged_ids(model, (13, 4, 10, 2))
+    start = 0 if model.config.is_encoder_decoder else 3
+    inputs["input_ids"][2, start : start + 7] = inputs["input_ids"][0, :7]
+    return {name: value[[0] if search == "one row" else [0, 1, 2, 0, 3]] for name, value in inputs.items()}
+
+
+def _generation(model, variant, search):
+    """Runs stock. Returns a function that checks our answers against that, and yields each call's paths."""
     model.generation_config = GenerationConfig(pad_token_id=0, eos_token_id=_EOS_IDS, decoder_start_token_id=2)
-    inputs = {name: value[[0, 1, 2, 1, 3]] for name, value in ragged_ids(model, (9, 4, 7, 2)).items()}
-    options = {**inputs, **options, "max_new_tokens": 10, "return_dict_in_generate": True, "do_sample": False}
+    options = {**_inputs(model, search), "max_new_tokens": 8, "do_sample": False, **_SEARCHES[search]}
 
-    def run():
+    def run(**more):
         torch.manual_seed(0)
-        return copy.deepcopy(model).generate(**options)  # dynamic RoPE remembers earlier calls
+        fresh = copy.deepcopy(model) if variant == "rope" else model  # dynamic RoPE remembers earlier calls
+        return fresh.generate(**{**options, "return_dict_in_generate": True, **more})
 
     expected = run()
     new = expected.sequences[:, -len(expected.get("logits") or expected.scores) :]
-    is_end = torch.isin(new, torch.tensor(_EOS_IDS, device=device)).long()
+    is_end = torch.isin(new, torch.tensor(_EOS_IDS, device=new.device)).long()
     is_live = is_end.cumsum(1) - is_end == 0
 
     def numbers(output):
@@ -53,13 +71,26 @@ def _generation(model, device, options):
     if numbers(expected).isnan().any():
         raise FloatingPointError("Stock's logits hold NaN.")
 
-    def check():
-        with hf_fastgen.install():
-            output = run()
-            assert output.sequences.tolist() == expected.sequences.tolist(), "other tokens"
+    def agree(**more):
+        with calls_to(hooks.report, "publish") as reports:
+            output = run(**more)
+        assert getattr(output, "sequences", output).tolist() == expected.sequences.tolist(), "other tokens"
+        if not isinstance(output, torch.Tensor):
             scale = max(numbers(expected).nan_to_num(neginf=0).abs().max().item(), 1)
             torch.testing.assert_close(numbers(output), numbers(expected), atol=1e-4 * scale, rtol=0)
-            return hf_fastgen.explain(model, **options)
+        return reports[-1][0].fallback_reasons if reports else {plan.LOOP: "the model has a `generate` of its own"}
+
+    def check():
+        with hf_fastgen.install(), cheap_passes(), guesses(expected.sequences, 0.7):
+            yield agree()
+        if search == "greedy":  # with stock's first pass, and no cache to return
+            with hf_fastgen.install(speculate=False), mock.patch.object(plan, "pass_cost", lambda _: 999):
+                yield agree(return_dict_in_generate=False, output_logits=False)
+        if search == "one row":
+            with hf_fastgen.install(speculate=False, prefix_cache="1GB"):
+                with contextlib.suppress(Exception):  # where stock fails on it too
+                    model.generate(options["input_ids"][:, :8], max_new_tokens=1)
+                yield agree()
 
     return check
 
@@ -74,45 +105,73 @@ def _fill_mask(model, device):
         fast = hf_fastgen.FastFillMaskPipeline(model, tokenizer, device=device)
         torch.manual_seed(0)
         assert_same(fast(texts), expected)
-        return hf_fastgen.explain(fast)
+        explanation = hf_fastgen.explain(fast)
+        yield {**dict.fromkeys(explanation.fast), **explanation.stock}
 
     return check
 
 
-def _speed(explanation):
-    closed = explanation.stock
-    if plan.LOOP in closed:
-        return "stock", closed[plan.LOOP]
-    paths = plan.DROPPING, plan.SHARING, "head at the masks"
-    reason = next((closed[path] for path in paths if path in closed), "")
-    return "partly fast" if reason else "fast", re.sub(
-        r"^the model type \S+|^\w+For\w+|^\w+Model\b", "the type", reason
-    )
-
-
-def compare(kind, model_type, device="cpu"):
-    outcome = Outcome()
-    for variant in ("plain", "window", "rope"):
+def _checks(kind, model_type, device, outcome):
+    checks = {}
+    for variant in ("plain", "window", "rope", "other"):
+        searches = {"plain": _SEARCHES, "rope": ["greedy"]}.get(variant, ["greedy", "one row", "beams"])
         for build in candidates(kind, model_type, variant):
-            checks = {}
-            for name in ["fill-mask"] if kind == "masked" else _SEARCHES:
+            before, model = len(checks), None
+            for search in ["fill-mask"] if kind == "masked" else searches:
                 try:
-                    model = build().to(device)
-                    is_masked = kind == "masked"
-                    checks[name] = (
-                        _fill_mask(model, device) if is_masked else _generation(model, device, _SEARCHES[name])
-                    )
+                    model = model or build().to(device)
+                    check = _fill_mask(model, device) if kind == "masked" else _generation(model, variant, search)
+                    checks[f"{variant}, {search}"], outcome.name = check, type(model).__name__
                 except Exception as error:
-                    outcome.stock_errors.append(f"{variant}, {name}: {error!r:.200}")
-            for name, check in checks.items():
-                outcome.compared.append(f"{variant}, {name}")
-                try:
-                    speed = _speed(check())
-                except Exception as error:
-                    outcome.faults.append(f"{variant}, {name}: {error!r:.300}")
-                else:
-                    if outcome.speed is None:
-                        outcome.speed, outcome.reason = speed
-            if checks:
+                    outcome.stock_errors.append(f"{variant}, {search}: {error!r:.200}")
+                    if model is None:
+                        break
+            if len(checks) > before:
                 break
+        if not checks:
+            break
+    return checks
+
+
+def _run(checks, outcome, traits=None):
+    """With `traits` in place of the table's, it stops at the first fault."""
+    outcome.faults, outcome.fast, outcome.closed = [], set(), {}
+    forced = contextlib.nullcontext() if traits is None else mock.patch.object(tested, "traits_of", lambda _: traits)
+    with forced, calls_to(hooks, "attend") as folds, calls_to(SharedCache, "prepare") as passes:
+        for name, check in checks.items():
+            try:
+                for reasons in check():
+                    if name.startswith("plain"):
+                        outcome.fast |= {path for path, reason in reasons.items() if reason is None}
+                        outcome.closed = {path: why for path, why in reasons.items() if why} | outcome.closed
+            except Exception as error:
+                outcome.faults.append(f"{name}: {error!r:.300}")
+                if traits is not None:
+                    return False
+    outcome.closed = {path: reason for path, reason in outcome.closed.items() if path not in outcome.fast}
+    # A trait counts only if what rests on it has run.
+    ran = {
+        ROWS: plan.PROMPT_ONCE in outcome.fast,
+        POOLED: passes,
+        FOLDED: folds,
+        UNPADDED: plan.UNPADDED in outcome.fast,
+    }
+    ran[DIRECT] = outcome.fast & {plan.DRAFTS, plan.PREFIX_CACHE}
+    outcome.traits = {trait for trait, has_run in ran.items() if has_run}
+    return not outcome.faults
+
+
+def compare(kind, model_type, device="cpu", measures=False):
+    """With `measures`, it goes by the most traits that give stock's answers, and not by the table."""
+    outcome = Outcome()
+    checks = _checks(kind, model_type, device, outcome)
+    outcome.compared = list(checks)
+    if not measures or kind == "masked":
+        _run(checks, outcome)
+    elif checks:
+        traits = next((traits for traits in _LADDER if _run(checks, outcome, traits)), set())
+        folded = copy.copy(outcome)
+        if POOLED in outcome.traits and _run(checks, folded, traits | {FOLDED}):
+            outcome = folded
+        outcome.traits &= traits | {FOLDED}
     return outcome

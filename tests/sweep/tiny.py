@@ -12,6 +12,7 @@ VOCABULARY, WINDOW, ROPE_THRESHOLD = 128, 6, 10
 KINDS = {
     "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "seq2seq": (transformers.AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    "image-text": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
     "masked": (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
 }
 _LAYERS, _MOST_PARAMETERS = 4, 80_000_000
@@ -40,6 +41,7 @@ _NAMES_BY_VALUE = {
     2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts swa_num_key_value_heads",
     1: "n_group topk_group n_groups first_k_dense_replace mamba_n_groups eos_token_id",
     0: "pad_token_id num_kv_shared_layers",
+    5: "floor_scale",
     0.2: "initializer_range init_std",
 }
 _SIZES = {name: value for value, names in _NAMES_BY_VALUE.items() for name in names.split()}
@@ -71,6 +73,19 @@ _SPECIAL = {
     "xlstm": {"num_blocks": _LAYERS, "hidden_size": 128, "embedding_dim": 128},
     "prophetnet": {"ngram": 2},
     "dots1": {"n_shared_experts": 1},
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention", "conv"]},
+    "llama4_text": {"no_rope_layers": [1, 1, 1, 0]},
+}
+# Settings of real checkpoints that take other branches than the default config does.
+_OTHER = {
+    "falcon": {"alibi": True, "multi_query": False},
+    "gemma2": {"attn_logit_softcapping": None, "sliding_window": WINDOW},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_bigcode": {"multi_query": False},
+    "t5": {"feed_forward_proj": "gated-gelu"},
+    **dict.fromkeys(
+        ["gemma3n_text", "gemma4_text", "gemma4_unified_text"], {"num_kv_shared_layers": 2, "sliding_window": WINDOW}
+    ),
 }
 
 
@@ -82,6 +97,7 @@ def _shrunk(config, variant, fills_gaps):
     for name, value in given.items():
         if isinstance(part := vars(config).get(name), transformers.PretrainedConfig):
             tiny[name] = {"model_type": part.model_type, **_shrunk(part, variant, fills_gaps)}
+            tiny[name] |= copy.deepcopy(_SPECIAL.get(part.model_type, {}))
         elif name not in accepted:
             continue
         elif name in _SIZES and (isinstance(value, int | float) or (value is None and fills_gaps)):
@@ -93,6 +109,8 @@ def _shrunk(config, variant, fills_gaps):
             tiny[name] = [_SIZES[name]] * _LAYERS if name in _SIZES else (kinds * _LAYERS)[:_LAYERS]
         elif variant == "window" and name in _WINDOWS.split() and (value or name == "sliding_window"):
             tiny[name] = WINDOW
+    if "llama_4_scaling_beta" in (rope := given.get("rope_parameters") or {}):  # it scales queries by their position
+        tiny["rope_parameters"] = {**rope, "original_max_position_embeddings": 5}
     if "qk_rope_head_dim" in tiny:
         tiny.pop("head_dim", None)
         tiny["num_key_value_heads"] = 4
@@ -104,7 +122,7 @@ def _shrunk(config, variant, fills_gaps):
         is_by_layer = any(isinstance(part, dict) for part in rope.values())
         tiny[name] = {key: {**(part or {}), **dynamic} for key, part in rope.items()} if is_by_layer else rope | dynamic
         tiny["max_position_embeddings"] = ROPE_THRESHOLD
-    return tiny
+    return tiny | (_OTHER.get(config.model_type, {}) if variant == "other" else {})
 
 
 def candidates(kind, model_type, variant):

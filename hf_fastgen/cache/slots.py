@@ -1,0 +1,116 @@
+"""`SlotTable`: where each row's tokens are kept. It lives on the host, so it costs an accelerator no launch."""
+
+import numpy as np
+
+PADDING, FORGOTTEN = -1, -2  # in place of a slot
+_SEATS_PER_READ = 24  # so many rows attending over a slot cost as much as holding it and reading it once
+
+
+class SlotTable:
+    """Storage is `count` pools of `size` slots. Each row belongs to one pool, and rows share the slots that they can.
+
+    The layers that have one `window`, or none, use one table.
+    """
+
+    def __init__(self, window: int | None, rows: int, size: int, is_aligned: bool) -> None:
+        self.window, self.size = window, size
+        self.slots = np.full((rows, 0), PADDING)  # [rows, columns], counted through all pools
+        self.groups = np.arange(rows) * is_aligned  # each row's pool
+        self.count = rows if is_aligned else 1
+        # Where each row has a pool of its own, in order: the slot of its column 0.
+        self.base: np.ndarray | None = self.groups * size if is_aligned else None
+
+    @property
+    def trash(self) -> int:
+        """One more slot, which takes what is written for padding."""
+        return self.count * self.size
+
+    def select(self, index: list[int]) -> None:
+        self.slots, self.groups, self.base = self.slots[index], self.groups[index], None
+
+    def widen(self, columns: int) -> None:
+        if columns > self.slots.shape[1]:
+            extra = columns + columns // 8 + 32 - self.slots.shape[1]
+            self.slots = np.pad(self.slots, ((0, 0), (0, extra)), constant_values=PADDING)
+
+    def allocate(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
+        """A slot for each of these tokens, or None if a pool is full. A slot that no row has any more is free."""
+        groups = self.groups[rows]
+        if self.base is not None:
+            slots = self.base[rows] + columns
+            if (slots >= (groups + 1) * self.size).any():
+                return None
+        else:
+            is_unused = np.ones(self.trash + 2, bool)
+            is_unused[self.slots] = False
+            is_free = is_unused[:-2].reshape(self.count, self.size)
+            needed = np.bincount(groups, minlength=self.count)[:, None]
+            chosen = np.flatnonzero(is_free & (is_free.cumsum(1) <= needed))
+            if len(chosen) < len(rows):
+                return None
+            slots = np.empty_like(chosen)
+            slots[groups.argsort(kind="stable")] = chosen
+        self.slots[rows, columns] = slots
+        return slots
+
+    def last_columns(self, rows: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
+        """[rows, count] the slots of the columns before `ends`: stock's rectangle, padded at the left."""
+        columns = ends[:, None] + np.arange(-count, 0)
+        return np.where(columns >= 0, self.slots[rows[:, None], columns.clip(0)], PADDING)
+
+    def rearrange(self, ends: np.ndarray, beams: int, reserve: int, margin: int, is_folded: bool) -> np.ndarray:
+        """Lay the rows out anew, with room for `reserve` more tokens each. Returns each new slot's old one.
+
+        A window keeps `margin` tokens more than the next pass needs.
+        """
+        old, trash, held = self.slots, self.trash, int(ends.max())
+        columns = np.arange(old.shape[1])
+        if self.window is not None:
+            held = min(held, self.window - 1 + margin)
+            old = np.where((old >= 0) & (columns < (ends - held)[:, None]), FORGOTTEN, old)
+        is_held = old >= 0
+        groups = _best_groups(old, held, beams, reserve, is_folded)
+        if groups is None:
+            self.groups, self.count, self.size = np.arange(len(old)), len(old), held + reserve
+            self.base = self.groups * self.size + held - ends
+            new = (self.base[:, None] + columns)[is_held]
+        else:
+            distinct, inverse = np.unique((groups[:, None] * trash + old)[is_held], return_inverse=True)
+            owners = distinct // trash
+            ranks = np.arange(len(distinct)) - np.searchsorted(owners, owners)
+            seats = np.bincount(groups)
+            # Beams give most of their slots back.
+            room = max(seats.max() * reserve // min(beams, 2), seats.max())
+            self.groups, self.count, self.size, self.base = groups, len(seats), int(ranks.max() + 1 + room), None
+            new = (owners * self.size + ranks)[inverse]
+        sources = np.full(self.trash + 1, trash)
+        sources[new] = old[is_held]
+        self.slots = old.copy()
+        self.slots[is_held] = new
+        return sources
+
+
+def _best_groups(slots: np.ndarray, held: int, beams: int, reserve: int, is_folded: bool) -> np.ndarray | None:
+    """Each row's pool, or None for a pool each. A row attends over its whole pool, so a large batch has several."""
+    rows = len(slots)
+    if rows == 1:
+        return None
+    lengths, natural = (slots >= 0).sum(1), np.arange(rows)
+    # Sorting brings together the rows that share a prefix. The beams of an input stay together.
+    inputs = sorted(range(0, rows, beams), key=lambda row: slots[row].tobytes())
+    best, least = None, np.inf if beams > 1 else rows * (held + reserve) * (1 + is_folded / _SEATS_PER_READ) * 0.8
+    divisors = [seats for seats in range(2, min(rows, 64)) if rows % seats == 0]
+    choices = sorted({rows, *divisors, *(beams << shift for shift in range(8))}) if is_folded else [rows]
+    for order in natural, (np.array(inputs)[:, None] + np.arange(beams)).ravel():
+        ordered = slots[order]
+        own = lengths[order] - np.append(0, ((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)).sum(1))
+        for seats in (seats for seats in choices if 1 < seats <= rows and seats % beams == 0):
+            firsts = natural[::seats]
+            size = (np.add.reduceat(own, firsts) - own[firsts] + lengths[order[firsts]]).max() + seats * reserve
+            cost = len(firsts) * size * (1 + is_folded * seats / _SEATS_PER_READ)
+            if order is not natural or rows % seats:  # queries and results have to be moved
+                cost *= 1.2
+            if cost < least:
+                best, least = np.empty_like(natural), cost
+                best[order] = natural // seats
+    return best

@@ -1,0 +1,39 @@
+"""Makes tiny calls take the paths that pay only on larger ones."""
+
+import contextlib
+import random
+from unittest import mock
+
+from hf_fastgen.engine import encoder
+from hf_fastgen.engine.drafts import Speculator
+from hf_fastgen.engine.guesses import Guesser
+from hf_fastgen.planning import plan
+
+
+@contextlib.contextmanager
+def cheap_passes():
+    """Any padding and any common prefix are worth a pass."""
+    with mock.patch.object(plan, "pass_cost", lambda _: 1), mock.patch.object(encoder, "pass_cost", lambda _: 1):
+        yield
+
+
+@contextlib.contextmanager
+def guesses(sequences, share_right, width=4):
+    """Drafts of one width, which know the answer `sequences` and are right so often."""
+    pick, following = random.Random(0), {}
+    for row in sequences.tolist():
+        for end in range(1, len(row)):
+            following |= {tuple(row[max(end - length, 0) : end]): row[end] for length in (1, 2, 3, 5, 8)}
+
+    def draft(self, context, most):
+        text = list(context)
+        for _ in range(min(most, width - 1)):
+            right = next((following[key] for n in (8, 5, 3, 2, 1) if (key := tuple(text[-n:])) in following), 4)
+            text.append(right if pick.random() < share_right else 4 + (right == 4))
+        return text[len(context) :], [1.0] * (len(text) - len(context))
+
+    def best_width(self, chances):
+        return 1 + max(map(len, chances), default=0)
+
+    with mock.patch.object(Guesser, "draft", draft), mock.patch.object(Speculator, "_best_width", best_width):
+        yield
