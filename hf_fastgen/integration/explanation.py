@@ -1,14 +1,17 @@
 """`explain`."""
 
+import copy
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from transformers import FillMaskPipeline, PreTrainedModel
+from transformers import FillMaskPipeline, Pipeline, PreTrainedModel
 
 from hf_fastgen.fill_mask.heads import limits_of
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.integration import plugin
+from hf_fastgen.integration import pipelines, plugin
+from hf_fastgen.integration.dry_run import dry_run
 from hf_fastgen.integration.preparation import requested
-from hf_fastgen.planning.call import CALL_MODE, CallMode, DryRunEnded
 
 
 class Explanation(str):
@@ -31,27 +34,50 @@ class _SilentStreamer:
         """Takes the prompt in place of the caller's streamer."""
 
 
-def explain(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Explanation:
+def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Explanation:
     """The fast paths that `model.generate(*args, **kwargs)` takes, and why not the others.
 
     The call is prepared for real, so bad arguments raise and an encoder runs, but no token is generated.
-    `model` may also be a fill-mask pipeline.
+    `model` may also be a fill-mask pipeline, or a text-generation pipeline with the arguments of its call.
     """
     if isinstance(model, FillMaskPipeline):
         return Explanation.of(_fill_mask_paths(model))
-    config = args[1] if len(args) > 1 else kwargs.get("generation_config")
-    if not plugin.is_attached() or requested(model, config, kwargs)[0] is None:
+    if isinstance(model, Pipeline):
+        pipelines.require_text_generation("explain", model, args, kwargs)
+        is_requested = pipelines.is_requested(model, kwargs)
+    else:
+        config = args[1] if len(args) > 1 else kwargs.get("generation_config")
+        is_requested = requested(model, config, kwargs)[0] is not None
+    if not (plugin.is_attached() and is_requested):
         return Explanation.of({"everything": "call `hf_fastgen.install()`, or use a `FastGenerationConfig`"})
-    if kwargs.get("streamer") is not None:
+    if {**getattr(model, "_forward_params", {}), **kwargs}.get("streamer") is not None:
         kwargs["streamer"] = _SilentStreamer()
-    token = CALL_MODE.set(CallMode(is_dry_run=True))
-    try:
-        model.generate(*args, **kwargs)
-    except DryRunEnded as ended:
-        return Explanation.of(ended.call.paths)
-    finally:
-        CALL_MODE.reset(token)
-    return Explanation.of({"decoding loop": f"{type(model).__name__} has a `generate` of its own"})
+    if isinstance(model, Pipeline):
+        return Explanation.of(_pipeline_paths(model, args, kwargs))
+    return Explanation.of(_call_paths(model, lambda: model.generate(*args, **kwargs)))
+
+
+def _call_paths(model: PreTrainedModel, work: Callable[[], Any]) -> dict[str, str | None]:
+    call = dry_run(work)
+    return {"decoding loop": f"{type(model).__name__} has a `generate` of its own"} if call is None else call.paths
+
+
+def _pipeline_paths(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> dict[str, str | None]:
+    """How the prompts are batched, and then the paths of the first batch."""
+    paths: dict[str, str | None] = {}
+    thread = threading.current_thread()
+
+    def note(found: dict[str, str | None]) -> None:
+        if threading.current_thread() is thread:
+            paths.update(found)
+
+    def first_answer() -> None:
+        if next(iter(copy.copy(pipeline)(*args, **kwargs)), None) is None:  # a pipeline counts its calls
+            raise ValueError("`explain` needs a prompt, but the input has none.")
+
+    with pipelines.observe_lists(note):
+        of_call = _call_paths(pipeline.model, first_answer)
+    return {**paths, **of_call}
 
 
 def _fill_mask_paths(pipeline: FillMaskPipeline) -> dict[str, str | None]:

@@ -1,129 +1,120 @@
-"""Pipelines that generate: a prompt keeps its place in the whole list, and results gain their log-probabilities."""
+"""What runs in place of each patched function of the pipelines that generate."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import replace
 from typing import Any
 
-from transformers import Pipeline
+from transformers import Pipeline, TextGenerationPipeline
+from transformers.pipelines.pt_utils import PipelineIterator
 
-from hf_fastgen.planning.call import CALL_MODE, CallMode, Defaults, Prompts
-from hf_fastgen.utils.options import OPTIONS, WORD_LISTS, PerRow, entries_of
+from hf_fastgen.integration.batch_rules import BATCHING, PADDING, BatchRules, batch_rules
+from hf_fastgen.integration.preparation import requested
+from hf_fastgen.integration.scheduler import Scheduler
+from hf_fastgen.integration.stages import OUTPUTS, Stages, is_set, setting
+from hf_fastgen.planning.call import CALL_MODE, CallMode, Defaults
+from hf_fastgen.planning.report import log_plan
+from hf_fastgen.utils.options import TEXT_OPTIONS
 
-_PLACE, _EXTRAS = "fastgen_place", "fastgen_extras"
-
-
-def _setting(pipeline: Pipeline, keywords: Mapping[str, Any], name: str) -> Any:
-    """The value that `generate` will get for an option, ours or stock's."""
-    configs = (
-        keywords.get("generation_config"),
-        vars(pipeline).get("generation_config"),
-        pipeline.model.generation_config,
-    )
-    entries = (entries_of(config) if name in OPTIONS else getattr(config, "__dict__", {}) for config in configs)
-    sources = keywords, getattr(pipeline, "_generate_kwargs", {}), *entries
-    return next((source[name] for source in sources if source.get(name) is not None), None)
+Paths = dict[str, str | None]  # each with why it is closed
+_observers: list[Callable[[Paths], None]] = []
 
 
-def forward(stock: Callable, pipeline: Pipeline, model_inputs: Any, **kwargs: Any) -> Any:
+class _Unset(int):
+    """The batch size of a call that names none."""
+
+
+def call(stock: Callable, pipeline: TextGenerationPipeline, *args: Any, **kwargs: Any) -> Any:
+    size = pipeline._batch_size if kwargs.get("batch_size") is None else kwargs["batch_size"]
+    if isinstance(size, str) and size != "auto":
+        raise ValueError(f'`batch_size` has to be an integer or "auto", but is {size!r}.')
+    return stock(pipeline, *args, **{**kwargs, "batch_size": _Unset(1) if size is None else size})
+
+
+def forward(stock: Callable, pipeline: TextGenerationPipeline, model_inputs: Any, **kwargs: Any) -> Any:
     """The text-generation pipeline supplies its tokenizer to a call that works on text."""
-    ours = any(_setting(pipeline, kwargs, name) is not None for name in ("per_row", *WORD_LISTS))
-    stops = Defaults.level and _setting(pipeline, kwargs, "stop_strings") is not None
-    if ours or stops or _setting(pipeline, kwargs, "beam_merge") == "text":
+    ours = any(setting(pipeline, kwargs, name) is not None for name in TEXT_OPTIONS)
+    stops = Defaults.level and setting(pipeline, kwargs, "stop_strings") is not None
+    if ours or stops or setting(pipeline, kwargs, "beam_merge") == "text":
         kwargs.setdefault("tokenizer", pipeline.tokenizer)
     return stock(pipeline, model_inputs, **kwargs)
 
 
-class _Numbered:
-    """A pipeline's inputs, each with its place."""
-
-    def __init__(self, inputs: Any) -> None:
-        self._inputs = inputs
-
-    def __len__(self) -> int:
-        return len(self._inputs)
-
-    def __getitem__(self, place: int) -> tuple[int, Any]:
-        return place, self._inputs[place]
-
-
-class _Stages:
-    """A pipeline whose stages hand on each prompt's place, for one list."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._seeds: dict[Any, int] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._pipeline, name)
-
-    def preprocess(self, numbered: tuple[int, Any], **params: Any) -> Any:
-        model_inputs = self._pipeline.preprocess(numbered[1], **params)
-        model_inputs[_PLACE] = numbered[0]
-        return model_inputs
-
-    def forward(self, model_inputs: Any, **params: Any) -> Any:
-        places = model_inputs.pop(_PLACE)
-        prompts = Prompts(places if isinstance(places, list) else [places], self._seeds)
-        if (per_row := params.get("per_row")) is not None:
-            params["per_row"] = [per_row[place] for place in prompts.places]
-        token = CALL_MODE.set(replace(CALL_MODE.get() or CallMode(), prompts=prompts))
-        try:
-            outputs = self._pipeline.forward(model_inputs, **params)
-        finally:
-            CALL_MODE.reset(token)
-        if (record := prompts.record) is not None and record.logprobs is not None:
-            rows = zip(record.logprobs.tolist(), record.generated_lengths.tolist(), record.finish_reasons, strict=True)
-            extras = [{"logprobs": values[:length], "finish_reason": reason} for values, length, reason in rows]
-            count = len(extras) // len(prompts.places)
-            # In dicts, which stock takes apart by prompt if it has batched them, and leaves whole otherwise.
-            by_prompt = [{"results": extras[first : first + count]} for first in range(0, len(extras), count)]
-            outputs[_EXTRAS] = by_prompt if isinstance(places, list) else by_prompt[0]
-        return outputs
-
-    def postprocess(self, outputs: Any, **params: Any) -> Any:
-        extras = outputs.pop(_EXTRAS, None)
-        results = self._pipeline.postprocess(outputs, **params)
-        if extras is not None:
-            for result, extra in zip(results, extras["results"], strict=True):
-                result.update(extra)
-        return results
-
-
-def _needs_places(pipeline: Pipeline, params: dict[str, Any]) -> bool:
-    return getattr(pipeline, "_pipeline_calls_generate", False) and any(
-        _setting(pipeline, params, name) is not None for name in ("seed", "per_row", "output_logprobs")
-    )
-
-
-def _numbered(inputs: Any, per_row: Any) -> _Numbered | Iterator[tuple[int, Any]]:
-    def lazily() -> Iterator[tuple[int, Any]]:
-        count = 0
-        for count, item in enumerate(inputs, 1):
-            if per_row is not None and count > len(per_row):
-                raise ValueError(f"`per_row` has {len(per_row)} entries, but the input has more prompts.")
-            yield count - 1, item
-        if per_row is not None:
-            PerRow.require_prompts(per_row, count, "input")
-
-    OPTIONS["per_row"].check("per_row", per_row)
-    if per_row is not None and isinstance(inputs, Sized):
-        PerRow.require_prompts(per_row, len(inputs), "input")
-    return _Numbered(inputs) if isinstance(inputs, Sized) else lazily()
+def _needs_places(pipeline: Pipeline, params: Mapping[str, Any]) -> bool:
+    if not getattr(pipeline, "_pipeline_calls_generate", False):
+        return False
+    is_streamed = (CALL_MODE.get() or CallMode()).listener is not None
+    return is_streamed or any(is_set(pipeline, params, name) for name in ("seed", "per_row", *OUTPUTS))
 
 
 def run_single(stock: Callable, pipeline: Pipeline, inputs: Any, *params: dict[str, Any]) -> Any:
     if not _needs_places(pipeline, params[1]):
         return stock(pipeline, inputs, *params)
-    _numbered([inputs], params[1].get("per_row"))
-    return stock(_Stages(pipeline), (0, inputs), *params)
+    stages = Stages(pipeline, params[1])
+    stages.numbered([inputs])
+    return stock(stages, (0, inputs), *params)
 
 
 def get_iterator(
-    stock: Callable, pipeline: Pipeline, inputs: Any, num_workers: int, batch_size: int, *params: dict[str, Any]
+    stock: Callable, pipeline: Pipeline, inputs: Any, num_workers: int, batch_size: Any, *params: dict[str, Any]
 ) -> Any:
+    if isinstance(pipeline, TextGenerationPipeline):
+        rules = _rules_for(pipeline, inputs, batch_size, params[1])
+        _note(pipeline, rules)
+        if isinstance(rules, BatchRules):
+            stages = Stages(pipeline, params[1])
+            scheduler = Scheduler(stages, rules, inputs, num_workers, *params)
+            return PipelineIterator(scheduler, stages.postprocess, params[2])
+        batch_size = 1 if batch_size == "auto" or isinstance(batch_size, _Unset) else batch_size
     if not _needs_places(pipeline, params[1]):
         return stock(pipeline, inputs, num_workers, batch_size, *params)
-    seed, beams, do_sample = (_setting(pipeline, params[1], name) for name in ("seed", "num_beams", "do_sample"))
+    seed, beams, do_sample = (setting(pipeline, params[1], name) for name in ("seed", "num_beams", "do_sample"))
     if seed is not None and do_sample and (beams or 1) > 1:
         batch_size = 1  # beam sampling draws for a whole batch from one stream
-    return stock(_Stages(pipeline), _numbered(inputs, params[1].get("per_row")), num_workers, batch_size, *params)
+    stages = Stages(pipeline, params[1])
+    return stock(stages, stages.numbered(inputs), num_workers, batch_size, *params)
+
+
+def require_text_generation(user: str, pipeline: Pipeline, args: tuple, kwargs: Mapping[str, Any]) -> None:
+    if not isinstance(pipeline, TextGenerationPipeline):
+        raise ValueError(f"`{user}` does not take a {type(pipeline).__name__}. Pass its model and encoded inputs.")
+    if not args and "text_inputs" not in kwargs:
+        raise ValueError(f"`{user}` needs the pipeline's input, as in `{user}(pipeline, prompts)`.")
+
+
+def is_requested(pipeline: Pipeline, params: Mapping[str, Any]) -> bool:
+    """Whether `install`, a config or a keyword asks for hf_fastgen in a call with those parameters."""
+    keywords = {**getattr(pipeline, "_generate_kwargs", {}), **pipeline._forward_params, **params}
+    config = keywords.get("generation_config") or vars(pipeline).get("generation_config")
+    return requested(pipeline.model, config, keywords)[0] is not None
+
+
+def _rules_for(
+    pipeline: TextGenerationPipeline, inputs: Any, batch_size: Any, params: dict[str, Any]
+) -> BatchRules | str:
+    is_asked = batch_size == "auto"
+    if not (is_asked or isinstance(batch_size, _Unset)):
+        return f"`batch_size` is {batch_size}"
+    if isinstance(inputs, Sized) and len(inputs) < 2:
+        return "there is one input"
+    if not (is_asked or isinstance(inputs, Sized)):
+        return 'a generator may wait for earlier answers, so reading ahead needs `batch_size="auto"`'
+    if not is_requested(pipeline, params):
+        return "hf_fastgen is not installed"
+    return batch_rules(Stages(pipeline, params), params, is_asked)
+
+
+@contextlib.contextmanager
+def observe_lists(callback: Callable[[Paths], None]) -> Iterator[None]:
+    """Within it, `callback` gets the paths of each list that a text-generation pipeline is called on."""
+    _observers.append(callback)
+    try:
+        yield
+    finally:
+        _observers.remove(callback)
+
+
+def _note(pipeline: TextGenerationPipeline, rules: BatchRules | str) -> None:
+    paths: Paths = {BATCHING: rules} if isinstance(rules, str) else {BATCHING: None, PADDING: rules.padding_fallback}
+    log_plan(pipeline, paths)
+    for callback in list(_observers):
+        callback(paths)

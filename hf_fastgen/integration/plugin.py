@@ -105,6 +105,7 @@ _PATCHES = [
         "generation_config stopping_criteria tokenizer",
     ),
     _Patch(GenerationMixin, "_merge_criteria_processor_list", hooks.merge_lists, "default_list custom_list"),
+    _Patch(TextGenerationPipeline, "__call__", pipelines.call, "text_inputs"),
     _Patch(TextGenerationPipeline, "_forward", pipelines.forward, "model_inputs"),
     _Patch(Pipeline, "run_single", pipelines.run_single, "inputs preprocess_params forward_params postprocess_params"),
     _Patch(Pipeline, "get_iterator", pipelines.get_iterator, "inputs num_workers batch_size preprocess_params"),

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from hf_fastgen.beam.modes import MODE, BeamMode
-from hf_fastgen.planning import plan
+from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call, Defaults, call_on
 from hf_fastgen.utils.options import (
     CURRENT_FORMAT,
@@ -91,7 +91,7 @@ def _take_beam_mode(call: Call, config: GenerationConfig, settings: Settings) ->
         return
     plain = copy.copy(config)
     plain.num_beam_groups, plain.diversity_penalty, plain.force_words_ids = 1, 0.0, None
-    reason = plan.loop_fallback(call.model, call, plain, settings) or _sync_fallback(call)
+    reason = fallbacks.loop_fallback(call.model, call, plain, settings) or _sync_fallback(call)
     if reason is None:
         vars(config).update(vars(plain), **{MODE: Shared(mode)})
         call.paths[mode.name] = None

@@ -3,12 +3,12 @@ import traceback
 import pytest
 import torch
 import transformers
+from hf_fastgen.cache.stores import SlotStore
 from scipy.stats import chi2_contingency
 
 import hf_fastgen
 from hf_fastgen import FastBeamScorer
 from hf_fastgen.beam.loop import BeamLoop
-from hf_fastgen.cache.stores import SlotStore
 from hf_fastgen.planning import plan
 from hf_fastgen.utils import device as device_paths
 from tests.support.compare import (

@@ -109,7 +109,9 @@ def test_other_padding_keeps_stocks_answer(change, reason):
 
 
 def test_a_model_whose_answer_depends_on_its_padding_keeps_it():
-    model = BartForCausalLM(tiny_model("bart", encoder_layers=2).config).eval()  # it counts positions from the first column
+    model = BartForCausalLM(
+        tiny_model("bart", encoder_layers=2).config
+    ).eval()  # it counts positions from the first column
     options = {**left_padded([random_ids(90, 0), random_ids(9, 1)]), "max_new_tokens": 8}
     assert torch.equal(fast(model, **options), model.generate(**options))
     assert plan.UNPADDED in paths(model, **options).stock

@@ -1,9 +1,11 @@
 import pytest
-from transformers import TemperatureLogitsWarper
+from transformers import TemperatureLogitsWarper, TextStreamer, pipeline
 
 import hf_fastgen
+from hf_fastgen.integration.batch_rules import BATCHING, PADDING
 from tests.support.models import FAMILIES, inputs_for, tiny_model
-from tests.support.spies import calls_to
+from tests.support.spies import calls_to, tokens_fed
+from tests.support.tokenizers import tokenizer_of
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -24,3 +26,25 @@ def test_says_why_nothing_is_fast():
     with hf_fastgen.install():
         explanation = hf_fastgen.explain(model, **inputs_for(model), fastgen=False)
     assert not explanation.fast and explanation.stock["EosTokenCriteria"] == "`fastgen` is False"
+
+
+def test_a_text_generation_pipeline(capsys):
+    generator = pipeline("text-generation", tiny_model("gpt2", vocab_size=300), tokenizer=tokenizer_of("byte_level"))
+    prompts = ["the cat", "the dog ran"]
+    assert "install()" in hf_fastgen.explain(generator, prompts)
+    hf_fastgen.install()
+    with tokens_fed(generator.model) as passes:
+        explanation = hf_fastgen.explain(generator, prompts, stop_strings=".")
+        assert {BATCHING, PADDING, "decoding loop", "FastStopStringCriteria"} <= set(explanation.fast)
+        assert "decoding loop" in hf_fastgen.explain(generator, prompts[0]).fast
+        assert "`batch_size` is 1" in hf_fastgen.explain(generator, prompts, batch_size=1).stock[BATCHING]
+        streamer = TextStreamer(generator.tokenizer)
+        assert "`streamer`" in hf_fastgen.explain(generator, prompts, streamer=streamer).stock[BATCHING]
+        generator.model.bfloat16()
+        assert 'bfloat16, so it needs `batch_size="auto"`' in hf_fastgen.explain(generator, prompts).stock[BATCHING]
+        assert BATCHING in hf_fastgen.explain(generator, (text for text in prompts), batch_size="auto").fast
+    assert not passes and not capsys.readouterr().out and not generator.call_count
+    with pytest.raises(ValueError, match="needs the pipeline's input"):
+        hf_fastgen.explain(generator)
+    with pytest.raises(ValueError, match="does not take a FeatureExtractionPipeline"):
+        hf_fastgen.explain(pipeline("feature-extraction", generator.model, tokenizer=generator.tokenizer), prompts)

@@ -1,5 +1,6 @@
 """Other libraries, and real models, that share a call with hf_fastgen."""
 
+import json
 import re
 
 import numpy as np
@@ -10,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 import hf_fastgen
 from hf_fastgen.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
+from hf_fastgen.planning.report import observe
+from tests.cli.test_runner import python
 from tests.support.compare import fast, paths, rows_fed
 from tests.support.spies import calls_to
 
@@ -72,3 +75,50 @@ def test_speech_recognition_with_beams_and_timestamps(timestamps):
     with hf_fastgen.install(), calls_to(BeamLoop, "run") as searches:
         assert run() == expected
     assert searches and all(answer["chunks"] for answer in expected)
+
+
+@pytest.mark.slow
+def test_lm_eval_through_the_runner(tmp_path):
+    pytest.importorskip("lm_eval")
+    lines = [json.dumps({"question": prompt, "answer": "yes"}) for prompt in PROMPTS]
+    (tmp_path / "questions.jsonl").write_text("\n".join(lines))
+    task = dict(task="mine", dataset_path="json", dataset_kwargs={"data_files": {"test": "questions.jsonl"}})
+    task.update(test_split="test", output_type="generate_until", doc_to_text="question", doc_to_target="answer")
+    task.update(generation_kwargs={"until": ["\n", "."], "max_gen_toks": 12}, metric_list=[{"metric": "exact_match"}])
+    task["dataset_kwargs"]["cache_dir"] = str(tmp_path / "cache")
+    (tmp_path / "mine.yaml").write_text(json.dumps(task))
+    command = "-m lm_eval --model hf --model_args pretrained=distilbert/distilgpt2 --device cpu --batch_size 4"
+    command += " --tasks mine --include_path . --log_samples --output_path"
+
+    def answers(folder, *runner):
+        code, _, err = python(tmp_path, *runner, *command.split(), folder)
+        assert code == 0, err
+        samples = next((tmp_path / folder).rglob("samples*")).read_text().splitlines()
+        return [json.loads(line)["resps"] for line in samples], err
+
+    (expected, _), (found, err) = answers("stock"), answers("fast", "-m", "hf_fastgen")
+    assert found == expected and len(found) == 4 and "hf_fastgen: 1 generate call, 1 on its loops." in err
+
+
+@pytest.mark.slow
+def test_trls_grpo_roll_outs(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+    def train():
+        def reward(completion_ids, **_):
+            completions.append(completion_ids)
+            return [float(sum(ids) % 7) for ids in completion_ids]
+
+        completions, (model, tokenizer, _) = [], distilgpt2()
+        settings = dict(per_device_train_batch_size=8, num_generations=4, max_completion_length=6, max_steps=2)
+        settings.update(top_k=1, use_cpu=True, bf16=False, disable_dropout=True, gradient_checkpointing=False)
+        config = trl.GRPOConfig(str(tmp_path), **settings, report_to="none", save_strategy="no")
+        prompts = datasets.Dataset.from_dict({"prompt": PROMPTS})
+        trl.GRPOTrainer(model, reward, config, prompts, processing_class=tokenizer).train()
+        return completions
+
+    expected, reports = train(), []
+    with hf_fastgen.install(), observe(reports.append):
+        assert train() == expected and len(expected) == 2
+    assert len(reports) == 2 and all(report.tokens_fed < report.stock_tokens for report in reports)
+    assert all(report.fallback_reasons[plan.PROMPT_ONCE] is None for report in reports)

@@ -1,5 +1,7 @@
 """Our options through the text-generation pipeline."""
 
+import re
+
 import pytest
 import torch
 from transformers import pipeline
@@ -62,3 +64,39 @@ def test_results_hold_logprobs_and_the_finish_reason(generator, batch_size, extr
             expected = generator.model(ids[None]).logits[0, -7:-1].log_softmax(1).gather(1, ids[-6:, None])[:, 0]
             assert result["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
             assert result["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 3])
+def test_results_hold_the_top_tokens_and_the_prompts_logprobs(generator, batch_size):
+    options = dict(SAMPLED, num_return_sequences=2, top_logprobs=3, prompt_logprobs=True, return_tensors=True)
+    for prompt, results in zip(PROMPTS, generator(PROMPTS, **options, batch_size=batch_size), strict=True):
+        length = len(generator.tokenizer.encode(prompt))
+        for result in results:
+            ids = torch.tensor(result["generated_token_ids"][-length - 6 :])
+            logprobs = generator.model(ids[None]).logits[0, :-1].log_softmax(1)
+            expected = logprobs[-6:].topk(3)
+            assert result["top_token_ids"] == expected.indices.tolist() and "logprobs" not in result
+            assert torch.allclose(torch.tensor(result["top_logprobs"]), expected.values, atol=1e-4)
+            of_prompt = logprobs.gather(1, ids[1:, None])[: length - 1, 0].tolist()
+            assert result["prompt_logprobs"] == pytest.approx([0, *of_prompt], abs=1e-4)
+
+
+def test_results_count_cached_tokens_if_the_call_names_the_cache(generator):
+    prompts, cache = ["the cat sat on the mat " * 8, "ab " * 30], hf_fastgen.PrefixCache("10MiB")
+    first, second = (generator(prompts, **SAMPLED, prefix_cache=cache) for _ in range(2))
+    assert [results[0]["cached_tokens"] for results in first] == [0, 0]
+    for prompt, results in zip(prompts, second, strict=True):
+        assert 16 <= results[0]["cached_tokens"] < len(generator.tokenizer.encode(prompt))
+    with hf_fastgen.install(prefix_cache=cache):
+        assert list(generator(prompts, **SAMPLED)[0][0]) == ["generated_text"]
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [({"regex": "[0-9]{2}"}, "[0-9]{2}"), ({"force_words": ["dog"], "num_beams": 3, "do_sample": False}, ".*dog.*")],
+    ids=["regex", "force_words"],
+)
+def test_options_on_text_get_the_tokenizer(generator, options, pattern):
+    options = dict(options, max_new_tokens=6, return_full_text=False)
+    for results in [generator(PROMPTS[0], **options), *generator(PROMPTS, **options)]:
+        assert re.fullmatch(pattern, results[0]["generated_text"], re.DOTALL)

@@ -1,0 +1,60 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # three cuda builds of torch would fill the disk
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface
+          key: checkpoints-${{ hashFiles('tests/**/*.py') }}
+          restore-keys: checkpoints-
+      - run: .ci/run
+
+  mps:
+    if: github.event_name != 'schedule'
+    runs-on: macos-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -c constraints.txt -e ".[test]"
+      - run: python -c "import torch; print(torch.ones(1, device='mps'))"
+      - run: pytest -q -m "not checkpoint and not slow" --device mps
+
+  newest-transformers:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -e ".[test,neighbours]"
+      - run: pip install --upgrade transformers # also past the range in setup.cfg
+      - run: pytest -q
+      - run: python -m tests.sweep

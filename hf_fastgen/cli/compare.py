@@ -1,0 +1,79 @@
+"""`--compare`: times stock beside hf_fastgen on one model, and checks the answers."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+
+import hf_fastgen
+from hf_fastgen.cli.workloads import fill_mask_workloads, generation_workloads
+
+
+def _auto_class(config: transformers.PretrainedConfig) -> Any:
+    is_masked = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
+
+
+def _best_device() -> str:
+    return next(name for name in ("cuda", "mps", "cpu") if torch.get_device_module(name).is_available())
+
+
+def _load(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedModel, Any, bool]:
+    try:
+        target = torch.device(device or _best_device())
+        if not torch.get_device_module(target).is_available():
+            raise RuntimeError(f"this torch finds no {target.type} device")
+    except RuntimeError as error:
+        raise SystemExit(f"Cannot use the device {device!r}: {error}") from None
+    try:
+        auto = _auto_class(AutoConfig.from_pretrained(name, trust_remote_code=False))
+        model = auto.from_pretrained(
+            name, trust_remote_code=False, **({"dtype": getattr(torch, dtype)} if dtype else {})
+        )
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot load {name!r} as a language model: {str(error).strip().splitlines()[0]}") from None
+    return model.to(target), tokenizer, auto is transformers.AutoModelForMaskedLM
+
+
+def _timed(work: Callable[[], list], is_fast: bool) -> tuple[list, float]:
+    """The answers are lists on the host, so the device has finished."""
+    with hf_fastgen.install() if is_fast else contextlib.nullcontext():
+        start = time.perf_counter()
+        return work(), time.perf_counter() - start
+
+
+def compare(
+    name: str, device: str | None = None, dtype: str | None = None, runs: int = 3, max_new_tokens: int = 16
+) -> int:
+    """The exit code: 1 if an answer differs in float32."""
+    transformers.logging.set_verbosity_error()
+    model, tokenizer, is_masked = _load(name, device, dtype)
+    is_half = model.dtype.itemsize < 4
+    print(f"{name} in {str(model.dtype).removeprefix('torch.')} on {model.device}", end=", ")
+    print(f"hf_fastgen {hf_fastgen.__version__}, transformers {transformers.__version__}, torch {torch.__version__}\n")
+    print(f"{'Job':<44}{'Stock':>9}{'hf_fastgen':>12}{'Speed-up':>10}  Answers", flush=True)
+    jobs = (
+        fill_mask_workloads(model, tokenizer) if is_masked else generation_workloads(model, tokenizer, max_new_tokens)
+    )
+    differences = 0
+    for title, work in jobs.items():
+        expected, found = (_timed(work, is_fast)[0] for is_fast in (False, True))  # also warms up
+        pairs = [[_timed(work, is_fast)[1] for is_fast in (False, True)] for _ in range(runs)]
+        stock, fast = map(statistics.median, zip(*pairs, strict=True))
+        unequal = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
+        verdict = f"{unequal} of {len(expected)} differ" if unequal else "same"
+        print(f"{title:<44}{stock:>7.2f} s{fast:>10.2f} s{stock / fast:>9.1f}x  {verdict}", flush=True)
+        differences += unequal
+    if differences and is_half:
+        print("\nIn half precision, close tokens swap with the shape of a batch. `--dtype float32` checks exactly.")
+    elif differences:
+        print("\nAn answer differs. Unless two tokens were tied, that is a fault in hf_fastgen: please report it.")
+    return int(differences > 0 and not is_half)

@@ -1,0 +1,60 @@
+"""What a program's calls saved, and what stood in their way."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Mapping
+
+from hf_fastgen.cli.advice import advice_for, is_harmless
+from hf_fastgen.planning.report import Report
+
+_REASONS_SHOWN, _REASONS_KEPT = 3, 1000
+# Read on import, which here comes before the program's first line.
+_EARLY = "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT", "TRANSFORMERS_OFFLINE", "OMP_NUM_THREADS"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls = self._fast_calls = self._tokens_fed = self._stock_tokens = 0
+        self._counts: Counter[str] = Counter()  # of the calls that gave each reason
+        self._paths: dict[str, dict[str, None]] = {}  # that it closed
+        self._environment = {name: os.environ.get(name) for name in _EARLY}
+
+    def add_call(self, report: Report) -> None:
+        with self._lock:
+            self._calls += 1
+            self._fast_calls += bool(report.stock_tokens)
+            self._tokens_fed += report.tokens_fed
+            self._stock_tokens += report.stock_tokens
+        self.add_paths(report.fallback_reasons)
+
+    def add_paths(self, paths: Mapping[str, str | None]) -> None:
+        closed = {path: reason for path, reason in paths.items() if reason and not is_harmless(reason)}
+        with self._lock:
+            for reason in dict.fromkeys(closed.values()):
+                if reason in self._counts or len(self._counts) < _REASONS_KEPT:
+                    self._counts[reason] += 1
+                    self._paths.setdefault(reason, {}).update({path: None for path in closed if closed[path] == reason})
+
+    def __str__(self) -> str:
+        lines = [f"hf_fastgen: {_counted(self._calls, 'generate call')}, {self._fast_calls:,} on its loops."]
+        if (saved := self._stock_tokens - self._tokens_fed) >= 0 and self._stock_tokens:
+            share = saved / self._stock_tokens
+            lines.append(
+                f"  Not computed: {saved:,} of the {self._stock_tokens:,} tokens that stock feeds ({share:.0%})."
+            )
+        elif saved:
+            lines.append(
+                f"  Computed: {self._tokens_fed:,} tokens with drafts, where stock feeds {self._stock_tokens:,}."
+            )
+        for reason, count in self._counts.most_common(_REASONS_SHOWN):
+            lines.append(f"  Closed in {_counted(count, 'call')}: {', '.join(self._paths[reason])}")
+            lines += [f"    Why: {reason}.", f"    To change: {advice_for(reason)}"]
+        if late := [name for name, value in self._environment.items() if os.environ.get(name) != value]:
+            lines.append(f"  The program set {', '.join(late)} after the imports. Export that before the command.")
+        return "\n".join(lines)

@@ -1,0 +1,183 @@
+"""Which of a pipeline's prompts may share a `generate` call, so that each gets the answer that it gets alone."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, TextGenerationPipeline
+
+from hf_fastgen.integration.dry_run import dry_run
+from hf_fastgen.integration.stages import Stages, setting
+from hf_fastgen.planning import plan
+from hf_fastgen.planning.call import Call, settings_of
+from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
+from hf_fastgen.processors.rows import is_ours, is_warper
+from hf_fastgen.stopping.eos import FastEosTokenCriteria
+from hf_fastgen.stopping.stop_set import as_strings
+from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+from hf_fastgen.text.entries import as_entries
+from hf_fastgen.utils.options import LEVEL, OPTIONS
+
+BATCHING, PADDING = "prompts in batches", "unequal prompts in one batch"
+
+_STAGES = "preprocess", "forward", "_forward", "postprocess"
+_BY_HAND = "logits_processor", "stopping_criteria"
+_KEYWORDS = {*vars(GenerationConfig()), *OPTIONS, *_BY_HAND, LEVEL, "generation_config", "tokenizer", "prefix_length"}
+# Settings of stock, each with its value when off: those that hold for a whole call, and those that read padding.
+_PER_CALL = {"max_time": None, "guidance_scale": 1, "watermarking_config": None, "cache_implementation": "dynamic"}
+_READ_PADDING = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
+_OWN_GENERATE = "the model has a `generate` of its own"
+_LEAST_BYTES, _MOST_TOKENS = 2**30, 2**16
+
+
+@dataclass(frozen=True)
+class BatchRules:
+    config: GenerationConfig  # as `generate` prepares it for a prompt of one token
+    changes: dict[str, Any]  # keywords that hide the padding from processors
+    padding_fallback: str | None
+    limit_counts_prompt: bool
+    positions: float  # that the model has
+    # Bans and stop strings look back this far, so they would see the padding of a shorter prompt.
+    reach_in_tokens: int
+    reach_in_bytes: int
+    budget: int  # of tokens in a batch, with padding and replies
+
+    @property
+    def rows_per_prompt(self) -> int:
+        return max(self.config.num_beams, self.config.num_return_sequences)
+
+    @property
+    def pad_token_id(self) -> int:
+        pad = self.config._pad_token_tensor
+        return 0 if pad is None else max(int(pad), 0)
+
+    def limit(self, length: int) -> int:
+        """The most tokens that a prompt of that length generates."""
+        return int(min(self.config.max_length - (length if self.limit_counts_prompt else 1), 2**23))
+
+
+def batch_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> BatchRules | str:
+    """The rules for a call with those forward parameters, or why its prompts run one by one."""
+    pipeline = stages.pipeline
+    if reason := _pipeline_fallback(pipeline, params) or (None if is_asked else _precision_fallback(pipeline.model)):
+        return reason
+    token = next(token for token in count() if token not in pipeline.tokenizer.all_special_ids)
+    probe = {"input_ids": torch.tensor([[token]]), "attention_mask": torch.tensor([[1]]), "prompt_text": ""}
+    probe_params = params if stages.per_row is None else {**params, "per_row": stages.per_row[:1] or [None]}
+    call = dry_run(lambda: stages.run(probe, [0], probe_params))
+    if call is None:
+        return _OWN_GENERATE
+    if reason := call.paths[plan.LOOP]:
+        return reason
+    config = call.processor_arguments["generation_config"]
+    options = settings_of(config).options
+    return _call_fallback(config, options) or model_fallback(call.model, config) or _rules(call, stages.per_row or ())
+
+
+def _is_on(config: GenerationConfig, name: str, off: Any) -> bool:
+    return getattr(config, name, None) not in (None, off)
+
+
+def _by_hand(keywords: Mapping[str, Any]) -> list[Any]:
+    return [item for name in _BY_HAND for item in keywords.get(name) or ()]
+
+
+def _pipeline_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, Any]) -> str | None:
+    for name in _STAGES:
+        if getattr(getattr(pipeline, name), "__func__", None) is not getattr(TextGenerationPipeline, name):
+            return f"the pipeline overrides `{name}`"
+    model = pipeline.model
+    if type(model).__module__.startswith("peft.") and "generate" not in vars(model):
+        model = model.get_base_model()
+    if getattr(model.generate, "__func__", None) is not GenerationMixin.generate or model.config.is_encoder_decoder:
+        return _OWN_GENERATE
+    if unknown := [name for name, value in params.items() if name not in _KEYWORDS and value is not None]:
+        return f"the call has `{unknown[0]}`"
+    if setting(pipeline, params, "token_healing"):
+        return "`token_healing` is set"
+    others = [item for item in _by_hand(params) if not is_ours(item)]
+    return f"the caller passed a {type(others[0]).__name__}" if others else None
+
+
+def _precision_fallback(model: PreTrainedModel) -> str | None:
+    device_type = model.device.type
+    is_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    if (dtype := torch.get_autocast_dtype(device_type) if is_autocast else model.dtype).itemsize < 4:
+        return f'a batch rounds differently in {str(dtype).removeprefix("torch.")}, so it needs `batch_size="auto"`'
+    return None
+
+
+def _call_fallback(config: GenerationConfig, options: dict[str, Any]) -> str | None:
+    if name := next((name for name, off in _PER_CALL.items() if _is_on(config, name, off)), None):
+        return f"`{name}` is set, and holds for a whole call"
+    if config.return_dict_in_generate and (config.output_scores or config.output_logits or config.num_beams > 1):
+        return "the results hold tensors that have the shape of their batch"
+    if config.num_beams > 1 and config.do_sample and "seed" in options:
+        return "beam sampling draws for a whole batch from one stream"
+    scorer, merger = options.get("beam_scorer"), options.get("beam_merge", "text")
+    if (scorer and not scorer.__module__.startswith("hf_fastgen.")) or not (merger == "text" or is_ours(merger)):
+        return "the caller passed a scorer or a merger of their own"
+    return None
+
+
+def _ignores_padding(item: Any) -> bool:
+    is_stop = type(item) is FastStopStringCriteria and not item.prompt_length
+    return is_stop or is_warper(item) or type(item) is FastEosTokenCriteria
+
+
+def _length_fallback(call: Call, config: GenerationConfig) -> str | None:
+    """`per_row` gives each prompt what `max_length` leaves it."""
+    if config.max_new_tokens is not None:
+        return None
+    is_plain = config.max_length == call.given_max_length and isinstance(config.max_length, int)
+    if not is_plain or config.num_beams > 1 or getattr(config, "top_h", None):
+        return "the call has no `max_new_tokens`, and its `max_length` would count the padding"
+    return None
+
+
+def _token_lists(config: GenerationConfig) -> Iterator[Any]:
+    yield from config.bad_words_ids or ()
+    biases = config.sequence_bias or ()
+    yield from biases if isinstance(biases, Mapping) else (tokens for tokens, _ in biases)
+
+
+def _strings(call: Call, config: GenerationConfig, per_row: Any) -> Iterator[str]:
+    stops = [config.stop_strings, *((row or {}).get("stop_strings") for row in per_row)]
+    stops += [getattr(item, "stop_strings", None) for item in _by_hand(call.arguments)]
+    for strings in stops:
+        yield from () if strings is None else as_strings(strings)
+    if (words := settings_of(config).options.get("bad_words")) is not None:
+        yield from map(str, [words] if isinstance(words, str) else as_entries("bad_words", words))
+
+
+def _rules(call: Call, per_row: Any) -> BatchRules:
+    model, config = call.model, call.processor_arguments["generation_config"]
+    options = settings_of(config).options
+    readers = [f"`{name}`" for name, off in _READ_PADDING.items() if _is_on(config, name, off)]
+    readers += [type(item).__name__ for item in _by_hand(call.arguments) if not _ignores_padding(item)]
+    reader = f"{readers[0]} would read the padding" if readers else None
+    repeats = _is_on(config, "repetition_penalty", 1) or _is_on(config, "no_repeat_ngram_size", 0)
+    shortest = [2 * (config.forced_bos_token_id is not None), (not config.min_new_tokens and config.min_length) or 0]
+    return BatchRules(
+        config,
+        # With a scope, padding is no repetition.
+        changes={"repetition_scope": options.get("repetition_scope", "all")} if repeats else {},
+        padding_fallback=reader or _length_fallback(call, config) or padding_fallback(model),
+        limit_counts_prompt=config.max_new_tokens is None and config.max_length == call.given_max_length,
+        positions=getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or float("inf"),
+        reach_in_tokens=max(*shortest, max(map(len, _token_lists(config)), default=0)),
+        reach_in_bytes=max((len(string.encode()) for string in _strings(call, config, per_row)), default=0),
+        budget=_budget(model),
+    )
+
+
+def _budget(model: PreTrainedModel) -> int:
+    """The keys and values of a batch take 1 GiB, or half as much as the weights. Free memory would not replay."""
+    config = model.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
+    numbers = 2 * getattr(config, "num_hidden_layers", 1) * (getattr(config, "num_key_value_heads", None) or heads)
+    size = max(_LEAST_BYTES, sum(weight.nbytes for weight in model.parameters()) // 2)
+    return min(size // (numbers * width * model.dtype.itemsize), _MOST_TOKENS)

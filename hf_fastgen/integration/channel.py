@@ -1,0 +1,139 @@
+"""Carries a stream's pieces from the thread that generates to the reader."""
+
+import atexit
+import contextvars
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_fastgen.engine.text import RowText, TextReader
+from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts
+
+_STEPS_AHEAD = 8  # of the reader, after which generation waits
+
+
+class Piece(tuple[int, str]):
+    """`(row, text)`, with the row's tokens since its last piece. `finish_reason` is None until its last one."""
+
+    token_ids: list[int]
+    logprobs: list[float] | None  # with `output_logprobs`
+    finish_reason: str | None
+
+    @property
+    def row(self) -> int:
+        return self[0]
+
+    @property
+    def text(self) -> str:
+        return self[1]
+
+
+@dataclass
+class _Row:
+    number: int
+    text: RowText
+    # Not yet given out.
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def add(self, token: int, logprob: float | None, finish_reason: str | None) -> Piece | None:
+        self.token_ids.append(token)
+        self.logprobs += [] if logprob is None else [logprob]
+        piece = Piece((self.number, self.text.add(token, finish_reason is not None)))
+        if not (piece.text or finish_reason):
+            return None
+        piece.token_ids, piece.logprobs, piece.finish_reason = self.token_ids, self.logprobs or None, finish_reason
+        self.token_ids, self.logprobs = [], []
+        return piece
+
+
+class _Closed(BaseException):
+    """Unwinds `generate` once the reader has gone."""
+
+
+class Channel:
+    """The loop's listener. `items` gets each step's pieces, and at last an error or None."""
+
+    def __init__(self) -> None:
+        self.items: queue.SimpleQueue[list[Piece] | BaseException | None] = queue.SimpleQueue()
+        self.room = threading.Semaphore(_STEPS_AHEAD)
+        self.on_item: Callable[[], Any] = lambda: None
+        self.thread: threading.Thread | None = None
+        self.is_closed = False
+        self.output: Any = None
+        self.rows: list[_Row] = []
+        self._prompts: Prompts | None = None
+
+    def open(self, work: Callable[[], Any]) -> None:
+        def run() -> None:
+            CURRENT.set(None)
+            CALL_MODE.set(CallMode(listener=self))
+            last: BaseException | None = None
+            try:
+                self.output = work()
+            except _Closed:
+                pass
+            except BaseException as error:
+                last = error
+            self._put(last)
+            _OPEN.discard(self)
+
+        self.thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+        _OPEN.add(self)
+        self.thread.start()
+
+    def close(self) -> None:
+        """Generation ends after its current step."""
+        self.is_closed = True
+        self.room.release()
+
+    def join(self) -> None:
+        if self.thread not in (None, threading.current_thread()):  # the garbage collector may run in any thread
+            self.thread.join()  # type: ignore[union-attr]
+
+    def _put(self, item: list[Piece] | BaseException | None) -> None:
+        self.items.put(item)
+        self.on_item()
+
+    def start(self, reader: TextReader, prompts: list[list[int]]) -> None:
+        batch = (CALL_MODE.get() or CallMode()).prompts  # a pipeline makes a call for each
+        if self.rows and batch is self._prompts:
+            raise ValueError("Cannot use `stream`: the model's own `generate` decodes more than once for this input.")
+        if self.is_closed:
+            raise _Closed
+        places = batch.places if batch else [0]
+        samples = len(prompts) // len(places)
+        numbers = [place * samples + sample for place in places for sample in range(samples)]
+        self.rows = [_Row(number, reader.row(row, prompts[row])) for row, number in enumerate(numbers)]
+        self._prompts = batch
+
+    def step(
+        self,
+        tokens: list[int],
+        was_live: list[bool],
+        is_live: list[bool],
+        logprobs: list[float] | None,
+        reason_of: Callable[[int], str],
+    ) -> None:
+        pieces = [
+            state.add(tokens[row], logprobs[row] if logprobs else None, None if is_live[row] else reason_of(row))
+            for row, state in enumerate(self.rows)
+            if was_live[row]
+        ]
+        self._put([piece for piece in pieces if piece is not None])
+        self.room.acquire()
+        if self.is_closed:
+            raise _Closed
+
+
+_OPEN: set[Channel] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside torch when the interpreter ends aborts the process."""
+    for channel in list(_OPEN):
+        channel.close()
+        channel.join()

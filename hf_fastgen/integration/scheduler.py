@@ -1,0 +1,204 @@
+"""`batch_size="auto"`: sorts a pipeline's prompts, runs them in batches, and gives their outputs in order."""
+
+import gc
+import reprlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers.utils import logging
+
+from hf_fastgen.fill_mask.corpora import windows
+from hf_fastgen.integration.batch_rules import BatchRules
+from hf_fastgen.integration.stages import EXTRAS, Stages
+from hf_fastgen.planning.call import CALL_MODE, CallMode
+from hf_fastgen.sampling.rng import as_integer
+from hf_fastgen.utils.options import LEVEL
+
+# Prompts that are sorted together. A list has its whole answer at once; a dataset should yield soon.
+_LIST_WINDOW, _LAZY_WINDOW = 4096, 256
+_MOST_ROWS = 256  # each has a row of logits
+_BLOCK = 16  # tokens; a shorter prefix is not worth keeping prompts together for
+_LONG_LIST = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    place: int
+    text: Any  # a string or a chat
+    ids: list[int]
+    mask: torch.Tensor | None  # [1, length]
+    row: dict[str, Any]  # its entry in `per_row`
+    limit: int  # of generated tokens
+    kind: Any  # only prompts of one kind share a batch
+
+
+def by_prefix_and_length(prompts: list[Prompt]) -> list[Prompt]:
+    """Longest first, so that a batch too big for memory fails at once. Prompts that begin alike stay together."""
+    ordered: list[Prompt] = []
+    stack = [(0, sorted(prompts, key=lambda prompt: -len(prompt.ids)))]
+    while stack:
+        start, family = stack.pop()
+        if len(family) == 1 or len(family[0].ids) <= start:
+            ordered += family
+            continue
+        branches: dict[tuple[int, ...], list[Prompt]] = {}
+        for prompt in family:
+            branches.setdefault(tuple(prompt.ids[start : start + _BLOCK]), []).append(prompt)
+        stack += [(start + _BLOCK, branch) for branch in reversed(branches.values())]
+    return ordered
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Only cuda has a class for it.
+    signs = "out of memory", "can't allocate memory", "not enough memory"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _name_in(error: Exception, subject: str) -> None:
+    """Keeps the error's type and traceback."""
+    error.args = (f"{subject}: {error}",)
+
+
+class Scheduler:
+    """An iterable of what the pipeline's `forward` gives for each input alone."""
+
+    def __init__(
+        self, stages: Stages, rules: BatchRules, inputs: Any, num_workers: int, *params: Mapping[str, Any]
+    ) -> None:
+        self._stages, self._rules, self._inputs, self._num_workers = stages, rules, inputs, num_workers
+        self._numbered = stages.numbered(inputs)
+        self._preprocess_params, self._params = params[0], {**params[1], **rules.changes}
+        self._budget = rules.budget
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        is_list = isinstance(self._inputs, list)
+        bar: Any = logging.EmptyTqdm()
+        if is_list and len(self) >= _LONG_LIST:
+            bar = logging.tqdm(total=len(self), desc="Generating", unit="prompt", leave=False, disable=None)
+        with bar:
+            for window in self._list_windows() if is_list else windows(self._prompts(), _LAZY_WINDOW):
+                outputs: dict[Prompt, dict[str, Any]] = {}
+                kinds: dict[Any, deque[Prompt]] = {}
+                for prompt in by_prefix_and_length(window):
+                    kinds.setdefault(prompt.kind, deque()).append(prompt)
+                for waiting in kinds.values():
+                    while waiting:
+                        done = self._serve(waiting)
+                        outputs.update(done)
+                        bar.update(len(done))
+                yield from map(outputs.pop, window)
+
+    def _list_windows(self) -> Iterator[list[Prompt]]:
+        """A list gives no answer after an error, so all its prompts are checked before the first is served."""
+        for place in range(_LIST_WINDOW, len(self)):
+            self._encode(place, self._inputs[place])
+        prompts = self._prompts()
+        for first in range(0, len(self), _LIST_WINDOW):
+            yield [next(prompts) for _ in range(min(_LIST_WINDOW, len(self) - first))]
+
+    def _prompts(self) -> Iterator[Prompt]:
+        numbered: Any = self._numbered
+        if isinstance(self._inputs, Sized) and self._num_workers:
+            numbered = DataLoader(numbered, batch_size=None, num_workers=self._num_workers, collate_fn=tuple)
+        elif isinstance(self._inputs, Sized):  # a PyTorch dataset need not end an iteration by itself
+            numbered = map(numbered.__getitem__, range(len(self)))
+        return (self._prompt(place, given) for place, given in numbered)
+
+    def _encode(self, place: int, given: Any) -> Any:
+        try:
+            return self._stages.pipeline.preprocess(given, **self._preprocess_params)
+        except Exception as error:
+            _name_in(error, f"The prompt at position {place}, {reprlib.repr(getattr(given, 'messages', given))}")
+            raise
+
+    def _prompt(self, place: int, given: Any) -> Prompt:
+        rules, encoded, per_row = self._rules, self._encode(place, given), self._stages.per_row
+        ids, mask = encoded["input_ids"][0].tolist(), encoded.get("attention_mask")
+        row = dict(per_row[place] or {}) if per_row is not None else {}
+        if isinstance(row.get("seed"), torch.Generator):  # rows may share one, so it is read in their order
+            row["seed"] = as_integer(row["seed"])
+        limit = row.get("max_new_tokens") or rules.limit(len(ids))
+        kind: Any = None
+        if not ids or mask is None or rules.limit(len(ids)) < 1 or len(ids) + limit > rules.positions:
+            kind = "alone", place
+        elif rules.padding_fallback or len(ids) < rules.reach_in_tokens or self._is_short_text(ids) or not mask.all():
+            kind = len(ids), bool(mask.all())
+        return Prompt(place, encoded["prompt_text"], ids, mask, row, limit, kind)
+
+    def _is_short_text(self, ids: list[int]) -> bool:
+        if not (reach := self._rules.reach_in_bytes):
+            return False
+        return len(self._stages.tokenizer.decode(ids[-4 * reach :], skip_special_tokens=True).encode()) <= reach
+
+    def _take(self, waiting: deque[Prompt]) -> list[Prompt]:
+        batch = [waiting.popleft()]
+        width, limit = len(batch[0].ids), batch[0].limit
+        while waiting:
+            width, limit = max(width, len(waiting[0].ids)), max(limit, waiting[0].limit)
+            rows = (len(batch) + 1) * self._rules.rows_per_prompt
+            # A row that has ended may stay in the batch, and must not run out of positions there.
+            if rows > _MOST_ROWS or rows * (width + limit) > self._budget or width + limit > self._rules.positions:
+                break
+            batch.append(waiting.popleft())
+        return batch
+
+    def _serve(self, waiting: deque[Prompt]) -> dict[Prompt, dict[str, Any]]:
+        """Runs the next batch. If memory runs out, that waits again, and batches are half as big from then on."""
+        batch = self._take(waiting)
+        try:
+            return dict(zip(batch, self._run(batch), strict=True))
+        except (MemoryError, RuntimeError, ValueError, IndexError) as error:
+            if len(batch) == 1:
+                _name_in(error, f"The prompt at position {batch[0].place}")
+                raise
+            if not _is_out_of_memory(error) or (CALL_MODE.get() or CallMode()).listener:  # it has read some rows
+                _name_in(error, f"In the batch of the prompts at the positions {[prompt.place for prompt in batch]}")
+                raise
+        gc.collect()  # the error's frames hold the batch's tensors
+        rows = (len(batch) + 1) // 2 * self._rules.rows_per_prompt
+        self._budget = rows * (max(len(prompt.ids) for prompt in batch) + max(prompt.limit for prompt in batch))
+        waiting.extendleft(reversed(batch))
+        return {}
+
+    def _run(self, batch: list[Prompt]) -> list[dict[str, Any]]:
+        from hf_fastgen.integration import plugin  # which imports this module
+
+        rules, stages = self._rules, self._stages
+        params = {"tokenizer": stages.tokenizer, **self._params, LEVEL: True}
+        ids = [torch.tensor(prompt.ids, dtype=torch.long) for prompt in batch]
+        inputs = {"input_ids": _padded(ids, rules.pad_token_id), "prompt_text": None, "attention_mask": None}
+        if batch[0].mask is not None:
+            inputs["attention_mask"] = _padded([prompt.mask[0] for prompt in batch], 0)  # type: ignore[index]
+        if stages.per_row is not None:
+            params["per_row"] = [prompt.row for prompt in batch]
+        if rules.limit_counts_prompt and len({len(prompt.ids) for prompt in batch}) > 1:
+            params["per_row"] = [{**prompt.row, "max_new_tokens": prompt.limit} for prompt in batch]
+        mask = inputs["attention_mask"]
+        with plugin.attached():  # a lazy answer may be read after `uninstall`
+            outputs, record = stages.run(inputs, [prompt.place for prompt in batch], params)
+
+        sequences = outputs["generated_sequence"]  # [prompts, samples, length]
+        start = record.prompt_length
+        ends = record.generated_lengths.view(len(batch), -1).amax(1).add(start).tolist()
+        extras = stages.extras(record, len(batch), mask)
+        return [
+            {
+                "generated_sequence": sequences[row, None, :, start - len(one) if len(one) else 0 : end].clone(),
+                "input_ids": one[None] if len(one) else None,
+                "prompt_text": prompt.text,
+                EXTRAS: extras[row] if extras else None,
+            }
+            for row, (prompt, one, end) in enumerate(zip(batch, ids, ends, strict=True))
+        ]
+
+
+def _padded(rows: list[torch.Tensor], value: int) -> torch.Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")

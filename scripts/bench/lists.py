@@ -1,0 +1,68 @@
+"""Workloads on the text-generation pipeline, with a list of prompts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+from transformers import GenerationConfig, pipeline
+
+import hf_fastgen
+from bench.context import Context
+from bench.measure import Target, Workload
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BATCH_SIZES = 16, 64, 256
+# The model ends each reply itself: the first after a few tokens, the last seldom before the limit.
+_TASKS = (
+    "{} Answer with one word: is that about sport?",
+    "Give a short title for this: {}",
+    "Say this in simpler words: {}",
+    "Write a paragraph that begins like this: {}",
+)
+
+
+def _variants(generator: Any, inputs: list, batch_size: int | None, **options: Any) -> dict[str, Callable[[], Any]]:
+    def fast() -> Any:
+        with hf_fastgen.install():
+            return generator(inputs, **options)
+
+    return {"stock": lambda: generator(inputs, batch_size=batch_size, **options), "fast": fast}
+
+
+def _generator(context: Context) -> Any:
+    model, tokenizer = context.load(SMOL)
+    return pipeline("text-generation", model, tokenizer=tokenizer, device=context.device)
+
+
+def prompt_list(context: Context) -> Workload:
+    variants = _variants(_generator(context), context.sentences(16), None, do_sample=False, max_new_tokens=24)
+    return Workload(variants, list.__eq__, [Target(at_least=6)])
+
+
+def uneven_chats(context: Context) -> list[list[dict[str, str]]]:
+    texts = [_TASKS[place % len(_TASKS)].format(text) for place, text in enumerate(context.sentences(256))]
+    return [[{"role": "user", "content": text}] for text in texts]
+
+
+def uneven_replies(context: Context) -> Workload:
+    """256 chats, and up to 128 tokens each. "stock" has a `batch_size` of 16."""
+    generator, chats = _generator(context), uneven_chats(context)
+    options = {"do_sample": False, "max_new_tokens": 128}
+    variants = _variants(generator, chats, _BATCH_SIZES[0], **options)
+    for size in _BATCH_SIZES[1:]:
+        variants[f"stock, batches of {size}"] = _variants(generator, chats, size, **options)["stock"]
+    if hasattr(transformers, "ContinuousBatchingConfig"):
+        model, tokenizer = generator.model, generator.tokenizer
+        config = GenerationConfig(**options, eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
+
+        def continuous() -> Any:
+            ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+            # Its default takes most of the free memory. This is about as much as one of our batches.
+            memory = transformers.ContinuousBatchingConfig(num_blocks=768, block_size=32, max_batch_tokens=512)
+            return model.generate_batch(ids, config, continuous_batching_config=memory, progress_bar=False)
+
+        variants["generate_batch"] = continuous
+    return Workload(variants, list.__eq__, [Target(name, at_least=1) for name in variants if name != "fast"])
+
+
+WORKLOADS = {"prompt-list": prompt_list, "uneven-replies": uneven_replies}
