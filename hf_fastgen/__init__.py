@@ -1,6 +1,7 @@
 """Faster `generate()` and fill-mask for Hugging Face transformers. Importing this package changes nothing."""
 
 from hf_fastgen import released_paths
+from hf_fastgen.beam.legacy import BeamSearchScorer
 from hf_fastgen.beam.merging import PrefixMerger
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import BeamResult, BeamState
@@ -8,11 +9,14 @@ from hf_fastgen.cache.prefix_cache import PrefixCache
 from hf_fastgen.config import FastGenerationConfig
 from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
+from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
+from hf_fastgen.constraints.thinking import ThinkingBudgetLogitsProcessor
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.integration.explanation import explain
 from hf_fastgen.integration.plugin import install, uninstall
 from hf_fastgen.integration.streaming import stream
 from hf_fastgen.processors.bans import FastNoBadWordsLogitsProcessor, FastSequenceBiasLogitsProcessor
+from hf_fastgen.processors.dry import DRYLogitsProcessor
 from hf_fastgen.processors.repetition import (
     FastEncoderNoRepeatNGramLogitsProcessor,
     FastNoRepeatNGramLogitsProcessor,
@@ -20,6 +24,7 @@ from hf_fastgen.processors.repetition import (
     OccurrencePenaltyLogitsProcessor,
 )
 from hf_fastgen.processors.scope import ScopedNoRepeatNGramLogitsProcessor, ScopedRepetitionPenaltyLogitsProcessor
+from hf_fastgen.processors.sigma import TopNSigmaLogitsWarper
 from hf_fastgen.processors.suppression import (
     FastMinLengthLogitsProcessor,
     FastMinNewTokensLengthLogitsProcessor,
@@ -32,7 +37,9 @@ from hf_fastgen.processors.truncation import (
     FastTopPLogitsWarper,
     FastTypicalLogitsWarper,
 )
+from hf_fastgen.processors.xtc import XTCLogitsWarper
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
+from hf_fastgen.stopping.loops import LoopCriteria
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 
 __version__ = "0.2.0"
@@ -40,8 +47,10 @@ __version__ = "0.2.0"
 __all__ = [
     "BadWordsLogitsProcessor",
     "BeamResult",
+    "BeamSearchScorer",
     "BeamState",
     "ChoicesLogitsProcessor",
+    "DRYLogitsProcessor",
     "FastBeamScorer",
     "FastEncoderNoRepeatNGramLogitsProcessor",
     "FastEosTokenCriteria",
@@ -60,11 +69,16 @@ __all__ = [
     "FastTopKLogitsWarper",
     "FastTopPLogitsWarper",
     "FastTypicalLogitsWarper",
+    "GrammarLogitsProcessor",
+    "LoopCriteria",
     "OccurrencePenaltyLogitsProcessor",
     "PrefixCache",
     "PrefixMerger",
     "ScopedNoRepeatNGramLogitsProcessor",
     "ScopedRepetitionPenaltyLogitsProcessor",
+    "ThinkingBudgetLogitsProcessor",
+    "TopNSigmaLogitsWarper",
+    "XTCLogitsWarper",
     "explain",
     "install",
     "stream",

@@ -9,12 +9,28 @@ from typing import Any
 
 import torch
 import transformers
-from bench import chart, fill_mask, generation, random_weights, steps, words
+from bench import (
+    chart,
+    controls,
+    families,
+    fill_mask,
+    generation,
+    launches,
+    lists,
+    prompts,
+    random_weights,
+    replies,
+    steps,
+    words,
+)
 from bench.context import DEFAULT_TEXT, Context
 from bench.measure import measure
 from tqdm import tqdm
 
-WORKLOADS = {**steps.WORKLOADS, **generation.WORKLOADS, **words.WORKLOADS, **fill_mask.WORKLOADS}
+from hf_fastgen.utils.matmul import cpu_make
+
+_GROUPS = steps, generation, prompts, lists, replies, families, controls, words, fill_mask
+WORKLOADS = {name: build for group in _GROUPS for name, build in group.WORKLOADS.items()}
 
 
 def is_whole_call(name: str) -> bool:
@@ -26,11 +42,12 @@ def report(name: str, result: dict[str, Any]) -> str:
         return f"{name}\n  {result.get('error') or result['skipped']}"
     lines = [name]
     for variant, figures in result["variants"].items():
-        median, low, high, first = (1000 * figures[key] for key in ("median_s", "min_s", "max_s", "first_s"))
+        median, low, high = (1000 * figures[key] for key in ("median_s", "min_s", "max_s"))
+        ratio = result["variants"]["stock"]["median_s"] / figures["median_s"]
         peak = "" if figures["peak_bytes"] is None else f", peak {figures['peak_bytes'] / 2**20:.1f} MiB"
-        lines.append(f"  {variant:16}{median:10.2f} ms  ({low:.2f} to {high:.2f}; first call {first:.2f}){peak}")
+        lines.append(f"  {variant:22}{ratio:6.2f}x{median:11.2f} ms  ({low:.2f} to {high:.2f}){peak}")
     for target in result["targets"]:
-        bound = f"at least {target['at_least']}" if target["at_most"] is None else f"at most {target['at_most']}"
+        bound = f"at least {target['at_least']:.3g}" if target["at_most"] is None else f"at most {target['at_most']}"
         lines.append(
             f"  {target['over']} / {target['under']}{', memory' if target['memory'] else ''}: {target['ratio']:.2f}x "
             f"({bound}: {'met' if target['met'] else 'MISSED'})"
@@ -57,6 +74,8 @@ def main() -> None:
     parser.add_argument("--phrases", type=Path, metavar="FILE", help="bad words, one a line (default: from the text)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--ctranslate2", type=Path, metavar="DIR", help="time CTranslate2 too, converting into DIR")
+    parser.add_argument("--gguf", type=Path, metavar="FILE", help="time llama.cpp too, on SmolLM2-135M-Instruct there")
+    parser.add_argument("--launches", action="store_true", help="time nothing, and count the ops in a step")
     arguments = parser.parse_args()
     workloads = random_weights.WORKLOADS if arguments.random_weights else WORKLOADS
     if unknown := [name for name in arguments.workloads if name not in workloads]:
@@ -65,18 +84,23 @@ def main() -> None:
         parser.error(f"this torch has no {arguments.device.type} device")
     if arguments.runs < 1:
         parser.error("--runs has to be at least 1")
-    for path in filter(None, (arguments.text, arguments.phrases)):
+    for path in filter(None, (arguments.text, arguments.phrases, arguments.gguf)):
         if not path.is_file():
             parser.error(f"{path} is not a file")
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts memory is talkative
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if arguments.launches:
+        print(launches.table(transformers.AutoTokenizer.from_pretrained(generation.GPT2)))
+        return
     device = arguments.device
     text = arguments.text.read_text(encoding="utf-8-sig")
-    context = Context(device, text, arguments.ctranslate2, arguments.phrases, arguments.random_weights)
+    context = Context(device, text, arguments.ctranslate2, arguments.phrases, arguments.random_weights, arguments.gguf)
     setup = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})",
+        "device": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{device} ({cpu_make() or platform.machine()})",
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "transformers": transformers.__version__,

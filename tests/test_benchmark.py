@@ -29,7 +29,7 @@ def result_of(name, device):
 
 @pytest.mark.parametrize("name", ["top-p-draw", "bart-beams", "1b-ragged", "1b-best-of-16", "1b-beam-short"])
 def test_a_workload_agrees_with_stock(device, name):
-    assert set(result_of(name, device)["variants"]) == {"stock", "fast"}
+    assert set(result_of(name, device)["variants"]) >= {"stock", "fast"}
 
 
 def test_a_wrong_cache_gets_no_time(device, monkeypatch):

@@ -9,6 +9,7 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen.planning import plan
+from hf_fastgen.planning.report import observe
 from hf_fastgen.utils.options import GRAMMARS, OPTIONS, ROW_OPTIONS
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
@@ -68,7 +69,12 @@ CASES = {
     "dry_allowed_length": (9, DRY),
     "dry_sequence_breakers": (["a"], DRY),
     "skip_special_tokens": (False, {"sequence_bias": [[[1], 30.0]]}),
+    "force_words": (["dog"], {"num_beams": 4}),
+    "top_logprobs": (2, {}),
+    "prompt_logprobs": (True, {}),
 }
+# These change the work, and not the answer.
+SPEED_CASES = {"fast_matmul": False, "speculate": False, "prefix_cache": hf_fastgen.PrefixCache("1MB")}
 ROW_CASES = {
     "do_sample": (True, {**LONG, "seed": 0}),
     "temperature": (0.01, SAMPLED),
@@ -111,7 +117,7 @@ def by_stream(**options):
 
 
 def test_every_option_has_a_case():
-    assert set(CASES) == set(OPTIONS) and set(ROW_CASES) == set(ROW_OPTIONS)
+    assert {*CASES, *SPEED_CASES} == set(OPTIONS) and set(ROW_CASES) == set(ROW_OPTIONS)
 
 
 @pytest.mark.parametrize("is_alone", [False, True], ids=["in use", "alone"])
@@ -136,6 +142,17 @@ def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
         assert is_alone and (way is by_stream or unused[0].filename == __file__)
     else:
         assert answer != way(**context)
+
+
+@pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
+@pytest.mark.parametrize("name", SPEED_CASES)
+def test_a_speed_option_switches_its_path(name, way):
+    reports = []
+    with hf_fastgen.install(fast_matmul=True), observe(reports.append):
+        way(**BASE)
+        way(**BASE, **{name: SPEED_CASES[name]})
+    is_taken = [report.fallback_reasons.get(name, "off") is None for report in reports]
+    assert is_taken == [not SPEED_CASES[name], bool(SPEED_CASES[name])]
 
 
 def test_explain_reports_what_the_call_will_do():

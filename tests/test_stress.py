@@ -1,17 +1,23 @@
+import contextlib
 import gc
 import itertools
 import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import hf_fastgen
+from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.planning import call
+from hf_fastgen.utils import matmul
 from tests.support.compare import EOS_IDS, fast
-from tests.support.models import inputs_for, tiny_model
+from tests.support.forcing import cheap_passes
+from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
+from tests.support.spies import calls_to, tokens_fed
 from tests.support.tokenizers import tokenizer_of
 
 CALLS = [
@@ -21,6 +27,10 @@ CALLS = [
     dict(do_sample=True, per_row=[{"seed": 2}, {"do_sample": False}, {"seed": 3, "max_new_tokens": 2}]),
     dict(num_beams=2, choices=["the cat", "the dog", "end"]),
     dict(num_beams=4, beam_merge="text", length_penalty=0.0),
+    dict(json_schema={"type": "array", "items": {"type": "integer"}}, dry_multiplier=1.0, stop_on_loop=True),
+    dict(do_sample=True, seed=4, top_n_sigma=2.0, xtc_probability=0.5, thinking_budget=2, thinking_tags=("a", "b")),
+    dict(num_beams=4, num_beam_groups=2, diversity_penalty=1.0),
+    dict(num_beams=3, force_words=["the"]),
     dict(fastgen=False, num_beams=2),
     dict(fastgen="processors", repetition_penalty=1.5, frequency_penalty=1.0),
 ]
@@ -28,12 +38,23 @@ CALLS = [
 
 def setting(family="llama", device="cpu"):
     model = tiny_model(family, device, vocab_size=300)
-    return model, dict(inputs_for(model), eos_token_id=EOS_IDS, max_new_tokens=8, tokenizer=tokenizer_of("byte_level"))
+    inputs = left_padded([random_ids(20, 0) + random_ids(length, length) for length in (1, 7, 4)], device)
+    return model, dict(inputs, eos_token_id=EOS_IDS, max_new_tokens=8, tokenizer=tokenizer_of("byte_level"))
+
+
+@contextlib.contextmanager
+def all_paths(prefix_cache):
+    with (
+        cheap_passes(),
+        mock.patch.object(matmul, "_SMALLEST_WEIGHT", 1),
+        hf_fastgen.install(prefix_cache=prefix_cache, speculate=True, fast_matmul=True),
+    ):
+        yield
 
 
 @pytest.mark.parametrize("family", ["llama", "bart"])
-def test_eight_threads_give_their_solo_answers(device, family):
-    (model, common), start = setting(family, device), threading.Barrier(8)
+def test_threads_that_share_a_model_and_a_prefix_cache_give_their_solo_answers(device, family):
+    (model, common), start = setting(family, device), threading.Barrier(len(CALLS))
 
     def run(options):
         common_ones = {**common, "tokenizer": None} if options.get("fastgen") is False else common
@@ -46,10 +67,13 @@ def test_eight_threads_give_their_solo_answers(device, family):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
-        with hf_fastgen.install(), ThreadPoolExecutor(8) as pool:
-            assert list(pool.map(run_often, CALLS)) == [[run(options)] * 5 for options in CALLS]
+        with all_paths(cache := hf_fastgen.PrefixCache(40_000)), ThreadPoolExecutor(len(CALLS)) as pool:
+            answers = list(pool.map(run_often, CALLS))
     finally:
         sys.setswitchinterval(interval)
+    with hf_fastgen.install(speculate=False, fast_matmul=False):
+        assert answers == [[run(options)] * 5 for options in CALLS]
+    assert bool(cache.nbytes) == (family == "llama")
 
 
 def interrupted(run, error, after):
@@ -74,17 +98,43 @@ def interrupted(run, error, after):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-@pytest.mark.parametrize("options", CALLS[:5], ids=lambda options: ",".join(options))
+@pytest.mark.parametrize("options", CALLS[:5] + CALLS[6:10], ids=lambda options: ",".join(options))
 def test_an_interruption_anywhere_leaves_the_next_call_right(options, error):
     model, common = setting()
     expected = fast(model, **common, **options)
-    with hf_fastgen.install():
-        for after in itertools.accumulate(itertools.count(1 if error is MemoryError else 2)):
+    with all_paths(cache := hf_fastgen.PrefixCache(40_000)):
+        for after in itertools.accumulate(itertools.count(1 if error is MemoryError else 2, 2)):
+            if after % 4 < 2:
+                cache.clear()
             if not interrupted(lambda: model.generate(**common, **options), error, after):
                 break
             assert not call.RUNNING and call.CURRENT.get() is None
             assert torch.equal(model.generate(**common, **options), expected)
     assert after > 100
+
+
+def work_and_memory(model, rows, length, tokens):
+    """Counted, not timed: the tokens fed, the most slots in a layer, and Python's calls."""
+    prompts = [random_ids(length // 2, 0) + random_ids(length // 2 - row % 5, row + 1) for row in range(rows)]
+    options = dict(left_padded(prompts), max_new_tokens=tokens, min_new_tokens=tokens, dry_multiplier=1.0)
+    options.update(tokenizer=tokenizer_of("byte_level"), bad_words=["the"], stop_strings="the end", top_logprobs=2)
+    calls = itertools.count()
+    with all_paths("1GB"), calls_to(PooledLayer, "set_stores") as stores, tokens_fed(model) as fed:
+        sys.setprofile(lambda frame, event, _: event == "call" and next(calls))
+        try:
+            model.generate(**options, return_dict_in_generate=True)
+        finally:
+            sys.setprofile(None)
+    return sum(fed), max(count * size for _, count, size, _ in stores), next(calls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(40, 60, 6), (4, 600, 6), (4, 60, 60)], ids=["rows", "prompt", "reply"])
+def test_ten_times_the_job_takes_no_more_than_twelve_times_the_work(shape):
+    model, _ = setting()
+    work_and_memory(model, 2, 20, 2)  # tables are compiled once
+    for small, large in zip(work_and_memory(model, 4, 60, 6), work_and_memory(model, *shape), strict=True):
+        assert 0 < large <= 12 * small
 
 
 @pytest.mark.slow

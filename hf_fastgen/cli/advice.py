@@ -3,12 +3,18 @@
 import re
 
 # Paths that had nothing to gain.
-_HARMLESS = re.compile("there is one input|no two rows|there is no faster version|passed by the caller, so it runs")
+_HARMLESS = re.compile(
+    "there is one input|no two rows|there is no faster version|passed by the caller, so it runs|worth a pass"
+    "|uses beam search|too large to gain|it serves|depend on the encoder's input"
+)
 # The first pattern that is found in the reason decides.
 _ADVICE = {
     "`fastgen` is": "Remove `fastgen=` from the call or its config.",
     'needs `batch_size="auto"`|^`batch_size` is': 'Pass `batch_size="auto"` to the pipeline.',
     "speculate=True|rounds differently": "Pass `speculate=True`, if the rounding may differ from stock's.",
+    "fast_matmul=True": "Pass `fast_matmul=True` to `install()`, if `--compare` then shows a gain.",
+    "gradient checkpointing": "Turn gradient checkpointing off while generating.",
+    "ends in padding|at the left": 'Load the tokenizer with `padding_side="left"`.',
     "training mode|dropout": "Call `model.eval()` before generating.",
     "hook": "Remove the hook while generating, unless it has to see each pass.",
     "is compiled": "Generate with the model that is not compiled, or keep it if its shapes seldom change.",

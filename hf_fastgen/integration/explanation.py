@@ -7,7 +7,6 @@ from typing import Any
 
 from transformers import FillMaskPipeline, Pipeline, PreTrainedModel
 
-from hf_fastgen.fill_mask.heads import limits_of
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.integration import pipelines, plugin
 from hf_fastgen.integration.dry_run import dry_run
@@ -83,11 +82,4 @@ def _pipeline_paths(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> 
 def _fill_mask_paths(pipeline: FillMaskPipeline) -> dict[str, str | None]:
     if not isinstance(pipeline, FastFillMaskPipeline):
         return {"everything": "make the pipeline after `hf_fastgen.install()`, or with `FastFillMaskPipeline`"}
-    limits = limits_of(pipeline.model)
-    customised = "a stage of the pipeline is overridden" if pipeline._is_customised() else None
-    return {
-        "remembered targets": None,
-        "head at the masks": customised or limits.head,
-        "batching": customised or limits.batching,
-        "padding": customised or limits.padding,
-    }
+    return pipeline._paths()

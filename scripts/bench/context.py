@@ -17,6 +17,7 @@ class Context:
     ctranslate2_models: Path | None = None  # where converted models are kept, if that column is wanted
     phrases: Path | None = None
     has_random_weights: bool = False
+    gguf: Path | None = None  # SmolLM2-135M-Instruct in float32, if llama.cpp's column is wanted
 
     def sentences(self, count: int) -> list[str]:
         lines = [line.strip() for line in self.text.splitlines() if line.strip()]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from bench.context import Context
-from bench.generation import generate_with
-from bench.measure import Target, Workload
+from bench.generation import SMOL, generate_with
+from bench.measure import Figure, Target, Workload, peak_bytes
 
-SMOLLM2, ROWS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 48
+ROWS, NEW_TOKENS = 8, 48
 _STORY = {
     "type": "object",
     "properties": {
@@ -41,7 +41,7 @@ def _xgrammar(model: Any, tokenizer: Any, options: dict[str, Any]) -> dict[str, 
 
 
 def _setting(context: Context) -> tuple[Any, Any, dict[str, Any]]:
-    model, tokenizer = context.load(SMOLLM2)
+    model, tokenizer = context.load(SMOL)
     options = {**context.articles(tokenizer, ROWS, 32), "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
     return model, tokenizer, options
 
@@ -52,7 +52,7 @@ def json_schema(context: Context) -> Workload:
     ours = {**options, "speculate": False}
     variants = {
         "stock": generate_with(model, **options)["stock"],
-        "fast": generate_with(model, **ours, json_schema=SCHEMA, tokenizer=tokenizer)["fast"],
+        "fast": lambda: generate_with(model, **ours, json_schema=SCHEMA, tokenizer=tokenizer)["fast"](),
         "free": generate_with(model, **ours)["fast"],
         **_xgrammar(model, tokenizer, options),
     }
@@ -72,7 +72,7 @@ def samplers(context: Context) -> Workload:
     controls = {"top_n_sigma": 1.5, "xtc_probability": 0.5, "dry_multiplier": 0.8, "tokenizer": tokenizer}
     variants = {
         "stock": generate_with(model, **options)["stock"],
-        "fast": generate_with(model, **ours, **controls)["fast"],
+        "fast": lambda: generate_with(model, **ours, **controls)["fast"](),
         "none": generate_with(model, **ours)["fast"],
     }
     return Workload(
@@ -82,4 +82,23 @@ def samplers(context: Context) -> Workload:
     )
 
 
-WORKLOADS = {"json-schema": json_schema, "samplers": samplers}
+def prompt_logprobs(context: Context) -> Workload:
+    """In stock's place, one forward pass with all its logits."""
+    model, tokenizer = context.load(SMOL)
+    inputs = context.articles(tokenizer, 1, 4096)
+    options = {**inputs, "max_new_tokens": 1, "return_dict_in_generate": True}
+
+    @torch.no_grad()
+    def stock() -> torch.Tensor:
+        return model(**inputs).logits[:, :-1].log_softmax(2).gather(2, inputs.input_ids[:, 1:, None])[..., 0]
+
+    ours, without = (generate_with(model, **options, prompt_logprobs=flag)["fast"] for flag in (True, None))
+    peaks = [peak_bytes(call, context.device)[0] or 0 for call in (ours, without)]
+    return Workload(
+        {"stock": stock, "fast": lambda: ours().prompt_logprobs[:, 1:]},
+        lambda expected, found: torch.allclose(expected, found, atol=1e-3),
+        figures=[Figure("MB more than a call without it", (peaks[0] - peaks[1]) / 1e6, at_most=200)],
+    )
+
+
+WORKLOADS = {"json-schema": json_schema, "samplers": samplers, "prompt-logprobs": prompt_logprobs}

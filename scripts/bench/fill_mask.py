@@ -12,7 +12,7 @@ from transformers import __version__, pipeline
 import hf_fastgen
 from bench.context import Context
 from bench.generation import NO_SLOWER
-from bench.measure import Figure, Target, Workload
+from bench.measure import Figure, Target, Workload, by_make
 from hf_fastgen.fill_mask import batching
 
 XLM_R, DISTILBERT = "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"
@@ -59,7 +59,9 @@ def _masked_sentences(context: Context, count: int, mask: str) -> list[str]:
 def cloze(context: Context, name: str, count: int, target: Target) -> Workload:
     stock, fast = _pipelines(context, name)
     texts = _masked_sentences(context, count, stock.tokenizer.mask_token)
-    return Workload({"stock": lambda: stock(texts), "fast": lambda: fast(texts)}, same_answers, [target])
+    return Workload(
+        {"stock": lambda: stock(texts), "fast": lambda **speed: fast(texts, **speed)}, same_answers, [target]
+    )
 
 
 def _vocabulary_words(tokenizer: Any, count: int, prefix: str = "") -> list[str]:
@@ -173,7 +175,7 @@ def likelihood(context: Context) -> Workload:
 WORKLOADS = {
     "targets": targets,
     "targets-unknown": targets_unknown,
-    "cloze": lambda context: cloze(context, XLM_R, 64, Target(at_least=4.5)),
+    "cloze": lambda context: cloze(context, XLM_R, 64, Target(at_least=by_make(12, 5))),
     "cloze-small": lambda context: cloze(context, DISTILBERT, 64, Target(at_least=2.3)),
     "one-text": lambda context: cloze(context, DISTILBERT, 1, NO_SLOWER),
     "score-many": score_many,

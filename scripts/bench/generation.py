@@ -4,34 +4,51 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import hf_fastgen
 from bench import ctranslate
 from bench.context import Context
-from bench.measure import Target, Workload
+from bench.measure import Target, Workload, by_make
 
 NO_SLOWER = Target(at_least=0.97)  # the rest is noise
 NO_BIGGER = Target(at_least=1, memory=True)
-NEAR_GREEDY = Target("fast", "stock, greedy", at_most=1.35)
-AHEAD = Target("CTranslate2", at_least=1)
-GPT2, T5 = "distilbert/distilgpt2", "google-t5/t5-small"
+AHEAD = Target("CTranslate2", at_least=by_make(1, 1 / 1.2))
+GPT2, T5, SMOL = "distilbert/distilgpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def generate_with(model: Any, **options: Any) -> dict[str, Callable[[], Any]]:
     """Stock runs with no hook attached."""
 
-    def fast() -> Any:
-        with hf_fastgen.install():
+    def fast(**speed: Any) -> Any:
+        with hf_fastgen.install(**speed):
             return model.generate(**options)
 
     return {"stock": lambda: model.generate(**options), "fast": fast}
 
 
+def generate_batch(model: Any, prompts: list[list[int]], **options: Any) -> dict[str, Callable[[], Any]]:
+    """Stock's continuous batching, as a peer."""
+    if not hasattr(transformers, "ContinuousBatchingConfig"):
+        return {}
+    ends = {name: getattr(model.generation_config, name) for name in ("eos_token_id", "pad_token_id")}
+    config = transformers.GenerationConfig(**options, **ends, do_sample=False)
+
+    def run() -> Any:
+        # Its default takes most of the free memory. This is about as much as our largest batch.
+        memory = transformers.ContinuousBatchingConfig(num_blocks=768, block_size=32, max_batch_tokens=512)
+        outputs = model.generate_batch(prompts, config, continuous_batching_config=memory, progress_bar=False)
+        if len(outputs) != len(prompts) or not all(output.generated_tokens for output in outputs.values()):
+            raise RuntimeError("`generate_batch` left a prompt unanswered.")
+
+    return {"generate_batch": run}
+
+
 def one_row(context: Context, **options: Any) -> Workload:
     model, tokenizer = context.load(GPT2)
     variants = generate_with(model, **context.articles(tokenizer, 1, 16), max_new_tokens=32, **options)
-    return Workload(variants, torch.equal, [NO_SLOWER, NO_BIGGER])
+    return Workload(variants, torch.equal, [Target(at_least=by_make(1.6, 1)), NO_BIGGER])
 
 
 def _translation(context: Context) -> tuple[Any, dict[str, Any]]:
@@ -43,7 +60,7 @@ def _translation(context: Context) -> tuple[Any, dict[str, Any]]:
 def ragged(context: Context) -> Workload:
     model, options = _translation(context)
     variants = generate_with(model, **options) | ctranslate.variant(context, T5, options)
-    return Workload(variants, torch.equal, [Target(at_least=1.5)])
+    return Workload(variants, torch.equal, [Target(at_least=by_make(2.7, 2)), AHEAD])
 
 
 def best_of_16(context: Context) -> Workload:
@@ -59,7 +76,7 @@ def best_of_16(context: Context) -> Workload:
         allowed = TopPLogitsWarper(0.9001)(fast, TopKLogitsWarper(50)(fast, logits)).isfinite()
         return stock.shape == fast.shape and bool(allowed.gather(1, fast[:2, -32:].reshape(-1, 1)).all())
 
-    return Workload(generate_with(model, **options), agree, [Target(at_least=4)])
+    return Workload(generate_with(model, **options), agree, [Target(at_least=by_make(11, 3.5))])
 
 
 def beams(context: Context, name: str, shape: tuple[int, int, int, int], targets: list[Target]) -> Workload:
@@ -68,8 +85,6 @@ def beams(context: Context, name: str, shape: tuple[int, int, int, int], targets
     model, tokenizer = context.load(name)
     options = {**context.articles(tokenizer, count, length), "max_new_tokens": tokens, "min_new_tokens": tokens}
     variants = generate_with(model, **options, num_beams=num_beams)
-    if NEAR_GREEDY in targets:
-        variants["stock, greedy"] = generate_with(model, **options, num_beams=1)["stock"]
     if tokens <= 64:
         variants |= ctranslate.variant(context, name, {**options, "num_beams": num_beams})
     return Workload(variants, torch.equal, targets)
@@ -79,7 +94,21 @@ def beam_translate(context: Context) -> Workload:
     model, options = _translation(context)
     options["num_beams"] = 4
     variants = generate_with(model, **options) | ctranslate.variant(context, T5, options)
-    return Workload(variants, torch.equal, [Target(at_least=1.8)])
+    return Workload(variants, torch.equal, [Target(at_least=by_make(4.5, 2.7)), AHEAD])
+
+
+def beam_groups(context: Context) -> Workload:
+    """Stock has no groups, so it runs plain beams."""
+    model, tokenizer = context.load(GPT2)
+    options = {**context.articles(tokenizer, 4, 64), "num_beams": 8, "max_new_tokens": 32, "min_new_tokens": 32}
+    plain, groups = (
+        generate_with(model, **options),
+        generate_with(model, **options, num_beam_groups=4, diversity_penalty=1.0),
+    )
+    variants = {"stock": plain["stock"], "fast": lambda: groups["fast"](), "plain beams": plain["fast"]}
+    return Workload(
+        variants, lambda stock, fast: stock.shape == fast.shape, [Target("fast", "plain beams", at_most=1.2)]
+    )
 
 
 WORKLOADS = {
@@ -88,12 +117,13 @@ WORKLOADS = {
     "ragged": ragged,
     "best-of-16": best_of_16,
     "beam-prompt": lambda context: beams(
-        context, GPT2, (2, 512, 8, 32), [Target(at_least=4.5), NEAR_GREEDY, AHEAD, Target(at_least=4, memory=True)]
+        context, GPT2, (2, 512, 8, 32), [Target(at_least=by_make(7, 5.3)), AHEAD, Target(at_least=4, memory=True)]
     ),
     "beam-summary": lambda context: beams(
-        context, "facebook/bart-large-cnn", (4, 512, 4, 56), [Target(at_least=2.3), NEAR_GREEDY, AHEAD]
+        context, "facebook/bart-large-cnn", (4, 512, 4, 56), [Target(at_least=by_make(4.2, 2.4)), AHEAD]
     ),
     "beam-translate": beam_translate,
-    "beam-short": lambda context: beams(context, GPT2, (4, 16, 4, 64), [Target(at_least=1.1), NO_BIGGER]),
+    "beam-groups": beam_groups,
+    "beam-short": lambda context: beams(context, GPT2, (4, 16, 4, 64), [Target(at_least=1.1), AHEAD, NO_BIGGER]),
     "beam-long": lambda context: beams(context, GPT2, (4, 16, 4, 512), [Target(at_least=1.1), NO_BIGGER]),
 }

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import transformers
-from transformers import GenerationConfig, pipeline
+from transformers import pipeline
 
 import hf_fastgen
 from bench.context import Context
+from bench.generation import SMOL, generate_batch
 from bench.measure import Target, Workload
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BATCH_SIZES = 16, 64, 256
 # The model ends each reply itself: the first after a few tokens, the last seldom before the limit.
 _TASKS = (
@@ -22,8 +21,8 @@ _TASKS = (
 
 
 def _variants(generator: Any, inputs: list, batch_size: int | None, **options: Any) -> dict[str, Callable[[], Any]]:
-    def fast() -> Any:
-        with hf_fastgen.install():
+    def fast(**speed: Any) -> Any:
+        with hf_fastgen.install(**speed):
             return generator(inputs, **options)
 
     return {"stock": lambda: generator(inputs, batch_size=batch_size, **options), "fast": fast}
@@ -51,17 +50,8 @@ def uneven_replies(context: Context) -> Workload:
     variants = _variants(generator, chats, _BATCH_SIZES[0], **options)
     for size in _BATCH_SIZES[1:]:
         variants[f"stock, batches of {size}"] = _variants(generator, chats, size, **options)["stock"]
-    if hasattr(transformers, "ContinuousBatchingConfig"):
-        model, tokenizer = generator.model, generator.tokenizer
-        config = GenerationConfig(**options, eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
-
-        def continuous() -> Any:
-            ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-            # Its default takes most of the free memory. This is about as much as one of our batches.
-            memory = transformers.ContinuousBatchingConfig(num_blocks=768, block_size=32, max_batch_tokens=512)
-            return model.generate_batch(ids, config, continuous_batching_config=memory, progress_bar=False)
-
-        variants["generate_batch"] = continuous
+    prompts = generator.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    variants |= generate_batch(generator.model, prompts, max_new_tokens=128)
     return Workload(variants, list.__eq__, [Target(name, at_least=1) for name in variants if name != "fast"])
 
 

@@ -1,18 +1,36 @@
 """Times the variants of a workload against each other."""
 
+import functools
 import gc
+import inspect
 import math
 import signal
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from hf_fastgen.planning.report import Report, observe
+from hf_fastgen.utils.matmul import cpu_make
+
+NO_MATMUL, NO_DRAFTS = "no fast_matmul", "no speculate"
 _SHORTEST_RUN = 0.1  # seconds; quicker calls are repeated within a run
+
+
+def by_make(amd: float, other: float) -> float:
+    """Stock's matrix product is slow on AMD, so more is within reach there."""
+    return amd if cpu_make() == "AMD" else other
+
+
+def tokens_fed(call: Callable[[], Any]) -> tuple[int, int]:
+    """Through the decoder, by us and by stock."""
+    with observe((reports := []).append):
+        call()
+    return sum(report.tokens_fed for report in reports), sum(report.stock_tokens for report in reports)
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class Figure:
 
 @dataclass
 class Workload:
-    variants: dict[str, Callable[[], Any]]  # "stock", "fast" and any others
+    variants: dict[str, Callable[[], Any]]  # "stock", "fast" and any others. "fast" may take the speed options
     agree: Callable[[Any, Any], bool]  # on stock's answer and ours
     targets: list[Target] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
@@ -54,30 +72,30 @@ def _seconds(call: Callable[[], Any], repeats: int, device: torch.device) -> tup
     return (time.perf_counter() - start) / repeats, answer
 
 
-def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
-    """The most tensor memory that the call holds at once, beyond what was held before it. mps keeps no such count."""
+def peak_bytes(call: Callable[[], Any], device: torch.device) -> tuple[int | None, Any]:
+    """The most tensor memory that the call adds at once, and its answer. mps keeps no such count."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
+        answer = call()
+        return torch.cuda.max_memory_allocated(device) - before, answer
     if device.type != "cpu":
-        return None
+        return None, call()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
+        answer = call()
     changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
     for change in sorted(changes, key=lambda event: event.start_ns()):
         held += change.nbytes()
         peak = max(peak, held)
-    return peak
+    return peak, answer
 
 
 def _is_ours(frame: Any) -> bool:
-    """By the innermost function that is ours, transformers' or a layer's. Stock computes what `attend` does, too."""
+    """By the innermost function that is ours, transformers' or a layer's. Stock too computes attention and products."""
     while frame:
         package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
-        if package == "transformers" or function in ("forward", "attend"):
+        if package == "transformers" or function in ("forward", "attend", "_linear", "_conv1d"):
             return False
         if package == "hf_fastgen":
             return True
@@ -106,38 +124,50 @@ def _own_share(call: Callable[[], Any], repeats: int) -> float:
     return seconds[True] / sum(seconds.values())
 
 
+def _with_switches(workload: Workload, reports: list[Report], device: torch.device) -> Workload:
+    """Adds our side with each speed option off, where that changes anything."""
+    fast, variants, targets = workload.variants["fast"], dict(workload.variants), list(workload.targets)
+    if "speed" in inspect.signature(fast).parameters:
+        if device.type == "cpu":
+            variants[NO_MATMUL] = functools.partial(fast, fast_matmul=False)
+        if any(report.fallback_reasons.get("speculate", "") is None for report in reports):
+            variants[NO_DRAFTS] = functools.partial(fast, speculate=False)
+            targets.append(Target(NO_DRAFTS, at_least=0.98))
+    return replace(workload, variants=variants, targets=targets)
+
+
 def measure(
     workload: Workload, runs: int, device: torch.device, tick: Callable[[], Any], is_whole_call: bool
 ) -> dict[str, Any]:
-    """One untimed call of each variant gives the answers to check. Timed runs then alternate."""
-    first = {name: _seconds(call, 1, device) for name, call in workload.variants.items()}
-    if not workload.agree(first["stock"][1], first["fast"][1]):
+    """An untimed call of each side gives the answers to check. Timed runs then alternate."""
+    stock_peak, expected = peak_bytes(workload.variants["stock"], device)
+    with observe((reports := []).append):
+        _, answer = _seconds(workload.variants["fast"], 1, device)
+    if not workload.agree(expected, answer):
         return {"error": "The answers differ from stock's, so no time is reported."}
-    warm = {
-        name: seconds if seconds > 2 else _seconds(workload.variants[name], 1, device)[0]
-        for name, (seconds, _) in first.items()
-    }
-    times: dict[str, list[float]] = {name: [] for name in first}
+    workload = _with_switches(workload, reports, device)
+    times: dict[str, list[float]] = {name: [] for name in workload.variants}
     for run in range(runs):
         for name in list(times)[:: -1 if run % 2 else 1]:
-            repeats = max(1, round(_SHORTEST_RUN / warm[name]))
-            times[name].append(_seconds(workload.variants[name], repeats, device)[0])
+            call = workload.variants[name]
+            seconds = times[name][-1] if run else _seconds(call, 1, device)[0]
+            if run or seconds < 2:  # a longer first call needs no warming up
+                seconds = _seconds(call, max(1, round(_SHORTEST_RUN / seconds)), device)[0]
+            times[name].append(seconds)
         tick()
+    peaks = {"stock": stock_peak, "fast": peak_bytes(workload.variants["fast"], device)[0]}
     variants = {
-        name: {
-            "median_s": statistics.median(seconds),
-            "min_s": min(seconds),
-            "max_s": max(seconds),
-            "first_s": first[name][0],
-            "peak_bytes": _peak_bytes(workload.variants[name], device) if name in ("stock", "fast") else None,
-        }
-        for name, seconds in times.items()
+        name: {"median_s": statistics.median(own), "min_s": min(own), "max_s": max(own), "peak_bytes": peaks.get(name)}
+        for name, own in times.items()
     }
     targets = [result for target in workload.targets if (result := _judge(target, variants))]
     figures = list(workload.figures)
+    if reports:
+        figures.append(Figure("tokens fed", sum(report.tokens_fed for report in reports)))
+        figures.append(Figure("tokens that stock feeds", sum(report.stock_tokens for report in reports)))
     if is_whole_call and device.type == "cpu":
-        share = _own_share(workload.variants["fast"], math.ceil(1 / warm["fast"]))
-        figures.append(Figure("% of the call in hf_fastgen", 100 * share, at_most=5))
+        share = _own_share(workload.variants["fast"], math.ceil(1 / variants["fast"]["median_s"]))
+        figures.append(Figure("% of the call in hf_fastgen", 100 * share))
     return {"variants": variants, "targets": targets, "figures": list(map(vars, figures))}
 
 

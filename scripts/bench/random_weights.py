@@ -12,7 +12,7 @@ from bench import steps
 from bench.context import Context
 from bench.generation import NO_SLOWER, generate_with
 from bench.measure import Target, Workload
-from hf_fastgen.sampling.sampler import Chooser
+from hf_fastgen.sampling.sampler import Sampler
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _LLAMA |= {"max_position_embeddings": 8192, "pad_token_id": 0}
@@ -81,10 +81,10 @@ def _ends_by_row(input_ids: torch.Tensor, scores: Any) -> torch.Tensor:
 def top_p_draw(context: Context) -> Workload:
     ids, logits = steps.real_step(context)
     top_p, rows = transformers.TopPLogitsWarper(0.9), len(ids)
-    chooser = Chooser([], [hf_fastgen.FastTopPLogitsWarper(0.9)], [True] * rows, [False] * rows, ids.device)
+    sampler = Sampler([], [hf_fastgen.FastTopPLogitsWarper(0.9)], [True] * rows, [False] * rows, ids.device)
     variants = {
         "stock": lambda: torch.multinomial(top_p(ids, logits).softmax(-1), 1)[:, 0],
-        "fast": lambda: chooser(ids, logits, torch.rand(rows, 2, device=ids.device)).tokens,
+        "fast": lambda: sampler(ids, logits, torch.rand(rows, 2, device=ids.device)).tokens,
     }
     allowed = transformers.TopPLogitsWarper(0.9001)(ids, logits).isfinite()
     return Workload(variants, lambda *draws: bool(allowed.gather(1, torch.stack(draws, 1)).all()), [Target(at_least=3)])

@@ -3,12 +3,12 @@ import traceback
 import pytest
 import torch
 import transformers
-from hf_fastgen.cache.stores import SlotStore
 from scipy.stats import chi2_contingency
 
 import hf_fastgen
 from hf_fastgen import FastBeamScorer
 from hf_fastgen.beam.loop import BeamLoop
+from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.planning import plan
 from hf_fastgen.utils import device as device_paths
 from tests.support.compare import (
@@ -27,6 +27,8 @@ from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
 
 LENGTHS = (7, 4, 6, 2)
+SHARING = """bart gemma gemma3_text gpt2 gpt_neox granite llama m2m_100 marian mbart mistral mixtral mt5 olmo2 opt
+    pegasus phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2 t5""".split()  # noqa: SIM905
 
 
 def assert_same_search(model, **options):
@@ -53,35 +55,31 @@ def test_equals_stock(device, family, early_stopping, length_penalty):
     assert_same_search(tiny_model(family, device), **options, eos_token_id=EOS_IDS)
 
 
-@pytest.mark.parametrize("family", sorted(plan.SHARING_MODEL_TYPES - {"whisper"}))
-def test_each_listed_model_shares_its_cache(device, either_path, family):
+@pytest.mark.parametrize("family", SHARING)
+def test_a_common_model_shares_its_cache(device, either_path, family):
     model = tiny_model(family, device)
-    with calls_to(SlotStore, "before_step") as shared_steps, rows_fed(model) as sizes:
+    with calls_to(SharedCache, "prepare") as shared_steps, rows_fed(model) as sizes:
         assert_same_search(model, eos_token_id=EOS_IDS, early_stopping=True, no_repeat_ngram_size=2)
     assert 4 in sizes  # the prompts alone
-    assert shared_steps or (family in ("t5", "mt5", "qwen2_moe") and transformers.__version__.startswith("4."))
+    assert shared_steps
 
 
 def test_whisper(device):
     model = tiny_model("whisper", device)
     options = {**inputs_for(model), "max_new_tokens": 10, "num_beams": 3, "sequence_bias": [[[EOS], 2.0]], **EVERYTHING}
-    with calls_to(SlotStore, "before_step") as shared_steps:
+    with calls_to(SharedCache, "prepare") as shared_steps:
         output, expected = fast(model, **options), model.generate(**options)
     assert shared_steps and torch.equal(output.sequences, expected.sequences)
     assert_close(output.sequences_scores, expected.sequences_scores)
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides", "reason"),
-    [
-        ("bart", {"attn_implementation": "eager"}, "kernel"),
-        ("mistral", {"sliding_window": 5}, "sliding window"),
-        ("bloom", {}, "not among the tested"),
-    ],
+    ("family", "overrides"),
+    [("bart", {"attn_implementation": "eager"}), ("mistral", {"sliding_window": 5}), ("bloom", {})],
 )
-def test_without_sharing_the_prompt_is_still_computed_once(device, family, overrides, reason):
+def test_other_kinds_of_attention_share_too(device, family, overrides):
     model = tiny_model(family, device, **overrides)
-    assert reason in paths(model, **inputs_for(model), num_beams=3).stock[plan.SHARING]
+    assert plan.SHARING in paths(model, **inputs_for(model), num_beams=3).fast
     with rows_fed(model) as sizes:
         assert_same_search(model, eos_token_id=EOS_IDS)
     assert 4 in sizes
@@ -99,9 +97,9 @@ def test_finished_inputs_leave_the_batch(device, either_path):
 
 def test_dead_branches_are_reclaimed(device):
     model = tiny_model("llama", device)
-    with calls_to(SlotStore, "before_step") as steps:
+    with calls_to(SharedCache, "prepare") as steps:
         assert_same_search(model, num_beams=4, max_new_tokens=200, eos_token_id=None, repetition_penalty=1.1)
-    assert steps[-1][0]._sees.shape[1] < 450  # of 807 written
+    assert steps[-1][0]._tables[None].size < 450  # of 807 written
 
 
 @pytest.mark.parametrize("family", ["llama", "bart"])

@@ -4,12 +4,15 @@ import pytest
 import torch
 
 import hf_fastgen
-from hf_fastgen.cache import stores
+from hf_fastgen.cache.kv_cache import SharedCrossCache
+from hf_fastgen.cache.layers import PooledLayer
+from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.constraints import choices
 from hf_fastgen.engine.runner import ModelRunner
+from hf_fastgen.utils import compat
 from hf_fastgen.utils import device as device_paths
 from tests.fill_mask.test_pipeline import TEXTS, pipelines
-from tests.support.compare import EOS_IDS, EVERYTHING, fast, rows_fed
+from tests.support.compare import EOS_IDS, EVERYTHING, assert_same_layout, fast, rows_fed
 from tests.support.device_checks import DTYPES, caches, runs_on_mps, watching
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to
@@ -74,10 +77,10 @@ def test_the_shared_cache_makes_no_read(monkeypatch, dtype):
 
         monkeypatch.setattr(owner, name, watched)
 
-    for name in ("before_step", "follow", "keep", "slots_in_use", "unshare"):
-        watch_calls(stores.SlotStore, name)
-    watch_calls(stores.GroupStore, "keep")
-    watch_calls(stores._SlotLayer, "update")
+    for name in ("prepare", "fork", "reorder", "filter", "to_stock"):
+        watch_calls(SharedCache, name)
+    watch_calls(SharedCrossCache, "filter")
+    watch_calls(PooledLayer, "update")
     watch_calls(hf_fastgen.integration.hooks, "attend")
     options = dict(num_beams=2, early_stopping=True, eos_token_id=EOS_IDS, max_new_tokens=30, **EVERYTHING)
     fast(model, **inputs_for(model, (7, 4, 6, 3, 7, 5, 2, 6)), **options)
@@ -140,18 +143,24 @@ def test_a_late_stop_check_changes_nothing(device, monkeypatch, cache, limit, ov
     expected = model.generate(**options, streamer=streamers[0])
     monkeypatch.setattr(device_paths, "LATE_TYPES", {device.type})
     with rows_fed(model) as sizes, calls_to(device_paths.LateRead, "tolist") as late_reads:
-        assert torch.equal(fast(model, **options, streamer=streamers[1]), expected)
+        assert torch.equal(fast(model, **options, speculate=False, streamer=streamers[1]), expected)
     assert streamers[0] == streamers[1]
     assert len(sizes) == expected.shape[1] - 7 + overruns == len(late_reads) + 1
 
 
-@pytest.mark.parametrize("options", [{"return_dict_in_generate": True}, {"logits_processor": [lambda ids, s: s]}])
-def test_the_check_is_not_late_where_a_further_step_would_show(monkeypatch, options):
-    monkeypatch.setattr(device_paths, "LATE_TYPES", {"cpu"})
+@pytest.mark.parametrize("options", [EVERYTHING, {"logits_processor": [lambda ids, scores: scores]}], ids=list)
+def test_the_check_is_late_where_stocks_is_or_no_further_step_shows(monkeypatch, options):
     model = tiny_model("llama")
+    options = dict(inputs_for(model), eos_token_id=EOS_IDS, max_new_tokens=40, **options)
+    expected = model.generate(**options)
+    monkeypatch.setattr(device_paths, "LATE_TYPES", {"cpu"})
     with calls_to(device_paths.LateRead, "tolist") as late_reads:
-        fast(model, **inputs_for(model), eos_token_id=EOS_IDS, max_new_tokens=40, **options)
-    assert not late_reads
+        output = fast(model, **options, speculate=False)
+    if "logits_processor" in options:
+        assert torch.equal(output, expected) and bool(late_reads) == compat.DEFERS_STOP_CHECK
+    else:
+        assert_same_layout(output, expected)
+        assert late_reads
 
 
 def test_a_fault_that_is_heard_late_names_its_own_step(monkeypatch):
@@ -161,5 +170,5 @@ def test_a_fault_that_is_heard_late_names_its_own_step(monkeypatch):
     second = model.generate(**options)[0, 8]
     model.get_input_embeddings().weight.data[second] = torch.nan
     with calls_to(device_paths.LateRead, "tolist") as reads, pytest.raises(ValueError, match="token 3 of row 0.*NaN"):
-        fast(model, **options)
+        fast(model, **options, speculate=False)
     assert reads

@@ -109,9 +109,8 @@ def test_other_padding_keeps_stocks_answer(change, reason):
 
 
 def test_a_model_whose_answer_depends_on_its_padding_keeps_it():
-    model = BartForCausalLM(
-        tiny_model("bart", encoder_layers=2).config
-    ).eval()  # it counts positions from the first column
+    config = tiny_model("bart", encoder_layers=2).config
+    model = BartForCausalLM(config).eval()  # it counts positions from the first column
     options = {**left_padded([random_ids(90, 0), random_ids(9, 1)]), "max_new_tokens": 8}
     assert torch.equal(fast(model, **options), model.generate(**options))
     assert plan.UNPADDED in paths(model, **options).stock
@@ -119,9 +118,7 @@ def test_a_model_whose_answer_depends_on_its_padding_keeps_it():
 
 def test_a_window_holds_no_more_than_it_needs():
     model = tiny_model("mistral", sliding_window=64)
-    options = dict(
-        inputs_for(model, (300,)), **SEARCHES["samples"], max_new_tokens=20, min_new_tokens=20, speculate=False
-    )
+    options = dict(inputs_for(model, (300,)), **SEARCHES["samples"], max_new_tokens=20, min_new_tokens=20)
     with calls_to(PooledLayer, "set_stores") as stores:
         assert torch.equal(fast(model, **options, speculate=False), model.generate(**options))
     assert largest_store(stores[-2:]) < 3 * 63

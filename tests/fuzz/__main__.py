@@ -10,6 +10,7 @@ from collections import Counter
 import torch
 import transformers
 
+from tests.fuzz import controls
 from tests.fuzz.compare import compare
 
 
@@ -24,7 +25,8 @@ def main():
     end, counts = time.monotonic() + 60 * arguments.minutes, Counter()
     for seed in itertools.count(arguments.seed):
         try:
-            counts["equal" if compare(seed) else "not served by stock"] += 1
+            for check in (compare, controls.compare)[: 1 + (seed % 3 == 0)]:
+                counts["equal" if check(seed) else "not served by stock"] += 1
         except Exception:
             counts["faults"] += 1
             print(f"Seed {seed}: {traceback.format_exc(-2)}", flush=True)

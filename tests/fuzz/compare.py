@@ -40,9 +40,8 @@ def _compare_rows(output, expected):
         is_whole = is_live[:, max(is_live.shape[1] - 2, 0)]
         for ours, theirs in zip(cache_layers(output), cache_layers(expected), strict=True):
             if getattr(theirs, "keys", None) is not None and theirs.keys.dim() == 4:
-                is_kept = ours.keys.any(
-                    3, keepdim=True
-                )  # the padding's entries may be 0. The second turn reads the rest
+                # The padding's entries may be 0. The second turn reads the rest.
+                is_kept = ours.keys.any(3, keepdim=True)
                 assert_close(ours.keys[is_whole], (theirs.keys * is_kept)[is_whole])
 
 

@@ -6,7 +6,15 @@ import re
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    pipeline,
+)
 
 import hf_fastgen
 from hf_fastgen.beam.loop import BeamLoop
@@ -122,3 +130,15 @@ def test_trls_grpo_roll_outs(tmp_path):
         assert train() == expected and len(expected) == 2
     assert len(reports) == 2 and all(report.tokens_fed < report.stock_tokens for report in reports)
     assert all(report.fallback_reasons[plan.PROMPT_ONCE] is None for report in reports)
+
+
+@pytest.mark.slow
+def test_seq2seq_trainers_predictions(tmp_path):
+    model, tokenizer = (auto.from_pretrained("google-t5/t5-small") for auto in (AutoModelForSeq2SeqLM, AutoTokenizer))
+    rows = [tokenizer(f"translate English to German: {text}", text_target="Ja") for text in PROMPTS[:2] * 2]
+    settings = Seq2SeqTrainingArguments(str(tmp_path), predict_with_generate=True, use_cpu=True, report_to="none")
+    trainer = Seq2SeqTrainer(model, settings, DataCollatorForSeq2Seq(tokenizer, model), processing_class=tokenizer)
+    expected = trainer.predict(rows, max_length=10).predictions
+    with hf_fastgen.install(), observe((reports := []).append):
+        assert np.array_equal(trainer.predict(rows, max_length=10).predictions, expected)
+    assert [report.fallback_reasons[plan.PROMPT_ONCE] for report in reports] == [None]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
+from bench.launches import CASES, Launches, ops_in_a_step
 
 import hf_fastgen
 from hf_fastgen.sampling.sampler import Sampler
@@ -11,14 +11,6 @@ from hf_fastgen.utils import device
 from tests.support.tokenizers import tokenizer_of
 
 TOKENIZER = tokenizer_of("byte_level")
-
-
-class Launches(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += not func.is_view and func.name() != "aten::_unsafe_view"
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.fixture(autouse=True)
@@ -60,3 +52,11 @@ def test_choosing_a_token_keeps_its_count(is_sampled, top_k, most):
     warpers, uniforms = [hf_fastgen.FastTopKLogitsWarper(top_k)] if top_k else [], torch.rand(3, 2)
     sampler = Sampler([], warpers, [is_sampled] * 3, [True] * 3, torch.device("cpu"))
     assert launches(lambda ids, scores: sampler(ids, scores, uniforms)) <= most
+
+
+@pytest.mark.parametrize("lengths", [(9,), (9, 5, 7)], ids=["one prompt", "padded"])
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_makes_no_more_than_stocks(case, lengths):
+    counts = ops_in_a_step(case, TOKENIZER, lengths)
+    most = 1.1 * ops_in_a_step("greedy", TOKENIZER, lengths)["fast"] if case == "bad_words" else counts["stock"]
+    assert 200 < counts["fast"] <= most

@@ -1,32 +1,45 @@
 import pytest
 
-from hf_fastgen.planning import plan
+from hf_fastgen.planning import fallbacks, plan, tested
+from hf_fastgen.utils import compat
 from tests.sweep.compare import compare
+
+ROWS = {plan.DROPPING, plan.PROMPT_ONCE}
+ALL = ROWS | {plan.SHARING, plan.UNPADDED, plan.PREFIX_ONCE, plan.PREFIX_CACHE, plan.DRAFTS}
+IS_OLD = compat.installed_version().startswith(("4.", "5.0."))  # hybrids have caches of their own there
 
 
 @pytest.mark.parametrize(
-    ("kind", "model_type", "variants", "speed"),
+    ("kind", "model_type", "variants", "paths"),
     [
-        ("causal", "llama", {"plain", "rope"}, "fast"),
-        ("causal", "qwen2", {"plain", "window", "rope"}, "fast"),
-        ("causal", "gemma2", {"plain", "window"}, "partly fast"),
-        ("causal", "deepseek_v3", {"plain"}, "partly fast"),
-        ("causal", "gpt_neo", {"plain", "window"}, "partly fast"),
-        ("causal", "mamba", {"plain"}, "partly fast"),
-        ("causal", "recurrent_gemma", {"plain", "window"}, "partly fast"),
-        ("seq2seq", "bart", {"plain"}, "fast"),
-        ("seq2seq", "longt5", {"plain", "window"}, "partly fast"),
-        ("seq2seq", "encoder-decoder", {"plain"}, "partly fast"),
-        ("masked", "modernbert", {"plain", "window"}, "fast"),
-        ("masked", "funnel", {"plain"}, "partly fast"),
+        ("causal", "llama", {"plain", "rope"}, ALL),
+        ("causal", "qwen2", {"plain", "window", "rope"}, ALL),
+        ("causal", "gemma2", {"plain", "window"}, ALL),
+        ("causal", "deepseek_v3", {"plain"}, ALL),
+        ("causal", "gpt_oss", {"plain", "window"}, ALL),
+        ("causal", "gpt_neo", {"plain", "window"}, ROWS),
+        ("causal", "lfm2", {"plain"}, set() if IS_OLD else ALL - {plan.DRAFTS}),
+        ("causal", "mamba", {"plain"}, set()),
+        ("causal", "recurrent_gemma", {"plain", "window"}, set()),
+        ("seq2seq", "bart", {"plain"}, ROWS | {plan.SHARING, plan.UNPADDED, plan.DRAFTS}),
+        ("seq2seq", "longt5", {"plain", "window"}, ROWS),
+        ("seq2seq", "encoder-decoder", {"plain"}, ROWS),
+        ("masked", "modernbert", {"plain", "window"}, {"head at the masks", "padding"}),
+        ("masked", "funnel", {"plain"}, {"batching"}),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_equals_stock(device, kind, model_type, variants, speed):
+def test_equals_stock(device, kind, model_type, variants, paths):
     outcome = compare(kind, model_type, device)
-    assert outcome.faults == [] and outcome.speed == speed
+    assert outcome.faults == [] and outcome.fast >= paths
     assert {name.partition(",")[0] for name in outcome.compared} >= variants
 
 
 def test_the_sweep_finds_a_missing_guard(monkeypatch):
-    monkeypatch.setattr(plan, "rows_fallback", lambda *_: None)
-    assert compare("causal", "mamba").faults
+    monkeypatch.setattr(fallbacks, "rows_fallback", lambda *_: None)
+    assert compare("causal", "recurrent_gemma").faults
+
+
+def test_the_sweep_finds_a_wrong_entry(monkeypatch):
+    monkeypatch.setattr(tested, "traits_of", lambda _: set(tested.TRAITS))
+    assert compare("causal", "bart").faults  # it counts positions from the first column

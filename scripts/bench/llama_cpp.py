@@ -1,0 +1,40 @@
+"""The optional llama.cpp column. Its answers are not checked."""
+
+import atexit
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bench.context import Context
+
+
+def variant(context: Context, prompts: list[list[int]], new_tokens: int) -> dict[str, Callable[[], Any]]:
+    """Starts `llama-server` on this computer, so that no run pays for loading the model."""
+    if context.gguf is None:
+        return {}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = {"--model": context.gguf, "--port": port, "--threads": torch.get_num_threads(), "--ctx-size": 512}
+    command = ["llama-server", "--log-disable", "--poll", "0", *(str(part) for flag in flags.items() for part in flag)]
+    server = subprocess.Popen(command)
+    atexit.register(server.terminate)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def complete(prompt: list[int], count: int) -> str:
+        body = json.dumps({"prompt": prompt, "n_predict": count, "temperature": 0, "cache_prompt": False})
+        with direct.open(f"http://127.0.0.1:{port}/completion", body.encode()) as reply:
+            return json.load(reply)["content"]
+
+    while server.poll() is None:
+        try:
+            complete(prompts[0], 1)
+            return {"llama.cpp": lambda: [complete(prompt, new_tokens) for prompt in prompts]}
+        except OSError:  # it is still loading
+            time.sleep(0.5)
+    raise SystemExit(f"llama-server could not serve {context.gguf}.")

@@ -1,0 +1,74 @@
+"""Workloads of one chat a call, which drafts may shorten."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+
+import hf_fastgen
+from bench import llama_cpp
+from bench.context import Context
+from bench.generation import SMOL
+from bench.measure import Figure, Target, Workload, by_make
+from hf_fastgen.cache.shared import SharedCache
+
+_OPEN = "Why is the sky blue?", "Give me three tips for a job interview.", "What should I cook tonight, and how?"
+_MATHS = (
+    "A farmer has 24 cows. He sells 9 of them and then buys 14 more. How many cows does the farmer have now?",
+    "A ticket costs 12 dollars. Ann buys 4 tickets and pays with a 50 dollar bill. How much change does Ann get?",
+)
+_LOOKUP = "prompt lookup"
+
+
+def _replies(context: Context, requests: list[str], targets: list[Target], **options: Any) -> Workload:
+    model, tokenizer = context.load(SMOL)
+    chats = ([{"role": "user", "content": request}] for request in requests)
+    template = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}
+    inputs = [tokenizer.apply_chat_template(chat, **template).to(context.device) for chat in chats]
+
+    def run(**more: Any) -> list[list[int]]:
+        torch.manual_seed(0)
+        outputs = (model.generate(**one, max_new_tokens=96, **options, **more) for one in inputs)
+        return [output[0, one.input_ids.shape[1] :].tolist() for one, output in zip(inputs, outputs, strict=True)]
+
+    def fast(**speed: Any) -> list[list[int]]:
+        with hf_fastgen.install(**speed):
+            return run()
+
+    with mock.patch.object(SharedCache, "prepare", autospec=True, side_effect=SharedCache.prepare) as passes:
+        figures = [Figure("tokens a pass", sum(map(len, fast())) / passes.call_count)]
+    variants: dict[str, Callable] = {"stock": run, "fast": fast}
+    if any(target.over == _LOOKUP for target in targets):
+        variants[_LOOKUP] = lambda: run(prompt_lookup_num_tokens=10)
+    if options.get("do_sample"):  # stock draws other tokens
+        return Workload(variants, lambda _, ours: ours == fast(speculate=False), targets, figures)
+    if requests == list(_OPEN):
+        variants |= llama_cpp.variant(context, [one.input_ids[0].tolist() for one in inputs], 96)
+    return Workload(variants, list.__eq__, targets, figures)
+
+
+def _passages(context: Context, count: int, sentences: int) -> list[str]:
+    lines = context.sentences(count * sentences)
+    return [" ".join(lines[first : first + sentences]) for first in range(0, len(lines), sentences)]
+
+
+def edit(context: Context) -> Workload:
+    texts = [text.replace(" the ", " teh ") for text in _passages(context, 4, 3)]
+    requests = [f"Fix the spelling in this text and return all of it:\n\n{text}" for text in texts]
+    return _replies(context, requests, [Target(at_least=by_make(2.5, 1.6)), Target(_LOOKUP, at_least=1)])
+
+
+def grounded(context: Context) -> Workload:
+    """Two each of summaries, answers from a document, and maths problems."""
+    tasks = "Summarize this text.", "Who is this text about, and what did they say or do?"
+    requests = [f"{text}\n\n{tasks[place % 2]}" for place, text in enumerate(_passages(context, 4, 8))]
+    return _replies(context, requests + [f"{problem} Solve it step by step." for problem in _MATHS], [])
+
+
+WORKLOADS = {
+    "open-chat": lambda context: _replies(context, list(_OPEN), [Target(at_least=by_make(1.5, 1))]),
+    "open-sampled": lambda context: _replies(context, list(_OPEN), [], do_sample=True, min_new_tokens=96),
+    "edit": edit,
+    "grounded": grounded,
+}
