@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import hf_fastgen
+from hf_fastgen.utils.options import OPTIONS, ROW_OPTIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,10 +18,20 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shared_start = [] if page.name in ("README.md", "usage.md") else examples(ROOT / "docs/usage.md")[:1]
+    shared_start = [] if page.name in ("README.md", "usage.md", "recipes.md") else examples(ROOT / "docs/usage.md")[:1]
     exec("\n".join(shared_start + examples(page)), {"__name__": "example"})
 
 
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    assert [name for name in hf_fastgen.__all__ if name not in text] == []
+def test_the_reference_has_every_public_name_and_option():
+    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert [name for name in (*hf_fastgen.__all__, *OPTIONS, *ROW_OPTIONS) if not re.search(rf"`{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
