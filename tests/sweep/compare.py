@@ -9,6 +9,7 @@ import torch
 from transformers import FillMaskPipeline, GenerationConfig
 
 import hf_fastgen
+from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.integration import hooks
 from hf_fastgen.planning import plan, tested
@@ -137,17 +138,25 @@ def _run(checks, outcome, traits=None):
     """With `traits` in place of the table's, it stops at the first fault."""
     outcome.faults, outcome.fast, outcome.closed = [], set(), {}
     forced = contextlib.nullcontext() if traits is None else mock.patch.object(tested, "traits_of", lambda _: traits)
-    with forced, calls_to(hooks, "attend") as folds, calls_to(SharedCache, "prepare") as passes:
+    with (
+        forced,
+        calls_to(hooks, "attend") as folds,
+        calls_to(SharedCache, "prepare") as passes,
+        calls_to(PooledLayer, "make_stores") as stores,
+    ):
         for name, check in checks.items():
             try:
                 for reasons in check():
-                    if name.startswith("plain"):
+                    if name.startswith("plain") and "no cache" not in name:
                         outcome.fast |= {path for path, reason in reasons.items() if reason is None}
                         outcome.closed = {path: why for path, why in reasons.items() if why} | outcome.closed
             except Exception as error:
                 outcome.faults.append(f"{name}: {error!r:.300}")
                 if traits is not None:
                     return False
+    if plan.SHARING in outcome.fast and not stores:
+        outcome.fast.remove(plan.SHARING)
+        outcome.closed[plan.SHARING] = "it keeps no keys and values"
     outcome.closed = {path: reason for path, reason in outcome.closed.items() if path not in outcome.fast}
     # A trait counts only if what rests on it has run.
     ran = {

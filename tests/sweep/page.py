@@ -71,11 +71,14 @@ def page(outcomes):
     rows = sum({plan.DROPPING, plan.PROMPT_ONCE} <= fast for fast in causal) / len(causal)
     shared = sum(plan.SHARING in fast for fast in causal) / len(causal)
     text = _INTRODUCTION.format(version=transformers.__version__, count=len(causal), rows=rows, shared=shared)
-    lines = ["# Architectures", *(f"\n{textwrap.fill(paragraph, 120)}" for paragraph in text.split("\n\n"))]
+    lines = [
+        "# Architectures",
+        *(f"\n{textwrap.fill(paragraph, 120, break_on_hyphens=False)}" for paragraph in text.split("\n\n")),
+    ]
     for kind, title in _TITLES.items():
         own = {name: outcome for (of, name), outcome in sorted(outcomes.items()) if of == kind}
         columns = _MASKED_COLUMNS if kind == "masked" else _COLUMNS
-        columns = {name: path for name, path in columns.items() if any(path in one.fast for one in own.values())}
+        columns = {name: path for name, path in columns.items() if kind != "seq2seq" or "refix" not in name}
         lines += [f"\n## {title}\n", f"| Model | Type | {' | '.join(columns)} | Why not the first that is missing |"]
         lines += [
             "|---" * (len(columns) + 3) + "|",
