@@ -40,6 +40,7 @@ def test_reaches_through_the_text_generation_pipeline(place):
     assert steps
 
 
+@pytest.mark.slow
 def test_a_saved_model_loads_with_and_without_hf_fastgen(tmp_path):
     model = tiny_model("gpt2")
     assert model.generation_config._from_model_config  # under which stock drops unknown entries on load

@@ -113,14 +113,15 @@ def by_pipeline(**options):
 
 def by_stream(**options):
     inputs = TOKENIZER(PROMPT, return_tensors="pt")
-    return list(hf_fastgen.stream(generator().model, **inputs, **options, tokenizer=TOKENIZER))
+    pieces = hf_fastgen.stream(generator().model, **inputs, **options, tokenizer=TOKENIZER)
+    return [(*piece, piece.logprobs) for piece in pieces]
 
 
 def test_every_option_has_a_case():
     assert {*CASES, *SPEED_CASES} == set(OPTIONS) and set(ROW_CASES) == set(ROW_OPTIONS)
 
 
-@pytest.mark.parametrize("is_alone", [False, True], ids=["in use", "alone"])
+@pytest.mark.parametrize("is_alone", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["in use", "alone"])
 @pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
 @pytest.mark.parametrize("case", ALL_CASES)
 def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):

@@ -67,10 +67,9 @@ class GroupLayout:
                 bias = bias[0][:, :, columns].permute(2, 0, 1, 3).repeat(1, 1, self.seats, 1)
         if mask is None or mask.dtype != torch.bool:
             return mask if bias is None else bias if mask is None else mask + bias
-        if bias is None and not is_host(query.device):  # its fused kernels want a boolean mask
-            return mask
-        # A CPU's kernel would make this in each layer.
-        return torch.where(mask, query.new_zeros(()) if bias is None else bias, torch.finfo(query.dtype).min)
+        if bias is None:  # mps's fused kernel wants a boolean mask. The others would convert it in each layer
+            return mask if query.is_mps else torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+        return torch.where(mask, bias, torch.finfo(query.dtype).min)
 
 
 def attend(

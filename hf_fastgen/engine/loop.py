@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteriaList
+from transformers import GenerationConfig, MaxLengthCriteria, PreTrainedTokenizerBase
 
 from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
@@ -12,7 +12,7 @@ from hf_fastgen.engine.logprobs import StepLogprobs
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.planning.plan import DRAFTS
-from hf_fastgen.sampling.faults import raise_first
+from hf_fastgen.sampling.faults import fault_of, raise_first
 from hf_fastgen.sampling.rng import RowRNG
 from hf_fastgen.sampling.sampler import Sampler, split_warpers
 from hf_fastgen.stopping.length import RowMaxLength
@@ -29,6 +29,7 @@ class SamplingLoop:
         self._batch = Batch(job.input_ids)
         self._size, device = len(job.input_ids), job.input_ids.device
         is_sampled = per_row.values("do_sample", bool(config.do_sample)) or [bool(config.do_sample)] * self._size
+        self._is_sampled = is_sampled
         kind = job.options.get("output_logprobs")
         self._logprobs = StepLogprobs(kind, job.options.get("top_logprobs"))
         self._sampler = Sampler(
@@ -41,10 +42,10 @@ class SamplingLoop:
         )
         row_seeds = per_row.values("seed", None) or [None] * self._size
         self._rng = RowRNG(job.seed(), row_seeds, is_sampled, job.places, device)
-        self._criteria = StoppingCriteriaList(job.criteria)
+        self._criteria = list(job.criteria)
         if job.has_row_limits:
             max_lengths = index_of(job.limits, device) + job.input_ids.shape[1]
-            self._criteria = StoppingCriteriaList([RowMaxLength(max_lengths), *job.criteria_but_length()])
+            self._criteria = [RowMaxLength(max_lengths), *job.criteria_but_length()]
         pad = pad_token_of(config, job.tokenizer)
         self._pad = None if pad is None else torch.as_tensor(pad).to(device)
 
@@ -100,23 +101,26 @@ class SamplingLoop:
             self._sampler.restrict(self._batch.rows)
 
     def _step(self, logits: torch.Tensor) -> torch.Tensor:
-        """[3, rows] the tokens, the faults and which rows are live, and for a stream their log-probabilities too."""
+        """[3, rows] the tokens, the peaks and which rows are live, and for a stream their log-probabilities too."""
         is_all_live = all(self._batch.is_live) and not self._is_late
-        tokens, faults = self._choose(logits, is_all_live)
+        tokens, peaks = self._choose(logits, is_all_live)
         if self._pad is not None and not is_all_live:
             tokens = torch.where(self._is_live, tokens, self._pad)
         self._batch.extend(tokens)
         if self._streams_first:
             self._job.streamer.put(tokens.cpu())
-        self._is_live = self._is_live > self._criteria(self._batch.input_ids, self._scores)
+        for criterion in self._criteria:
+            if not _is_far_off(criterion, self._batch.input_ids.shape[1]):
+                self._is_live = self._is_live > criterion(self._batch.input_ids, self._scores)
         logprobs = None if self._job.listener is None else self._logprobs.last
-        return torch.stack([tokens, faults, self._is_live, *([] if logprobs is None else [logprobs])])
+        return torch.stack([tokens, peaks, self._is_live, *([] if logprobs is None else [logprobs])])
 
     def _sync(self, output: torch.Tensor | LateRead) -> None:
         job, batch = self._job, self._batch
-        tokens, faults, is_live, *logprobs = output.tolist()  # the step's one read
+        tokens, peaks, is_live, *logprobs = output.tolist()  # the step's one read
         tokens, self._was_live = list(map(int, tokens)), batch.is_live
-        raise_first([int(fault) * live for fault, live in zip(faults, batch.is_live, strict=True)], self._synced_steps)
+        rows = zip(peaks, self._is_sampled, batch.is_live, strict=True)
+        raise_first([live and fault_of(peak, is_sampled) for peak, is_sampled, live in rows], self._synced_steps)
         batch.sync(tokens, list(map(bool, is_live)))
         self._synced_steps += 1
         if job.streamer is not None and not self._streams_first:
@@ -129,7 +133,7 @@ class SamplingLoop:
         return record.finish_reason(row, self._prompts[row], self._batch.generated[row])
 
     def _choose(self, logits: torch.Tensor, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """The whole batch's tokens and faults. Keeps what the output is to hold of this step."""
+        """The whole batch's tokens and peaks. Keeps what the output is to hold of this step."""
         batch = self._batch
         # Taken first, since a processor may work in place.
         logprobs = logits.log_softmax(1) if self._logprobs.is_raw else None
@@ -144,7 +148,7 @@ class SamplingLoop:
         values = {} if choice.logprobs is None else {"logprobs": choice.logprobs}
         values = values if logprobs is None else self._logprobs.values(logprobs, choice.tokens)
         self._logprobs.add({name: batch.spread(value) for name, value in values.items()})
-        return batch.spread(choice.tokens), batch.spread(choice.faults)
+        return batch.spread(choice.tokens), batch.spread(choice.peaks)
 
     def _result(self) -> Any:
         job, batch, steps = self._job, self._batch, self._synced_steps
@@ -158,6 +162,13 @@ class SamplingLoop:
         scores, logits = (None if kept is None else kept[:steps] for kept in (self._scores, self._logits))
         keys = {"sequences": sequences, "scores": scores, "logits": logits, **job.runner.outputs(batch)}
         return output_of(record, job.model.config.is_encoder_decoder, **keys)
+
+
+def _is_far_off(criterion: Any, length: int) -> bool:
+    """Whether it is a length limit that would neither end a row nor warn. The host knows that without a launch."""
+    if type(criterion) is not MaxLengthCriteria:
+        return False
+    return length < min(criterion.max_length, criterion.max_position_embeddings or criterion.max_length)
 
 
 def pad_token_of(config: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> Any:

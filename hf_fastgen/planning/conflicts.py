@@ -25,8 +25,10 @@ def refuse_conflicts(
         for name, value in settings.options.items()
         if value is not False or name not in _SWITCHES
     }
+    held = set(_OUTPUTS if call is not None and call.mode.prompts else ())  # by a pipeline's results
     if call is not None and call.mode.listener is not None:
         needs["stream"] = "sampling"
+        held.add("output_logprobs")
     for name, need in needs.items():
         conflict = None
         if fallback_reason and (need != "processors" and name != "fast_matmul" or not settings.level or call is None):
@@ -35,9 +37,7 @@ def refuse_conflicts(
             conflict = f"it does not work with beam search, and `num_beams` is {config.num_beams}"
         elif need == "beams" and config.num_beams == 1:
             conflict = "it applies to beam search, and `num_beams` is 1"
-        elif name in _OUTPUTS and not (
-            config.return_dict_in_generate or (call and (call.mode.prompts or call.mode.listener))
-        ):
+        elif name in _OUTPUTS and not (config.return_dict_in_generate or name in held):
             conflict = "`return_dict_in_generate` is not True, so there is no output to hold them"
         elif name in ("per_row", *_OUTPUTS) and model.config.model_type == "whisper":
             conflict = "Whisper's own `generate` regroups the rows and rebuilds the output"

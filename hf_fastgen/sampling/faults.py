@@ -1,6 +1,6 @@
 """Scores from which no token can be chosen. Faults are numbers, so that they travel in the loop's one read."""
 
-import torch
+import math
 
 NAN, ALL_BANNED, INFINITE = 1, 2, 3
 _CAUSES = {
@@ -14,10 +14,11 @@ class DecodingError(RuntimeError, ValueError):
     """A `RuntimeError` like the one from stock's draw, and a `ValueError` since the cause may be an argument."""
 
 
-def faults_of(peaks: torch.Tensor, is_sampled: bool) -> torch.Tensor:
-    """[rows] from each row's highest score, 0 where all is well."""
-    largest = torch.finfo(peaks.dtype).max
-    return (peaks - peaks.clamp(-largest, largest)).nan_to_num(NAN, INFINITE * is_sampled, ALL_BANNED).long()
+def fault_of(peak: float, is_sampled: bool) -> int:
+    """From a row's highest score, 0 where all is well."""
+    return (
+        NAN if math.isnan(peak) else ALL_BANNED if peak == -math.inf else INFINITE * (is_sampled and peak == math.inf)
+    )
 
 
 def raise_first(faults: list[int], step: int) -> None:

@@ -11,7 +11,6 @@ from hf_fastgen.processors.rows import for_rows, is_warper
 from hf_fastgen.processors.sigma import TopNSigmaLogitsWarper
 from hf_fastgen.processors.truncation import FastTopKLogitsWarper, RowTopK
 from hf_fastgen.sampling.draw import draw, draw_among
-from hf_fastgen.sampling.faults import faults_of
 from hf_fastgen.sampling.processing import Processing
 from hf_fastgen.utils.rows import index_of
 
@@ -20,7 +19,7 @@ _TOP_K = (FastTopKLogitsWarper, RowTopK)
 
 class Choice(NamedTuple):
     tokens: torch.Tensor  # [rows]
-    faults: torch.Tensor  # [rows]
+    peaks: torch.Tensor  # [rows] the highest scores in float32, by which the host tells a fault
     scores: torch.Tensor | None  # [rows, vocabulary]
     logprobs: torch.Tensor | None  # [rows]
 
@@ -126,5 +125,5 @@ class Sampler:
             places = tokens.gather(1, places)
             if self._wants_scores:
                 scores = scores.new_full((len(scores), width), -torch.inf).scatter_(1, tokens, scores)
-        faults = faults_of(peaks, lane.is_sampled)  # type: ignore[arg-type]
-        return Choice(places[:, 0], faults, scores if self._wants_scores else None, logprobs)
+        assert peaks is not None
+        return Choice(places[:, 0], peaks.float(), scores if self._wants_scores else None, logprobs)

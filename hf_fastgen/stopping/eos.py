@@ -14,4 +14,4 @@ class FastEosTokenCriteria(EosTokenCriteria):
     def __call__(self, input_ids: torch.Tensor, scores: Any, new_token_length: int = 1, **kwargs: Any) -> torch.Tensor:
         self.eos_token_id = self.eos_token_id.to(input_ids.device)
         is_eos = input_ids[:, -new_token_length:, ..., None] == self.eos_token_id.reshape(-1)
-        return is_eos.any(-1).any(1)
+        return is_eos[:, 0, 0] if is_eos.shape[1:] == (1, 1) else is_eos.any(-1).any(1)

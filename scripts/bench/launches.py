@@ -34,7 +34,9 @@ def ops_in_a_step(case: str, tokenizer: Any, lengths: tuple[int, ...]) -> dict[s
     """Stock's and ours, on an 8-layer Llama and prompts of these lengths. Drafts would only lower ours, and are off."""
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(len(tokenizer), num_hidden_layers=8, pad_token_id=0, **shape)).eval()
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=8, pad_token_id=0, **shape)
+    ).eval()
     mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
     inputs = {"input_ids": torch.randint(4, len(tokenizer), mask.shape) * mask, "attention_mask": mask}
 

@@ -11,7 +11,7 @@ import hf_fastgen
 from bench.context import Context
 from bench.generation import GPT2, generate_with
 from bench.measure import Target, Workload
-from hf_fastgen.sampling.sampler import Chooser
+from hf_fastgen.sampling.sampler import Sampler
 
 VOCABULARY = 50_257
 
@@ -103,12 +103,12 @@ def sample_step(context: Context) -> Workload:
         ]
     )
     warpers = [temperature, hf_fastgen.FastTopKLogitsWarper(50), hf_fastgen.FastTopPLogitsWarper(0.9)]
-    chooser = Chooser(
+    sampler = Sampler(
         [hf_fastgen.FastRepetitionPenaltyLogitsProcessor(1.1)], warpers, [True] * 32, [True] * 32, ids.device
     )
     variants = {
         "stock": lambda: torch.multinomial(processors(ids, logits).softmax(-1), 1)[:, 0],
-        "fast": lambda: chooser(ids, logits.clone(), torch.rand(32, 2, device=ids.device)).tokens,
+        "fast": lambda: sampler(ids, logits.clone(), torch.rand(32, 2, device=ids.device)).tokens,
     }
     allowed = processors(ids, logits).isfinite()
     return Workload(

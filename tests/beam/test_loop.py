@@ -58,6 +58,8 @@ def test_equals_stock(device, family, early_stopping, length_penalty):
 @pytest.mark.parametrize("family", SHARING)
 def test_a_common_model_shares_its_cache(device, either_path, family):
     model = tiny_model(family, device)
+    if family == "t5" and device.type != "mps":
+        model.double()  # its large weights take stock's own float32 scores 4e-4 from these
     with calls_to(SharedCache, "prepare") as shared_steps, rows_fed(model) as sizes:
         assert_same_search(model, eos_token_id=EOS_IDS, early_stopping=True, no_repeat_ngram_size=2)
     assert 4 in sizes  # the prompts alone

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import pipeline
 
 import hf_fastgen
@@ -94,7 +95,7 @@ def test_the_summary_counts_tokens_and_says_what_to_change():
         ({"cache_implementation": "static"}, {}, "Leave out `cache_implementation`"),
         ({"use_cache": False}, {}, "`use_cache=True`"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, {}, "Leave out `output_attentions`"),
-        ({}, {"attn_implementation": "eager"}, 'attn_implementation="sdpa"'),
+        ({"attention_mask": torch.tensor([[1] * 6 + [0]] * 3)}, {}, 'padding_side="left"'),
         ({}, {"hook": True}, "Remove the hook"),
     ],
     ids=str,
@@ -104,7 +105,7 @@ def test_advice_fits_the_reasons_that_calls_give(options, overrides, advice):
     if "hook" in overrides:
         model.lm_head.register_forward_hook(lambda *_: None)
     with hf_fastgen.install():
-        reasons = hf_fastgen.explain(model, **inputs_for(model), num_beams=2, max_new_tokens=2, **options).stock
+        reasons = hf_fastgen.explain(model, **inputs_for(model) | options, num_beams=2, max_new_tokens=2).stock
     assert any(advice in advice_for(reason) for reason in reasons.values()), reasons
 
 

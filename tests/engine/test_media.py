@@ -57,7 +57,8 @@ def test_a_hybrid_shares_prefixes_and_drops_rows(search):
     prompts = [random_ids(90, 0) + [4 + row] * (1 + row % 2 * 30) for row in range(6)]
     options = dict(left_padded(prompts), **search, max_new_tokens=20, eos_token_id=list(range(12, 24)))
     with tokens_fed(model) as fed:
-        assert torch.equal(fast(model, **options), model.generate(**options))
+        output = fast(model, **options)
+    assert torch.equal(output, model.generate(**options))
     assert sum(fed[:3]) == 90 + 3 * 32 and (search.get("num_beams") or fed[-1] < fed[3])
     assert "cannot be trimmed" in paths(model, **inputs_for(model, (5,))).stock[plan.DRAFTS]
 

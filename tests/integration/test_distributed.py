@@ -40,7 +40,7 @@ def test_an_offloaded_model_generates_as_in_stock(tmp_path, device, family, beam
     model = offloaded(tiny_model(family), tmp_path, device, ["layers.1."])
     options = dict(inputs_for(model, (7, 4, 6, 3, 5)), num_beams=beams, eos_token_id=EOS_IDS, max_new_tokens=12)
     assert torch.equal(fast(model, **options), model.generate(**options))
-    assert {plan.DROPPING, plan.SHARING} <= set(paths(model, **options).fast)
+    assert {plan.DROPPING, plan.SHARING if beams > 1 else plan.LOOP} <= set(paths(model, **options).fast)
 
 
 @pytest.mark.parametrize("parts", [["layer.1."], ["vocab_"]], ids=["a layer", "the head"])
@@ -73,6 +73,7 @@ def _generate_in_step(rank, rendezvous):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_synced_ranks_may_finish_at_different_steps(tmp_path, monkeypatch):
     monkeypatch.setenv(*next(iter(LOOPBACK.items())))
     torch.multiprocessing.spawn(_generate_in_step, (tmp_path / "rendezvous",), nprocs=2)

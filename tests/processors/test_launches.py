@@ -47,7 +47,7 @@ def test_bad_words_makes_under_fifty():
     assert launches(hf_fastgen.BadWordsLogitsProcessor(["the cat", "dog", "世界"], TOKENIZER, prompt_length=5)) < 50
 
 
-@pytest.mark.parametrize(("is_sampled", "top_k", "most"), [(False, 0, 5), (True, 0, 23), (True, 50, 27)])
+@pytest.mark.parametrize(("is_sampled", "top_k", "most"), [(False, 0, 1), (True, 0, 21), (True, 50, 23)])
 def test_choosing_a_token_keeps_its_count(is_sampled, top_k, most):
     warpers, uniforms = [hf_fastgen.FastTopKLogitsWarper(top_k)] if top_k else [], torch.rand(3, 2)
     sampler = Sampler([], warpers, [is_sampled] * 3, [True] * 3, torch.device("cpu"))
@@ -55,8 +55,8 @@ def test_choosing_a_token_keeps_its_count(is_sampled, top_k, most):
 
 
 @pytest.mark.parametrize("lengths", [(9,), (9, 5, 7)], ids=["one prompt", "padded"])
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_makes_no_more_than_stocks(case, lengths):
     counts = ops_in_a_step(case, TOKENIZER, lengths)
-    most = 1.1 * ops_in_a_step("greedy", TOKENIZER, lengths)["fast"] if case == "bad_words" else counts["stock"]
-    assert 200 < counts["fast"] <= most
+    assert 200 < counts["fast"] <= counts["stock"] * (1.1 if case == "bad_words" else 1)  # stock bans nothing

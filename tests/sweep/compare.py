@@ -16,7 +16,7 @@ from hf_fastgen.planning import plan, tested
 from hf_fastgen.planning.tested import DIRECT, FOLDED, POOLED, ROWS, UNPADDED
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
 from tests.support.forcing import cheap_passes, guesses
-from tests.support.models import ragged_ids
+from tests.support.models import inputs_for, ragged_ids
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
 from tests.sweep.tiny import candidates
@@ -45,9 +45,11 @@ class Outcome:
 
 def _inputs(model, search):
     """Very uneven rows. Two are equal, and three have a prefix in common."""
-    inputs = ragged_ids(model, (13, 4, 10, 2))
-    start = 0 if model.config.is_encoder_decoder else 3
-    inputs["input_ids"][2, start : start + 7] = inputs["input_ids"][0, :7]
+    is_speech = model.config.is_encoder_decoder and model.config.model_type == "whisper"
+    inputs = (inputs_for if is_speech else ragged_ids)(model, (13, 4, 10, 2))
+    if not is_speech:
+        start = 0 if model.config.is_encoder_decoder else 3
+        inputs["input_ids"][2, start : start + 7] = inputs["input_ids"][0, :7]
     return {name: value[[0] if search == "one row" else [0, 1, 2, 0, 3]] for name, value in inputs.items()}
 
 
@@ -62,6 +64,9 @@ def _generation(model, variant, search):
         return fresh.generate(**{**options, "return_dict_in_generate": True, **more})
 
     expected = run()
+    # Whisper cuts its start tokens from a plain tensor.
+    is_cut = search == "greedy" and "input_features" in options
+    plain = run(return_dict_in_generate=False, output_logits=False) if is_cut else expected.sequences
     new = expected.sequences[:, -len(expected.get("logits") or expected.scores) :]
     is_end = torch.isin(new, torch.tensor(_EOS_IDS, device=new.device)).long()
     is_live = is_end.cumsum(1) - is_end == 0
@@ -75,7 +80,8 @@ def _generation(model, variant, search):
     def agree(**more):
         with calls_to(hooks.report, "publish") as reports:
             output = run(**more)
-        assert getattr(output, "sequences", output).tolist() == expected.sequences.tolist(), "other tokens"
+        tokens = plain if isinstance(output, torch.Tensor) else expected.sequences
+        assert getattr(output, "sequences", output).tolist() == tokens.tolist(), "other tokens"
         if not isinstance(output, torch.Tensor):
             scale = max(numbers(expected).nan_to_num(neginf=0).abs().max().item(), 1)
             torch.testing.assert_close(numbers(output), numbers(expected), atol=1e-4 * scale, rtol=0)

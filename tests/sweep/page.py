@@ -11,6 +11,7 @@ _TITLES = {
     "causal": "Causal",
     "image-text": "Vision-language",
     "seq2seq": "Sequence-to-sequence",
+    "speech": "Speech",
     "masked": "Masked",
 }
 _COLUMNS = {
@@ -78,7 +79,9 @@ def page(outcomes):
     for kind, title in _TITLES.items():
         own = {name: outcome for (of, name), outcome in sorted(outcomes.items()) if of == kind}
         columns = _MASKED_COLUMNS if kind == "masked" else _COLUMNS
-        columns = {name: path for name, path in columns.items() if kind != "seq2seq" or "refix" not in name}
+        columns = {
+            name: path for name, path in columns.items() if kind not in ("seq2seq", "speech") or "refix" not in name
+        }
         lines += [f"\n## {title}\n", f"| Model | Type | {' | '.join(columns)} | Why not the first that is missing |"]
         lines += [
             "|---" * (len(columns) + 3) + "|",

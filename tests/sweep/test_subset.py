@@ -24,6 +24,7 @@ IS_OLD = compat.installed_version().startswith(("4.", "5.0."))  # hybrids have c
         ("seq2seq", "bart", {"plain"}, ROWS | {plan.SHARING, plan.UNPADDED, plan.DRAFTS}),
         ("seq2seq", "longt5", {"plain", "window"}, ROWS),
         ("seq2seq", "encoder-decoder", {"plain"}, ROWS),
+        ("speech", "whisper", {"plain"}, ROWS | {plan.SHARING}),
         ("masked", "modernbert", {"plain", "window"}, {"head at the masks", "padding"}),
         ("masked", "funnel", {"plain"}, {"batching"}),
     ],

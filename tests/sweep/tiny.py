@@ -13,6 +13,7 @@ KINDS = {
     "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "seq2seq": (transformers.AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
     "image-text": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+    "speech": (transformers.AutoModelForSpeechSeq2Seq, ["whisper"]),
     "masked": (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
 }
 _LAYERS, _MOST_PARAMETERS = 4, 80_000_000
@@ -59,6 +60,7 @@ _SPECIAL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"num_heads": 8},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "whisper": {"num_mel_bins": 8, "max_source_positions": 10},
     "xmod": {"default_language": "en_XX"},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "bamba": {"attn_layer_indices": [1, 3]},
