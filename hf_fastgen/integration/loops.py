@@ -128,15 +128,15 @@ def _tokens_until(max_length: float, length: int) -> int:
 def _row_limits(
     call: Call, config: GenerationConfig, rows: int, length: int, parts: list[prefixes.LengthBucket]
 ) -> list[int] | None:
-    """What stands for `max_new_tokens` in each row, unless it is the config's in all."""
+    """What stands for `max_new_tokens` in each row, unless the config's does in all."""
     common = [_tokens_until(config.max_length, length)] * rows
     limits = list(common)
     if config.max_new_tokens is None and config.max_length == call.given_max_length:  # padding does not count
         for part in parts:
             for row in part.rows:
                 limits[row] = _tokens_until(config.max_length, part.prefixes.shape[1])
-    own = call.per_row.values("max_new_tokens", 0) or limits
-    limits = [int(row_limit or limit) for row_limit, limit in zip(own, limits, strict=True)]
+    if own := call.per_row.values("max_new_tokens", 0):
+        return [int(row_limit or limit) for row_limit, limit in zip(own, limits, strict=True)]
     return None if limits == common else limits
 
 

@@ -175,6 +175,9 @@ def rows_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, 
         return "the caller supplied the cache"
     if cache is None and config.use_cache or hasattr(model, "_reorder_cache"):
         return "the model has its own kind of cache"
+    has_own_inputs = type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+    if cache is None and has_own_inputs and (reason := _untested(model, tested.ROWS, "heed `use_cache`")):
+        return reason
     for part in caches_in(cache):
         if type(part) is not DynamicCache or part.offloading:
             return f"the cache is {'offloaded' if type(part) is DynamicCache else f'a {type(part).__name__}'}"

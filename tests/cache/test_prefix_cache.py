@@ -96,7 +96,7 @@ def test_memory_stays_flat_on_a_full_cache():
         fast(model, **left_padded([SYSTEM[: call % 40] + random_ids(20, call)]), max_new_tokens=1, prefix_cache=cache)
         if call in (100, 999):
             gc.collect()
-            tensors = [one for one in gc.get_objects() if type(one) is torch.Tensor]
+            tensors = (one for one in gc.get_objects() if type(one) is torch.Tensor)
             sizes.append(sum(one.untyped_storage().nbytes() for one in tensors))
     assert sizes[1] - sizes[0] < 20_000
 

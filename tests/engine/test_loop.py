@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 import transformers
-from transformers import DynamicCache, LogitsProcessor, StoppingCriteria
+from transformers import DynamicCache, LogitsProcessor, MaxLengthCriteria, StoppingCriteria
 
 import hf_fastgen
 from hf_fastgen.planning import plan
@@ -329,3 +329,10 @@ def test_scores_keep_the_bans_that_were_made_finite():
     options = dict(do_sample=True, top_k=3, forced_eos_token_id=1, remove_invalid_values=True, max_new_tokens=1)
     options.update(inputs_for(model), **EVERYTHING)
     assert_close(fast(model, **options).scores, model.generate(**options).scores)
+
+
+def test_a_rows_limit_holds_beside_the_callers_length_criterion():
+    model = tiny_model("llama")
+    options = dict(inputs_for(model, (4,)), max_new_tokens=2, stopping_criteria=[MaxLengthCriteria(12)])
+    assert fast(model, **options, eos_token_id=None).shape[1] == 12
+    assert fast(model, **options, per_row=[{"max_new_tokens": 2}]).shape[1] == 6
