@@ -44,8 +44,10 @@ def report(name: str, result: dict[str, Any]) -> str:
     for variant, figures in result["variants"].items():
         median, low, high = (1000 * figures[key] for key in ("median_s", "min_s", "max_s"))
         ratio = result["variants"]["stock"]["median_s"] / figures["median_s"]
-        peak = "" if figures["peak_bytes"] is None else f", peak {figures['peak_bytes'] / 2**20:.1f} MiB"
-        lines.append(f"  {variant:22}{ratio:6.2f}x{median:11.2f} ms  ({low:.2f} to {high:.2f}){peak}")
+        peak = "" if figures.get("peak_bytes") is None else f", peak {figures['peak_bytes'] / 2**20:.1f} MiB"
+        lines.append(
+            f"  {variant:22}{ratio:6.2f}x{median:11.2f} ms  ({low:.2f} to {high:.2f}, n={figures['runs']}){peak}"
+        )
     for target in result["targets"]:
         bound = f"at least {target['at_least']:.3g}" if target["at_most"] is None else f"at most {target['at_most']}"
         lines.append(
@@ -68,6 +70,8 @@ def main() -> None:
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the whole calls' speed-ups (needs matplotlib)")
     parser.add_argument("--runs", type=int, default=5, help="timed runs of each variant (default: 5)")
+    parser.add_argument("--seconds", type=float, default=60, help="a variant's runs end after so long (default: 60)")
+    parser.add_argument("--profile", action="store_true", help="add peak memory, and our code's share of the time")
     parser.add_argument(
         "--text", type=Path, default=DEFAULT_TEXT, help="a sentence a line, articles a blank line apart"
     )
@@ -82,8 +86,8 @@ def main() -> None:
         parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(workloads)}")
     if not torch.get_device_module(arguments.device).is_available():
         parser.error(f"this torch has no {arguments.device.type} device")
-    if arguments.runs < 1:
-        parser.error("--runs has to be at least 1")
+    if arguments.runs < 1 or arguments.seconds <= 0:
+        parser.error("--runs and --seconds have to be above 0")
     for path in filter(None, (arguments.text, arguments.phrases, arguments.gguf)):
         if not path.is_file():
             parser.error(f"{path} is not a file")
@@ -112,7 +116,7 @@ def main() -> None:
             bar.set_description(name)
             try:
                 results[name] = measure(
-                    workloads[name](context), arguments.runs, device, bar.update, is_whole_call(name)
+                    workloads[name](context), arguments.runs, device, bar.update, arguments.seconds, arguments.profile
                 )
             except torch.OutOfMemoryError:
                 results[name] = {"skipped": "It does not fit the device's memory."}

@@ -24,7 +24,7 @@ def small_shapes(monkeypatch):
 
 def result_of(name, device):
     workload = random_weights.WORKLOADS[name](Context(device, "", has_random_weights=True))
-    return measure(workload, 1, device, lambda: None, is_whole_call=False)
+    return measure(workload, 1, device, lambda: None)
 
 
 @pytest.mark.parametrize("name", ["top-p-draw", "bart-beams", "1b-ragged", "1b-best-of-16", "1b-beam-short"])

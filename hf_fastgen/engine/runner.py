@@ -96,7 +96,7 @@ class ModelRunner:
         if plan.mask is not None:
             padding = (~plan.mask).sum(1)
             pads = padding * (plan.prefill is not None)
-            slots = None if plan.prefill is None else slots_for(plan.prefill)
+            slots = None if plan.prefill is None or len(padding) == 1 else slots_for(plan.prefill)
             self._shared = SharedCache(
                 parts[0], device, pads, self._length, plan.max_new_tokens, self._config.num_beams, plan.is_folded,
                 slots, keeps_windows=plan.store_prefix is not None,

@@ -97,7 +97,8 @@ def _serves(rows: range, inputs: torch.Tensor, weight: torch.Tensor) -> bool:
 
 
 def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
-    if not torch.compiler.is_compiling() and (rule := _RULE.get()) is not None:
+    rule = None if torch.compiler.is_compiling() else _RULE.get()
+    if rule is not None and input.numel() >= rule.large_linear.start * self.in_features:  # a quick way out for few rows
         weight = self.weight
         if _serves(rule.linear if weight.numel() < _LARGE_WEIGHT else rule.large_linear, input, weight):
             return _onednn(input, weight, self.bias)
@@ -105,7 +106,8 @@ def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
 
 
 def _conv1d(self: Conv1D, x: torch.Tensor) -> torch.Tensor:
-    if not torch.compiler.is_compiling() and (rule := _RULE.get()) is not None and _serves(rule.conv1d, x, self.weight):
+    rule = None if torch.compiler.is_compiling() else _RULE.get()
+    if rule is not None and rule.conv1d and _serves(rule.conv1d, x, self.weight):
         return _onednn(x, self.weight.T, self.bias)
     return _STOCK[Conv1D](self, x)
 

@@ -93,7 +93,7 @@ def prompt_logprobs(context: Context) -> Workload:
         return model(**inputs).logits[:, :-1].log_softmax(2).gather(2, inputs.input_ids[:, 1:, None])[..., 0]
 
     ours, without = (generate_with(model, **options, prompt_logprobs=flag)["fast"] for flag in (True, None))
-    peaks = [peak_bytes(call, context.device)[0] or 0 for call in (ours, without)]
+    peaks = [peak_bytes(call, context.device) or 0 for call in (ours, without)]
     return Workload(
         {"stock": stock, "fast": lambda: ours().prompt_logprobs[:, 1:]},
         lambda expected, found: torch.allclose(expected, found, atol=1e-3),

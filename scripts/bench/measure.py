@@ -15,15 +15,16 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from hf_fastgen.planning.report import Report, observe
-from hf_fastgen.utils.matmul import cpu_make
+from hf_fastgen.utils import matmul
 
 NO_MATMUL, NO_DRAFTS = "no fast_matmul", "no speculate"
 _SHORTEST_RUN = 0.1  # seconds; quicker calls are repeated within a run
+_NEEDS_NO_WARMING = 4  # seconds; a longer first call counts as a run
 
 
 def by_make(amd: float, other: float) -> float:
     """Stock's matrix product is slow on AMD, so more is within reach there."""
-    return amd if cpu_make() == "AMD" else other
+    return amd if matmul.cpu_make() == "AMD" else other
 
 
 def tokens_fed(call: Callable[[], Any]) -> tuple[int, int]:
@@ -72,30 +73,30 @@ def _seconds(call: Callable[[], Any], repeats: int, device: torch.device) -> tup
     return (time.perf_counter() - start) / repeats, answer
 
 
-def peak_bytes(call: Callable[[], Any], device: torch.device) -> tuple[int | None, Any]:
-    """The most tensor memory that the call adds at once, and its answer. mps keeps no such count."""
+def peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
+    """The most tensor memory that the call adds at once. mps keeps no such count."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        answer = call()
-        return torch.cuda.max_memory_allocated(device) - before, answer
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu":
-        return None, call()
+        return None
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        answer = call()
+        call()
     changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
     for change in sorted(changes, key=lambda event: event.start_ns()):
         held += change.nbytes()
         peak = max(peak, held)
-    return peak, answer
+    return peak
 
 
 def _is_ours(frame: Any) -> bool:
     """By the innermost function that is ours, transformers' or a layer's. Stock too computes attention and products."""
     while frame:
         package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
-        if package == "transformers" or function in ("forward", "attend", "_linear", "_conv1d"):
+        if package == "transformers" or function in ("forward", "attend") or frame.f_globals is vars(matmul):
             return False
         if package == "hf_fastgen":
             return True
@@ -137,35 +138,44 @@ def _with_switches(workload: Workload, reports: list[Report], device: torch.devi
 
 
 def measure(
-    workload: Workload, runs: int, device: torch.device, tick: Callable[[], Any], is_whole_call: bool
+    workload: Workload,
+    runs: int,
+    device: torch.device,
+    tick: Callable[[], Any],
+    budget: float = math.inf,
+    profiles: bool = False,
 ) -> dict[str, Any]:
-    """An untimed call of each side gives the answers to check. Timed runs then alternate."""
-    stock_peak, expected = peak_bytes(workload.variants["stock"], device)
+    """Each side's first call gives the answers to check. Runs then alternate, up to `budget` seconds of each variant."""
     with observe((reports := []).append):
-        _, answer = _seconds(workload.variants["fast"], 1, device)
-    if not workload.agree(expected, answer):
+        first = {name: _seconds(workload.variants[name], 1, device) for name in ("fast", "stock")}
+    if not workload.agree(first["stock"][1], first["fast"][1]):
         return {"error": "The answers differ from stock's, so no time is reported."}
     workload = _with_switches(workload, reports, device)
-    times: dict[str, list[float]] = {name: [] for name in workload.variants}
+    times: dict[str, list[float]] = {}
+    for name, call in workload.variants.items():
+        seconds = (first.get(name) or _seconds(call, 1, device))[0]
+        times[name] = [seconds] if seconds > _NEEDS_NO_WARMING else []
     for run in range(runs):
-        for name in list(times)[:: -1 if run % 2 else 1]:
-            call = workload.variants[name]
-            seconds = times[name][-1] if run else _seconds(call, 1, device)[0]
-            if run or seconds < 2:  # a longer first call needs no warming up
-                seconds = _seconds(call, max(1, round(_SHORTEST_RUN / seconds)), device)[0]
-            times[name].append(seconds)
+        for name, own in list(times.items())[:: -1 if run % 2 else 1]:
+            if len(own) <= run and sum(own) < budget:
+                call = workload.variants[name]
+                seconds = own[-1] if own else _seconds(call, 1, device)[0]
+                repeats = max(1, round(_SHORTEST_RUN / seconds))
+                own.append(_seconds(call, repeats, device)[0] if own or repeats > 1 else seconds)
         tick()
-    peaks = {"stock": stock_peak, "fast": peak_bytes(workload.variants["fast"], device)[0]}
-    variants = {
-        name: {"median_s": statistics.median(own), "min_s": min(own), "max_s": max(own), "peak_bytes": peaks.get(name)}
+    variants: dict[str, dict[str, Any]] = {
+        name: {"median_s": statistics.median(own), "min_s": min(own), "max_s": max(own), "runs": len(own)}
         for name, own in times.items()
     }
+    if profiles or any(target.memory for target in workload.targets):
+        for name in ("stock", "fast"):
+            variants[name]["peak_bytes"] = peak_bytes(workload.variants[name], device)
     targets = [result for target in workload.targets if (result := _judge(target, variants))]
     figures = list(workload.figures)
     if reports:
         figures.append(Figure("tokens fed", sum(report.tokens_fed for report in reports)))
         figures.append(Figure("tokens that stock feeds", sum(report.stock_tokens for report in reports)))
-    if is_whole_call and device.type == "cpu":
+    if profiles and device.type == "cpu":
         share = _own_share(workload.variants["fast"], math.ceil(1 / variants["fast"]["median_s"]))
         figures.append(Figure("% of the call in hf_fastgen", 100 * share))
     return {"variants": variants, "targets": targets, "figures": list(map(vars, figures))}

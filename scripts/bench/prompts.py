@@ -72,16 +72,16 @@ def chat(context: Context) -> Workload:
 
 
 def first_token(context: Context) -> Workload:
-    """Of the sixth turn. Each call finds the cache as the fifth left it, or else empty."""
+    """Of the sixth turn. Each call finds the cache as the fifth left it."""
     (model, talk), cache = _chat(context), hf_fastgen.PrefixCache("1GiB")
     with hf_fastgen.install(prefix_cache=cache):
         ids = talk(5)
     first_word, calls = ids.shape[1] - len(_questions(context, context.load(SMOL)[1], 6)[5]), iter(range(10**6))
 
-    def fast(**speed: Any) -> torch.Tensor:
+    def fast() -> torch.Tensor:
         new = ids.clone()
         new[0, first_word] += next(calls)  # or the next call would find this one's question too
-        with hf_fastgen.install(prefix_cache=cache, **speed):
+        with hf_fastgen.install(prefix_cache=cache):
             return model.generate(new, attention_mask=torch.ones_like(ids), max_new_tokens=1)
 
     stock = generate_with(model, inputs=ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)["stock"]
@@ -89,16 +89,20 @@ def first_token(context: Context) -> Workload:
 
 
 def cache_miss(context: Context) -> Workload:
-    model, tokenizer = context.load(SMOL)
-    variants = generate_with(model, **context.articles(tokenizer, 1, 512), max_new_tokens=16, min_new_tokens=16)
-    cache, plain = hf_fastgen.PrefixCache("1GiB"), variants["fast"]
+    """Two prompts in turn, of which the cache can hold one."""
+    (model, tokenizer), cache = context.load(SMOL), hf_fastgen.PrefixCache("16MB")
+    prompts = context.articles(tokenizer, 2, 256).input_ids[:, None]
 
-    def fast() -> torch.Tensor:
-        cache.clear()
-        return plain(prefix_cache=cache)
+    def run(level: bool, **speed: Any) -> list:
+        with hf_fastgen.install(level, **speed):
+            return [model.generate(ids, max_new_tokens=8, min_new_tokens=8).tolist() for ids in prompts]
 
-    variants |= {"fast": fast, "no prefix_cache": plain}
-    return Workload(variants, torch.equal, [Target("fast", "no prefix_cache", at_most=1.03)])
+    variants = {
+        "stock": lambda: run(False),
+        "fast": lambda: run(True, prefix_cache=cache),
+        "no prefix_cache": lambda: run(True),
+    }
+    return Workload(variants, list.__eq__, [Target("fast", "no prefix_cache", at_most=1.03)])
 
 
 def roll_out(context: Context) -> Workload:
