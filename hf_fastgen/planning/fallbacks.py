@@ -32,6 +32,7 @@ _LOOP_METHODS = (
 # Inputs that hold a value for each row, and nothing about other rows.
 _ROW_INPUTS = {"attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids", "inputs_embeds"}
 _SEQ2SEQ_ROW_INPUTS = {"attention_mask", "inputs_embeds", "decoder_attention_mask", "encoder_outputs"}
+_SEQ2SEQ_ROW_INPUTS |= {"labels"}  # `Seq2SeqTrainer` passes them, and `generate` keeps them from the model
 # Inputs that only the first pass reads, to put embeddings in place of the prompt's placeholders.
 MEDIA = {"mm_encoder_outputs", "pixel_values", "pixel_values_videos", "pixel_attention_mask", "pixel_mask"}
 MEDIA |= {"image_sizes", "image_sizes_videos", "image_grid_thw", "video_grid_thw", "image_position_ids"}

@@ -145,7 +145,7 @@ def measure(
     budget: float = math.inf,
     profiles: bool = False,
 ) -> dict[str, Any]:
-    """Each side's first call gives the answers to check. Runs then alternate, up to `budget` seconds of each variant."""
+    """Each side's first call gives the answers to check. Runs then alternate, for `budget` seconds a variant."""
     with observe((reports := []).append):
         first = {name: _seconds(workload.variants[name], 1, device) for name in ("fast", "stock")}
     if not workload.agree(first["stock"][1], first["fast"][1]):

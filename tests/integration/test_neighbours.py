@@ -59,7 +59,7 @@ def test_a_lora_model(beams):
     model = peft.get_peft_model(model, config).eval()
     expected = model.generate(**options)
     assert torch.equal(fast(model, **options), expected) and not torch.equal(expected, without)
-    assert plan.SHARING in paths(model, **options).fast
+    assert (plan.SHARING if beams > 1 else plan.DROPPING) in paths(model, **options).fast
 
 
 def vowels(seconds):
