@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import logging
 
 import pytest
@@ -18,6 +19,20 @@ torch.set_num_threads(1)  # the models are tiny, and tox runs several suites at 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests that need no download run")
+    parser.addoption("--most-cases", type=int, help="of each parametrized test: a sample, the same on every run")
+    parser.addoption("--quick", action="store_true", help="no download, nothing slow, and two cases of each test")
+
+
+@pytest.hookimpl(trylast=True)  # after `-m` and `-k`
+def pytest_collection_modifyitems(config, items):
+    is_quick = config.getoption("--quick")
+    most, cases = config.getoption("--most-cases") or (2 if is_quick else None), {}
+    for item in sorted(items, key=lambda item: hashlib.sha1(item.nodeid.encode()).digest()):
+        if not (is_quick and any(map(item.get_closest_marker, ("slow", "checkpoint")))):
+            cases.setdefault((item.path, item.originalname), []).append(item)
+    kept = {item for own in cases.values() for item in own[:most]}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_collection_finish():

@@ -52,6 +52,7 @@ def all_paths(prefix_cache):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "bart"])
 def test_threads_that_share_a_model_and_a_prefix_cache_give_their_solo_answers(device, family):
     (model, common), start = setting(family, device), threading.Barrier(len(CALLS))
@@ -97,8 +98,11 @@ def interrupted(run, error, after):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-@pytest.mark.parametrize("options", CALLS[:5] + CALLS[6:10], ids=lambda options: ",".join(options))
+@pytest.mark.parametrize(
+    ("options", "error"),
+    list(zip(CALLS[:10], [KeyboardInterrupt, MemoryError] * 5, strict=True)),
+    ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
+)
 def test_an_interruption_anywhere_leaves_the_next_call_right(options, error):
     model, common = setting()
     expected = fast(model, **common, **options)

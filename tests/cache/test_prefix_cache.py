@@ -179,6 +179,7 @@ def test_a_bad_size(size):
         hf_fastgen.install(prefix_cache=size)
 
 
+@pytest.mark.slow
 def test_eight_threads_share_one():
     model, cache = tiny_model("llama"), PrefixCache(60_000)
     prompts = [SYSTEM[: 10 + job % 5 * 6] + random_ids(9, job % 12) for job in range(64)]
