@@ -1,11 +1,8 @@
 """What each masked language model was found to bear. `python -m tests.fill_mask.measure` writes the table."""
 
 import functools
-import json
 from dataclasses import dataclass
 from pathlib import Path
-
-from packaging.version import Version
 
 from hf_fastgen.utils import compat
 
@@ -17,24 +14,13 @@ class Traits:
     head: bool = False  # its `forward` is the base model, and then a head that treats positions apart
     columns: bool = False  # the head ends with the output layer, so that may be cut to some tokens
     padding: bool = False  # padding at the right changes no answer
-    tail: tuple[
-        str, ...
-    ] = ()  # the base model's linear layers after which positions no longer mix. -1 is a list's last
-
-
-@functools.cache
-def _nearest_tables() -> list[dict[str, dict]]:
-    """The installed version's, or those on either side of it."""
-    tables = {Version(version): table for version, table in json.loads(TABLE.read_text(encoding="utf-8")).items()}
-    installed = Version(compat.installed_version())
-    below = max((version for version in tables if version <= installed), default=min(tables))
-    above = min((version for version in tables if version >= installed), default=max(tables))
-    return [tables[below], tables[above]]
+    # The base model's linear layers after which positions no longer mix. -1 is a list's last.
+    tail: tuple[str, ...] = ()
 
 
 @functools.cache
 def _traits_of(name: str) -> Traits:
-    below, above = (table.get(name, {}) for table in _nearest_tables())
+    below, above = (table.get(name, {}) for table in compat.nearest_tables(TABLE))
     shared = {trait: value for trait, value in below.items() if above.get(trait) == value}
     return Traits(**{**shared, "tail": tuple(shared.get("tail", ()))})
 

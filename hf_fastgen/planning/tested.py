@@ -1,10 +1,7 @@
 """What each model type's code was found to bear. `python -m tests.sweep --write` measures it."""
 
 import functools
-import json
 from pathlib import Path
-
-from packaging.version import Version
 
 from hf_fastgen.utils import compat
 
@@ -18,20 +15,10 @@ TABLE = Path(__file__).with_name("tested.json")  # transformers version, traits,
 
 
 @functools.cache
-def _nearest_tables() -> list[dict[str, list[str]]]:
-    """The installed version's, or those on either side of it."""
-    tables = {Version(version): table for version, table in json.loads(TABLE.read_text(encoding="utf-8")).items()}
-    installed = Version(compat.installed_version())
-    below = max((version for version in tables if version <= installed), default=min(tables))
-    above = min((version for version in tables if version >= installed), default=max(tables))
-    return [tables[below], tables[above]]
-
-
-@functools.cache
 def _traits_of(name: str) -> frozenset[str]:
     found = (
         {trait for traits, names in table.items() if name in names for trait in traits.split()}
-        for table in _nearest_tables()
+        for table in compat.nearest_tables(TABLE)
     )
     return frozenset(set.intersection(*found))
 

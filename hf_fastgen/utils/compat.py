@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import inspect
+import json
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -78,3 +80,13 @@ def next_forward(
 def decoding_context(model: PreTrainedModel) -> contextlib.AbstractContextManager:
     """What stock's sampling loop enters after the prompt."""
     return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+
+@functools.cache
+def nearest_tables(path: Path) -> list[dict[str, Any]]:
+    """Of a file with a table for each tested version: the installed version's, or those on either side of it."""
+    tables = {Version(version): table for version, table in json.loads(path.read_text(encoding="utf-8")).items()}
+    installed = Version(installed_version())
+    below = max((version for version in tables if version <= installed), default=min(tables))
+    above = min((version for version in tables if version >= installed), default=max(tables))
+    return [tables[below], tables[above]]

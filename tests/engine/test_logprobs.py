@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_fastgen import PrefixCache
-from hf_fastgen.planning import plan
+from hf_fastgen.planning import plan, tested
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import fed_to, tokens_fed
@@ -51,6 +51,8 @@ def test_top_logprobs(device, either_path, family, kind):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
 def test_prompt_logprobs(family, options):
     model, context = tiny_model(family), random_ids(30, 0)
+    if not tested.traits_of(model) and options.keys() & {"num_beams", "prefix_cache"}:
+        pytest.skip("this version gives the model a cache of its own, on which stock's beam search fails")
     prompts = [context + [4, 5], context, [7], context + [6, 7, 8], context + [4, 5]]
     for _ in range(2):
         output = fast(model, **left_padded(prompts), **RETURNED, **options)
