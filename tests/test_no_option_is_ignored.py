@@ -76,7 +76,7 @@ CASES = {
 # These change the work, and not the answer.
 SPEED_CASES = {"fast_matmul": False, "speculate": False, "prefix_cache": hf_fastgen.PrefixCache("1MB")}
 ROW_CASES = {
-    "do_sample": (True, {**LONG, "seed": 0}),
+    "do_sample": (True, {**LONG, "seed": 0, "temperature": 3.0}),
     "temperature": (0.01, SAMPLED),
     "top_k": (1, SAMPLED),
     "top_p": (0.1, SAMPLED),

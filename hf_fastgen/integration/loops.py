@@ -13,7 +13,7 @@ from hf_fastgen.engine import prefixes
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.loop import SamplingLoop, pad_token_of
 from hf_fastgen.engine.runner import ModelRunner
-from hf_fastgen.planning import fallbacks, plan, report
+from hf_fastgen.planning import fallbacks, plan, report, tested
 from hf_fastgen.planning.call import Call, DryRunEnded
 from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.sampling.sampler import narrowing_cut, split_warpers
@@ -29,6 +29,8 @@ def run(
     """`kwargs` are the further keywords of stock's loop."""
     model, (rows, length) = call.model, input_ids.shape
     model_kwargs = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus")}
+    if config.use_cache and tested.POOLED in tested.traits_of(model):
+        compat.ensure_cache(model, model_kwargs)
     loop_ids, parts = _prefix_parts(call, input_ids, config, model_kwargs)
     row_limits = _row_limits(call, config, rows, length, parts)
     limits = _limits(config, criteria, rows, length, row_limits)

@@ -24,7 +24,7 @@ from hf_fastgen.utils.options import (
     unshared,
 )
 
-_ID_LISTS = ("bad_words_ids", "sequence_bias")
+_STOCK_LISTS = ("bad_words_ids", "sequence_bias", "stop_strings")
 _LONG = 64
 
 
@@ -61,7 +61,7 @@ def prepare_config(
     prepared, model_kwargs = stock(view, _lightened(generation_config), *args, **kwargs)
     if (call := call_on(model)) is not None:
         call.given_max_length = prepared.max_length
-    for name in _ID_LISTS:
+    for name in _STOCK_LISTS:
         setattr(prepared, name, unshared(getattr(prepared, name)))
     ranks_choices = "choices" in settings.options and (prepared.num_beams or 1) > 1
     if ranks_choices and not _sets_length_penalty(model, generation_config, kwargs):
@@ -123,8 +123,9 @@ def _lightened(config: GenerationConfig) -> Any:
     """`config`, or a shallow copy of it whose long word lists are not copied any further."""
     long_lists = {
         name: Shared(value)
-        for name in (*_ID_LISTS, *WORD_LISTS)
-        if isinstance(value := getattr(config, name, None), list | dict) and len(value) > _LONG
+        for name in (*_STOCK_LISTS, *WORD_LISTS)
+        if (isinstance(value := getattr(config, name, None), list | dict) and len(value) > _LONG)
+        or (name == "stop_strings" and hasattr(value, "ndim"))  # transformers 4 compares it with `==`
     }
     if not long_lists:
         return config

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, SequenceBiasLogitsProcessor
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedModel,
+    SequenceBiasLogitsProcessor,
+)
 from transformers.generation import utils as generation
 
 OLDEST_TESTED, NEWEST_TESTED = "4.57.6", "5.27.1"
@@ -57,6 +64,14 @@ if not hasattr(GenerationMixin, RUN_ENCODER):
 # Newer versions encode images and audio before the loop.
 ENCODE_MEDIA = [name for name in ("_maybe_prepare_encoder_kwargs_for_generation",) if hasattr(GenerationMixin, name)]
 DEFERS_STOP_CHECK = hasattr(generation, "DeferredStopCheck")
+
+
+def ensure_cache(model: PreTrainedModel, model_kwargs: dict[str, Any]) -> None:
+    """transformers 5.0 leaves it to the model to make its cache, in the first pass."""
+    if all(model_kwargs.get(name) is None for name in CACHE_NAMES):
+        config = model.config.get_text_config(decoder=True)
+        own, cross = DynamicCache(config=config), DynamicCache(config=config)
+        model_kwargs[CACHE] = EncoderDecoderCache(own, cross) if model.config.is_encoder_decoder else own
 
 
 def first_forward(

@@ -27,5 +27,4 @@ def test_a_version_between_two_tested_ones_gets_what_both_bear(tmp_path, monkeyp
     (tmp_path / "table").write_text(json.dumps(tables))
     monkeypatch.setattr(tested, "TABLE", tmp_path / "table")
     monkeypatch.setattr(compat, "installed_version", lambda: "2.0")
-    monkeypatch.setattr(tested, "_nearest_tables", tested._nearest_tables.__wrapped__)
     assert tested._traits_of.__wrapped__("A") == tested.Traits(head=True)

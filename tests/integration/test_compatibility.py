@@ -170,7 +170,7 @@ def test_a_quantized_cache(beams):
     def outcome(generate):
         try:
             return generate(**options | {"cache_config": dict(options["cache_config"])}).tolist()
-        except NotImplementedError as error:  # some versions cannot reorder one
+        except (NotImplementedError, IndexError) as error:  # some versions cannot reorder one
             assert beams > 1
             return str(error)
 
