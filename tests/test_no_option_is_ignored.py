@@ -129,7 +129,7 @@ def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
     has_context = not is_alone or name in ("choices", *GRAMMARS, *NEED_THEIR_TEXT)
     context = {**BASE, **(context if has_context else LONG)}
     if is_alone and name == "do_sample":
-        context["seed"] = 0
+        context |= {"seed": 0, "temperature": 3.0}
     hf_fastgen.install()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

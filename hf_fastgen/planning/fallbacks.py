@@ -1,6 +1,8 @@
 """Each function gives the reason against a path, or None if it is open."""
 
+import functools
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -113,15 +115,24 @@ def _module_fallback(module: torch.nn.Module) -> str | None:
     return coupling_of(module)
 
 
+@functools.cache
+def _names_used_in(file: str) -> set[object]:
+    """By its functions and its modules' methods, constructors aside."""
+    values = list(vars(sys.modules[file]).values())
+    for kind in [value for value in values if isinstance(value, type) and issubclass(value, torch.nn.Module)]:
+        values += [value for base in kind.__mro__ for name, value in vars(base).items() if name != "__init__"]
+    functions = [inspect.unwrap(value) for value in values if inspect.isfunction(value)]
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+
+
 def _is_random(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.nn.modules.batchnorm._BatchNorm | torch.nn.RReLU):
         return True
-    # Some modules read their rate from the config, which also has those of other heads.
+    # Some modules read their rate from the config. Others made a `Dropout` of it, which a trainer may have set to 0.
     config = getattr(vars(module).get("config"), "__dict__", {})
-    rates = {
-        **{name: rate for name, rate in config.items() if not name.startswith(("summary", "classifier"))},
-        **vars(module),
-    }
+    is_read = _names_used_in(type(module).__module__).__contains__
+    rates = {**{name: config[name] for name in filter(is_read, config)}, **vars(module)}
     return any(
         type(rate) in (float, int, bool) and rate and (name == "p" or any(sign in name for sign in _RANDOM_IN_TRAINING))
         for name, rate in rates.items()

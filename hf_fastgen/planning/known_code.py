@@ -30,6 +30,8 @@ _PACKAGES |= {
 # Of the many methods that every model inherits, those that decide what it is fed.
 _FEEDING = {"__call__", "_call_impl", "forward", "_old_forward", "prepare_inputs_for_generation", "_prefill"}
 _FEEDING |= {"_update_model_kwargs_for_generation", "_expand_inputs_for_generation", "_get_initial_cache_position"}
+# TRL's trainers put this around `forward`. It hands on every call that does not ask for their loss.
+_TRL_WRAPPER = "trl", "_fused_forward"
 _BASES = ("transformers.modeling_utils", "transformers.generation.", "transformers.integrations.peft", "torch.")
 _CACHES = cache_utils.Cache, cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
@@ -58,6 +60,9 @@ def _is_known(code: object) -> bool:
         return _is_known(code.func) and all(map(_is_known, filter(_is_function, [*code.args, *code.keywords.values()])))
     if isinstance(code, types.MethodType | staticmethod | classmethod):
         return _is_known(code.__func__)
+    if isinstance(code, types.FunctionType) and (_package(code), code.__code__.co_name) == _TRL_WRAPPER:
+        cell = dict(zip(code.__code__.co_freevars, code.__closure__ or (), strict=True)).get("original_forward")
+        return cell is not None and _is_known(cell.cell_contents)
     owner = code if isinstance(code, type | types.FunctionType | types.BuiltinFunctionType) else type(code)
     wrapped = getattr(code, "__dict__", {}).get("__wrapped__")
     return _package(owner) in _PACKAGES and (wrapped is None or _is_known(wrapped))

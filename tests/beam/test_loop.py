@@ -18,6 +18,7 @@ from tests.support.compare import (
     assert_same_layout,
     cache_layers,
     fast,
+    not_on_5_0,
     paths,
     rows_fed,
 )
@@ -165,6 +166,7 @@ def test_too_few_hypotheses_are_padding_and_a_constraint_sees_only_what_it_allow
     assert output.sequences_scores[2:].tolist() == [-torch.inf] * 2 and output.generated_lengths[2:].tolist() == [0, 0]
 
 
+@not_on_5_0("stock pads it too")
 def test_a_stopped_beam_is_padded_even_without_eos():
     model = tiny_model("gpt2", eos_token_id=None)
     options = dict(inputs_for(model), num_beams=2, max_new_tokens=9, stopping_criteria=[lambda ids, _: ids[:, -1] < 20])

@@ -155,3 +155,27 @@ def test_a_roll_out_in_training_mode(dropout):
         output = fast(model, **inputs, max_new_tokens=4)
     assert fed[0] == (240 if dropout else 60) and model.training
     assert dropout or torch.equal(output, model.generate(**inputs, max_new_tokens=4))
+
+
+def test_dropout_that_a_trainer_has_set_to_zero_closes_nothing():
+    model = tiny_model("gpt2").train()
+    assert "training mode" in paths(model, **inputs_for(model)).stock[plan.DROPPING]
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    assert plan.DROPPING in paths(model, **inputs_for(model)).fast
+    assert torch.equal(
+        fast(model, **inputs_for(model), max_new_tokens=4), model.generate(**inputs_for(model), max_new_tokens=4)
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5", "bart", "opt", "bloom", "phi", "gpt_neox"])
+def test_no_rate_of_dropout_is_missed(family):
+    rates = [name for name in vars(tiny_model(family).config) if "drop" in name and "classifier" not in name]
+    for name in rates:
+        model = tiny_model(family, **{**dict.fromkeys(rates, 0.0), name: 0.5}).train()
+        options = dict(inputs_for(model), max_new_tokens=1, **EVERYTHING)
+        runs = [torch.stack(model.generate(**options).logits) for _ in range(6)]
+        is_random = not all(torch.equal(runs[0], run) for run in runs)
+        assert not is_random or "training mode" in paths(model, **options).stock[plan.DROPPING], name
+    assert rates

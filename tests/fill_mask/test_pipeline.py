@@ -11,6 +11,7 @@ import hf_fastgen
 from hf_fastgen import FastFillMaskPipeline
 from hf_fastgen.fill_mask import targets
 from hf_fastgen.utils import compat, matmul
+from tests.support.compare import lazy_generators, not_on_5_0
 from tests.support.spies import calls_to, fed_to
 from tests.support.tokenizers import tokenizer_of
 
@@ -161,6 +162,7 @@ def test_an_empty_list_gives_an_empty_list():
     assert pipelines()[1]([]) == []
 
 
+@lazy_generators
 def test_a_generator_stays_lazy():
     stock, fast = pipelines()
     taken = []
@@ -251,6 +253,7 @@ def test_a_dynamically_quantized_model_gives_stocks_answers():
     assert_same(fast(TEXTS), stock(TEXTS))
 
 
+@not_on_5_0("no pipeline can be saved")
 def test_install_and_pipeline_class_both_give_the_fast_pipeline(tmp_path):
     stock, _ = pipelines()
     parts = dict(model=stock.model, tokenizer=stock.tokenizer)

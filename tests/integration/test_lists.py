@@ -14,6 +14,7 @@ import hf_fastgen
 from hf_fastgen.integration import scheduler
 from hf_fastgen.integration.batch_rules import BATCHING, PADDING
 from hf_fastgen.integration.scheduler import Scheduler
+from tests.support.compare import lazy_generators
 from tests.support.models import tiny_model
 from tests.support.spies import calls_to, tokens_fed
 from tests.support.tokenizers import tokenizer_of
@@ -200,7 +201,8 @@ def test_other_peoples_code_sees_what_stock_shows_it():
 def test_models_that_read_padding_or_other_rows():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     coupled = generator_of("llama", rope_scaling=rope, max_position_embeddings=8)
-    assert batched(coupled, PROMPTS, **BASE) == (coupled(PROMPTS, **BASE), [])
+    expected = copy.deepcopy(coupled)(PROMPTS, **BASE)  # it remembers earlier calls
+    assert batched(coupled, PROMPTS, **BASE) == (expected, [])
     # Its positions count the padding.
     generator = generator_of("bart", is_encoder_decoder=False, encoder_layers=2)
     results, batches = batched(generator, PROMPTS, **BASE)
@@ -239,6 +241,7 @@ def test_a_batch_is_halved_when_memory_runs_out(error):
             batched(generator, prompts, **BASE)
 
 
+@lazy_generators
 def test_a_bad_item_is_named_by_its_place(monkeypatch):
     monkeypatch.setattr(scheduler, "_LIST_WINDOW", 2)
     generator, prompts = generator_of(), [*PROMPTS[:5], None, "a"]
@@ -254,6 +257,7 @@ def test_a_bad_item_is_named_by_its_place(monkeypatch):
         generator(PROMPTS, **{**BASE, "max_new_tokens": None, "max_length": 7})
 
 
+@lazy_generators
 def test_a_generator_is_read_ahead_only_when_asked_and_not_far():
     def endless():
         while True:

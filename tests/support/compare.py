@@ -1,3 +1,4 @@
+import pytest
 import torch
 from transformers import EncoderDecoderCache
 
@@ -47,3 +48,10 @@ def assert_same_layout(output, expected):
         for ours, theirs in zip(cache_layers(output), cache_layers(expected), strict=True):
             assert type(ours) is type(theirs) and ours.get_seq_length() == theirs.get_seq_length()
             assert ours.keys.shape == theirs.keys.shape and not ours.values.isnan().any()
+
+
+def not_on_5_0(reason):
+    return pytest.mark.skipif(compat.installed_version().startswith("5.0."), reason=f"on transformers 5.0, {reason}")
+
+
+lazy_generators = not_on_5_0("a pipeline makes a list of a generator")
