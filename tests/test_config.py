@@ -27,7 +27,7 @@ def test_works_without_install_and_after_uninstall_and_leaves_other_calls_alone(
 
 @pytest.mark.parametrize("place", ["model", "constructor", "call"])
 def test_reaches_through_the_text_generation_pipeline(place):
-    if place == "constructor" and transformers.__version__.startswith("4."):
+    if place == "constructor" and transformers.__version__.startswith(("4.", "5.0.")):
         pytest.skip("this version's pipelines take no generation config")
     model = tiny_model("gpt2", vocab_size=300)
     config = FastGenerationConfig(bad_words_ids=[[9]], max_new_tokens=2, pad_token_id=0)
