@@ -23,6 +23,10 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="no download, nothing slow, and two cases of each test")
 
 
+def _is_whole(item, is_quick):
+    return not is_quick and item.get_closest_marker("whole")
+
+
 @pytest.hookimpl(trylast=True)  # after `-m` and `-k`
 def pytest_collection_modifyitems(config, items):
     is_quick = config.getoption("--quick")
@@ -30,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
     for item in sorted(items, key=lambda item: hashlib.sha1(item.nodeid.encode()).digest()):
         if not (is_quick and any(map(item.get_closest_marker, ("slow", "checkpoint")))):
             cases.setdefault((item.path, item.originalname), []).append(item)
-    kept = {item for own in cases.values() for item in own[:most]}
+    kept = {item for own in cases.values() for item in own[: None if _is_whole(own[0], is_quick) else most]}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

@@ -41,7 +41,7 @@ jobs:
           python-version: "3.11"
       - run: pip install -c constraints.txt -e ".[test]"
       - run: python -c "import torch; print(torch.ones(1, device='mps'))"
-      - run: pytest -q -m "not checkpoint and not slow" --device mps
+      - run: pytest -q --quick --device mps
 
   newest-transformers:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
