@@ -1,4 +1,4 @@
-"""`fast_matmul`: oneDNN's float32 product, for the shapes at which it beats torch's default on this make of CPU."""
+"""`fast_matmul`: other float32 products, for the shapes at which they beat torch's default on this make of CPU."""
 
 import contextlib
 import functools
@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_fastgen.utils.device import is_host
 
-_SMALLEST_WEIGHT = 2**17  # below it, oneDNN's set-up costs more than the product
+_SMALLEST_WEIGHT = 2**17  # below it, and on few rows, oneDNN's set-up costs more than the product
+_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,16 @@ class Rule:
     linear: range
     large_linear: range  # such as an output head
     conv1d: range
+    blocked: range = range(0)  # these go to `_blocked` instead
+    least_work: float = math.inf  # from so many multiplications on, a small weight is served too
 
 
 _ALWAYS = range(1, 2**62)
 # torch's default is MKL, which is slow on AMD throughout, and on Intel between its kernels for few and many rows.
-RULES = {"AMD": Rule(_ALWAYS, _ALWAYS, _ALWAYS), "Intel": Rule(range(7, 57), range(4, 65), range(0))}
+RULES = {
+    "AMD": Rule(_ALWAYS, _ALWAYS, _ALWAYS, blocked=range(1, 3), least_work=2**21),
+    "Intel": Rule(range(7, 57), range(4, 65), range(0)),
+}
 _LARGE_WEIGHT = 2**23
 _RULE: ContextVar[Rule | None] = ContextVar("hf_fastgen_matmul", default=None)
 
@@ -50,6 +56,20 @@ def cpu_make() -> str | None:
 def _onednn(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     # No public API reaches this kernel without a copy of the weight.
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def _blocked(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """A batch of small products. All threads stream the weight as it lies, where oneDNN would first reorder it."""
+    outputs, features = weight.shape
+    rows = inputs.reshape(-1, features).contiguous()
+    if weight.is_contiguous():  # a block gives some of the outputs
+        blocks = weight.view(-1, _BLOCK, features)
+        product = torch.bmm(blocks, rows.T.expand(outputs // _BLOCK, -1, -1)).view(outputs, -1).T
+    else:  # a block gives a part of each sum
+        blocks = weight.T.view(_BLOCK, -1, outputs)
+        product = torch.bmm(rows.unflatten(1, (_BLOCK, -1)).transpose(0, 1), blocks).sum(0)
+    product = product.reshape(*inputs.shape[:-1], outputs).contiguous()
+    return product if bias is None else product.add_(bias)
 
 
 @functools.cache
@@ -82,11 +102,9 @@ def fallback_reason(model: torch.nn.Module, option: bool | None) -> str | None:
     return None
 
 
-def _serves(rows: range, inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+def _is_plain(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
     return (
-        math.prod(inputs.shape[:-1]) in rows
-        and weight.numel() >= _SMALLEST_WEIGHT
-        and type(weight) is torch.nn.Parameter  # not a quantized one
+        type(weight) is torch.nn.Parameter  # not a quantized one
         and type(inputs) is torch.Tensor
         and weight.dtype == inputs.dtype == torch.float32
         and weight.is_cpu
@@ -96,19 +114,30 @@ def _serves(rows: range, inputs: torch.Tensor, weight: torch.Tensor) -> bool:
     )
 
 
+def _product(rule: Rule, inputs: torch.Tensor, weight: torch.Tensor, is_conv1d: bool) -> Callable | None:
+    """None stands for torch's default."""
+    if not _is_plain(inputs, weight):
+        return None
+    rows, size = math.prod(inputs.shape[:-1]), weight.numel()
+    if rows in rule.blocked and size >= _SMALLEST_WEIGHT // 2 and weight.shape[0] % _BLOCK == 0:
+        return _blocked
+    served = rule.conv1d if is_conv1d else rule.linear if size < _LARGE_WEIGHT else rule.large_linear
+    return _onednn if rows in served and (size >= _SMALLEST_WEIGHT or rows * size >= rule.least_work) else None
+
+
 def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
     rule = None if torch.compiler.is_compiling() else _RULE.get()
     if rule is not None and input.numel() >= rule.large_linear.start * self.in_features:  # a quick way out for few rows
         weight = self.weight
-        if _serves(rule.linear if weight.numel() < _LARGE_WEIGHT else rule.large_linear, input, weight):
-            return _onednn(input, weight, self.bias)
+        if product := _product(rule, input, weight, is_conv1d=False):
+            return product(input, weight, self.bias)
     return _STOCK[torch.nn.Linear](self, input)
 
 
 def _conv1d(self: Conv1D, x: torch.Tensor) -> torch.Tensor:
     rule = None if torch.compiler.is_compiling() else _RULE.get()
-    if rule is not None and rule.conv1d and _serves(rule.conv1d, x, self.weight):
-        return _onednn(x, self.weight.T, self.bias)
+    if rule is not None and rule.conv1d and (product := _product(rule, x, self.weight, is_conv1d=True)):
+        return product(x, self.weight.T, self.bias)
     return _STOCK[Conv1D](self, x)
 
 
@@ -144,12 +173,12 @@ def products(model: torch.nn.Module, option: bool | None) -> Iterator[None]:
 
 
 _TOKENS = 1, 2, 3, 4, 6, 8, 16, 32, 64, 256
-# What a pass of so many tokens costs, in passes of one. By make, and by whether oneDNN serves the model's layers.
+# What a pass of so many tokens costs, in passes of one. By make, and by whether the rule serves the model's layers.
 _PASS_COSTS = {
     ("Intel", True): (1, 1.1, 1.15, 1.4, 1.6, 1.7, 2.0, 2.8, 4.0, 11),
     ("Intel", False): (1, 1.1, 1.15, 1.6, 1.9, 2.2, 3.6, 4.0, 4.2, 11),
-    ("AMD", True): (1, 1.5, 1.5, 1.5, 1.5, 1.55, 1.6, 2.0, 2.7, 7),
-    ("AMD", False): (1, 1.55, 1.9, 2.3, 2.6, 2.8, 2.8, 3.3, 4.3, 10),
+    ("AMD", True): (1, 1.15, 1.5, 1.6, 1.65, 1.8, 2.0, 2.5, 3.5, 11),
+    ("AMD", False): (1, 1.5, 1.8, 1.8, 1.8, 1.8, 1.85, 2.4, 3.3, 11),
 }
 _CONV1D_COSTS = 1, 1.5, 1.55, 1.6, 1.7, 1.8, 2.3, 3.0, 4.2, 11
 _ACCELERATOR_COSTS = 1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.15, 1.2, 1.4, 2.5  # an estimate: launches, and one mask

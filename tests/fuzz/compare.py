@@ -12,7 +12,7 @@ from hf_fastgen.sampling.faults import DecodingError
 from hf_fastgen.utils import compat, device
 from tests.fuzz.cases import case
 from tests.support.compare import EVERYTHING, assert_close, cache_layers, fast
-from tests.support.forcing import cheap_passes, guesses
+from tests.support.forcing import cheap_passes, guesses, small_products
 
 _JUNK = -1e6  # stock scores missing hypotheses near -1e9, before the length penalty
 
@@ -101,6 +101,7 @@ def compare(seed):
     paths = pick.choice([({"cpu"}, set()), (set(), set()), (set(), {"cpu"})])
     with mock.patch.multiple(device, HOST_TYPES=paths[0], LATE_TYPES=paths[1]), contextlib.ExitStack() as stack:
         stack.enter_context(cheap_passes() if pick.random() < 0.7 else contextlib.nullcontext())
+        stack.enter_context(small_products() if seed % 2 else contextlib.nullcontext())
         # The calls below then find each other's prompts and replies.
         speed = {
             "prefix_cache": pick.choice([None, None, "1MB", 30_000]),

@@ -8,6 +8,7 @@ from hf_fastgen.engine import encoder
 from hf_fastgen.engine.drafts import Speculator
 from hf_fastgen.engine.guesses import Guesser
 from hf_fastgen.planning import plan
+from hf_fastgen.utils import matmul
 
 
 @contextlib.contextmanager
@@ -15,6 +16,11 @@ def cheap_passes():
     """Any padding and any common prefix are worth a pass."""
     with mock.patch.object(plan, "pass_cost", lambda _: 1), mock.patch.object(encoder, "pass_cost", lambda _: 1):
         yield
+
+
+def small_products():
+    """AMD's rule, for weights of any size."""
+    return mock.patch.multiple(matmul, cpu_make=lambda: "AMD", _SMALLEST_WEIGHT=1)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from hf_fastgen.integration import hooks
 from hf_fastgen.planning import plan, tested
 from hf_fastgen.planning.tested import DIRECT, FOLDED, POOLED, ROWS, UNPADDED
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
-from tests.support.forcing import cheap_passes, guesses
+from tests.support.forcing import cheap_passes, guesses, small_products
 from tests.support.models import inputs_for, ragged_ids
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
@@ -88,7 +88,7 @@ def _generation(model, variant, search):
         return reports[-1][0].fallback_reasons if reports else {plan.LOOP: "the model has a `generate` of its own"}
 
     def check():
-        with hf_fastgen.install(), cheap_passes(), guesses(expected.sequences, 0.7):
+        with hf_fastgen.install(), cheap_passes(), small_products(), guesses(expected.sequences, 0.7):
             yield agree()
         if search == "greedy":  # with stock's first pass, and no cache to return
             with hf_fastgen.install(speculate=False), mock.patch.object(plan, "pass_cost", lambda _: 999):

@@ -16,11 +16,14 @@ pytestmark = pytest.mark.skipif(not matmul._has_onednn(), reason="this torch has
 
 @pytest.fixture
 def products(monkeypatch):
-    """oneDNN's, under AMD's rule and for weights of any size."""
+    """Ours of both kinds, under AMD's rule and for weights of any size."""
     monkeypatch.setattr(matmul, "cpu_make", lambda: "AMD")
     monkeypatch.setattr(matmul, "_SMALLEST_WEIGHT", 1)
-    with calls_to(matmul, "_onednn") as calls:
-        yield calls
+    calls = []
+    for name in "_onednn", "_blocked":
+        real = getattr(matmul, name)
+        monkeypatch.setattr(matmul, name, lambda *arguments, real=real: calls.append(arguments) or real(*arguments))
+    return calls
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bart"])
@@ -76,6 +79,37 @@ def test_the_rule(products, monkeypatch, make, rows, is_served):
         with matmul.products(layer, option), torch.no_grad():
             layer(torch.ones(rows, 8))
         assert len(products) == count
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("kind", [torch.nn.Linear, Conv1D])
+@pytest.mark.parametrize(
+    ("leading", "features", "outputs", "expected"),
+    [
+        ((1, 1), 256, 320, "_blocked"),
+        ((2, 1), 256, 320, "_blocked"),
+        ((1, 2), 512, 320, "_blocked"),
+        ((2,), 256, 320, "_blocked"),
+        ((1, 1), 513, 321, "_onednn"),  # blocks do not divide it
+        ((3, 1), 512, 320, "_onednn"),
+        ((3, 1), 256, 320, None),
+        ((3, 10), 256, 320, "_onednn"),
+        ((1, 1), 64, 64, None),
+        ((0, 1), 512, 320, None),
+    ],
+)
+def test_each_product_on_amd_equals_torchs(monkeypatch, kind, leading, features, outputs, expected):
+    monkeypatch.setattr(matmul, "cpu_make", lambda: "AMD")
+    layer = kind(outputs, features) if kind is Conv1D else kind(features, outputs)
+    torch.nn.init.normal_(layer.bias)
+    inputs = torch.randn(*leading, 2 * features)[..., ::2]
+    with torch.no_grad():
+        reference = layer(inputs.contiguous())
+        with matmul.products(layer, None), calls_to(matmul, "_blocked") as blocked, calls_to(matmul, "_onednn") as dnn:
+            found = layer(inputs if expected else inputs.contiguous())
+    torch.testing.assert_close(found, reference, atol=1e-5, rtol=1e-5)
+    assert found.is_contiguous()
+    assert (len(blocked), len(dnn)) == (expected == "_blocked", expected == "_onednn")
 
 
 def test_it_steps_aside_unless_the_call_asks(products, monkeypatch):
