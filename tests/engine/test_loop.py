@@ -245,6 +245,11 @@ def test_a_compiled_model():
     options = {**inputs_for(model), "max_new_tokens": 3, "cache_implementation": "static"}
     expected = model.generate(**options)
     model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    try:
+        model.generate(**options)
+    except torch._dynamo.exc.Unsupported:
+        pytest.skip("this torch cannot compile stock's model")
+    torch.compiler.reset()
     assert torch.equal(fast(model, **options), expected)
     assert "compiled" in paths(model, **inputs_for(model)).stock[plan.DROPPING]
 

@@ -19,7 +19,8 @@ def fits(tokens, probabilities):
         return False
     is_common = expected >= 10
     observed, expected = (torch.cat([row[is_common], row[~is_common].sum()[None]]) for row in (counts, expected))
-    return chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
+    # With a single possible token the test has no degree of freedom.
+    return expected.count_nonzero() == 1 or chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("seed", [None, 5])

@@ -152,7 +152,7 @@ class WholeTextsOnly(PreTrainedTokenizerBase):
     """As MistralCommonBackend, it has no `convert_tokens_to_string` of its own."""
 
     def __init__(self):
-        vars(self).update(_special_tokens_map={}, verbose=False)
+        vars(self).update(_special_tokens_map=dict.fromkeys(self.SPECIAL_TOKENS_ATTRIBUTES), verbose=False)
 
     def convert_ids_to_tokens(self, ids):
         return ["?"] * len(ids)
