@@ -58,6 +58,7 @@ _SPECIAL = {
     "encoder-decoder": {"encoder": _BERT, "decoder": {**_BERT, "is_decoder": True, "add_cross_attention": True}},
     "funnel": {"block_sizes": [1, 1]},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "hrm_text": {"num_hidden_layers": 2},  # each runs 8 times, and rounding grows with depth
     "mamba2": {"num_heads": 8},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "whisper": {"num_mel_bins": 8, "max_source_positions": 10},
