@@ -92,10 +92,12 @@ class Reader:
     def run(self, job: Job[T]) -> T:
         replies: Any = None
         pipeline = self._pipeline
+        # oneDNN rounds a sum twice as much as torch's default. In the output layer, that moves scores by over 1e-5.
+        vocabulary = getattr(pipeline.model.config.get_text_config(), "vocab_size", None)
         with (
             pipeline.device_placement(),
             pipeline.get_inference_context()(),
-            matmul.products(pipeline.model, self._fast_matmul),
+            matmul.products(pipeline.model, self._fast_matmul, spared_outputs=vocabulary),
         ):
             while True:
                 try:

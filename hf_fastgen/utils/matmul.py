@@ -7,7 +7,7 @@ import platform
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Rule:
     conv1d: range
     blocked: range = range(0)  # these go to `_blocked` instead
     least_work: float = math.inf  # from so many multiplications on, a small weight is served too
+    spared_outputs: int | None = None  # a layer with so many never goes to oneDNN
 
 
 _ALWAYS = range(1, 2**62)
@@ -121,6 +122,8 @@ def _product(rule: Rule, inputs: torch.Tensor, weight: torch.Tensor, is_conv1d: 
     rows, size = math.prod(inputs.shape[:-1]), weight.numel()
     if rows in rule.blocked and size >= _SMALLEST_WEIGHT // 2 and weight.shape[0] % _BLOCK == 0:
         return _blocked
+    if weight.shape[0] == rule.spared_outputs:
+        return None
     served = rule.conv1d if is_conv1d else rule.linear if size < _LARGE_WEIGHT else rule.large_linear
     return _onednn if rows in served and (size >= _SMALLEST_WEIGHT or rows * size >= rule.least_work) else None
 
@@ -154,10 +157,10 @@ def _swap(old: dict[Any, Callable], new: dict[Any, Callable]) -> None:
 
 
 @contextlib.contextmanager
-def products(model: torch.nn.Module, option: bool | None) -> Iterator[None]:
+def products(model: torch.nn.Module, option: bool | None, spared_outputs: int | None = None) -> Iterator[None]:
     """Within it, this thread's linear layers follow the rule. The classes are patched only while some call needs it."""
     rule, user = None if fallback_reason(model, option) else RULES[cpu_make() or "AMD"], object()
-    token = _RULE.set(rule)
+    token = _RULE.set(rule and replace(rule, spared_outputs=spared_outputs))
     try:
         if rule is not None:
             with _lock:

@@ -99,6 +99,7 @@ def test_block_sparse_attention_sees_the_texts_in_stocks_order():
 def test_fast_matmul(monkeypatch):
     stock, fast = pipelines(hidden_size=384, intermediate_size=384, initializer_range=0.02)
     monkeypatch.setattr(matmul, "cpu_make", lambda: "AMD")
+    monkeypatch.setattr(matmul, "_SMALLEST_WEIGHT", 1)
     if reason := matmul.fallback_reason(fast.model, True):
         pytest.skip(reason)
     off = FastFillMaskPipeline(fast.model, fast.tokenizer, device="cpu", fast_matmul=False)
@@ -112,6 +113,7 @@ def test_fast_matmul(monkeypatch):
         with calls_to(matmul, "_onednn") as products:
             use(pipe, fast_matmul=option)
         assert bool(products) == is_used
+        assert not any(weight is fast.model.get_output_embeddings().weight for _, weight, _ in products)
     assert fast._paths()["fast_matmul"] is None and "False" in off._paths()["fast_matmul"]
     fast.model.bfloat16()
     with pytest.raises(ValueError, match="Cannot use `fast_matmul`: it serves float32"):
