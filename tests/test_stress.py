@@ -5,7 +5,6 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +12,8 @@ import torch
 import hf_fastgen
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.planning import call
-from hf_fastgen.utils import matmul
 from tests.support.compare import EOS_IDS, fast
-from tests.support.forcing import cheap_passes
+from tests.support.forcing import cheap_passes, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import calls_to, tokens_fed
 from tests.support.tokenizers import tokenizer_of
@@ -46,7 +44,7 @@ def setting(family="llama", device="cpu"):
 def all_paths(prefix_cache):
     with (
         cheap_passes(),
-        mock.patch.object(matmul, "_SMALLEST_WEIGHT", 1),
+        small_products(),
         hf_fastgen.install(prefix_cache=prefix_cache, speculate=True, fast_matmul=True),
     ):
         yield

@@ -12,6 +12,7 @@ from hf_fastgen import FastFillMaskPipeline
 from hf_fastgen.fill_mask import targets
 from hf_fastgen.utils import compat, matmul
 from tests.support.compare import lazy_generators, not_on_5_0
+from tests.support.forcing import small_products
 from tests.support.spies import calls_to, fed_to
 from tests.support.tokenizers import tokenizer_of
 
@@ -96,10 +97,9 @@ def test_block_sparse_attention_sees_the_texts_in_stocks_order():
     assert_same(fast(texts), stock(texts))
 
 
-def test_fast_matmul(monkeypatch):
+@small_products()
+def test_fast_matmul():
     stock, fast = pipelines(hidden_size=384, intermediate_size=384, initializer_range=0.02)
-    monkeypatch.setattr(matmul, "cpu_make", lambda: "AMD")
-    monkeypatch.setattr(matmul, "_SMALLEST_WEIGHT", 1)
     if reason := matmul.fallback_reason(fast.model, True):
         pytest.skip(reason)
     off = FastFillMaskPipeline(fast.model, fast.tokenizer, device="cpu", fast_matmul=False)

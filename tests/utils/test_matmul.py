@@ -1,4 +1,5 @@
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import hf_fastgen
 from hf_fastgen.planning import plan
 from hf_fastgen.utils import matmul
 from tests.support.compare import EVERYTHING, assert_close, fast, paths
+from tests.support.forcing import small_products
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to
 
@@ -17,13 +19,12 @@ pytestmark = pytest.mark.skipif(not matmul._has_onednn(), reason="this torch has
 @pytest.fixture
 def products(monkeypatch):
     """Ours of both kinds, under AMD's rule and for weights of any size."""
-    monkeypatch.setattr(matmul, "cpu_make", lambda: "AMD")
-    monkeypatch.setattr(matmul, "_SMALLEST_WEIGHT", 1)
     calls = []
     for name in "_onednn", "_blocked":
         real = getattr(matmul, name)
         monkeypatch.setattr(matmul, name, lambda *arguments, real=real: calls.append(arguments) or real(*arguments))
-    return calls
+    with small_products():
+        yield calls
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bart"])
@@ -71,12 +72,11 @@ def test_it_leaves_other_threads_autograd_and_autocast_alone(products):
     ("make", "rows", "is_served"),
     [("Intel", 1, False), ("Intel", 16, True), ("Intel", 512, False), ("AMD", 1, True), (None, 16, False)],
 )
-def test_the_rule(products, monkeypatch, make, rows, is_served):
-    monkeypatch.setattr(matmul, "cpu_make", lambda: make)
+def test_the_rule(products, make, rows, is_served):
     layer = torch.nn.Linear(8, 8)
     for option, count in (False, 0), (None, is_served), (True, is_served or make is None):
         products.clear()
-        with matmul.products(layer, option), torch.no_grad():
+        with mock.patch.object(matmul, "cpu_make", lambda: make), matmul.products(layer, option), torch.no_grad():
             layer(torch.ones(rows, 8))
         assert len(products) == count
 
