@@ -7,7 +7,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from transformers import AttentionInterface, GenerationMixin, Pipeline, TextGenerationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
@@ -194,6 +194,8 @@ def install(
     *,
     fast_matmul: bool | None = None,
     speculate: bool | None = None,
+    replay: bool | Literal["graphs"] | None = None,
+    exact: bool | None = None,
     prefix_cache: PrefixCache | int | float | str | None = None,
 ) -> _Installation:
     """Speed up every `generate` call and every new fill-mask pipeline in this process.
@@ -205,6 +207,7 @@ def install(
     if not (isinstance(prefix_cache, PrefixCache | None) or prefix_cache is False):
         prefix_cache = PrefixCache(prefix_cache)
     speed = {"fast_matmul": fast_matmul, "speculate": speculate, "prefix_cache": prefix_cache}
+    speed |= {"replay": replay, "exact": exact}
     check(speed)
     with _State.lock:
         installation = _Installation(Defaults.level, Defaults.speed)

@@ -13,7 +13,7 @@ from hf_fastgen.utils.options import OPTIONS, PerRow, Settings
 from hf_fastgen.utils.warning import warn
 
 _OUTPUTS = "output_logprobs", "top_logprobs", "prompt_logprobs"
-_SWITCHES = "fast_matmul", "speculate", "prefix_cache", "prompt_logprobs", "stop_on_loop"
+_SWITCHES = "fast_matmul", "speculate", "replay", "prefix_cache", "prompt_logprobs", "stop_on_loop"
 
 
 def refuse_conflicts(

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.prefill import Prefill, most_tokens, pass_cost, plan_prefill
+from hf_fastgen.planning.prefill import Prefill, prefill_for
 from hf_fastgen.processors.rows import is_ours
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.device import is_host
@@ -22,7 +22,6 @@ LOOP, DROPPING, PROMPT_ONCE = "decoding loop", "finished rows leave the batch", 
 SHARING, NARROWING, PREFIXES = "shared cache", "sampling on the top-k alone", "padded decoder prefixes"
 UNPADDED, PREFIX_ONCE = "no padding is fed", "each prefix computed once"
 MATMUL, DRAFTS, PREFIX_CACHE = "fast_matmul", "speculate", "prefix_cache"
-_MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def make_plan(
     prefill, store_prefix = None, None
     if not unsplit and ids is not None:
         prompts = [row[is_real] for row, is_real in zip(ids, mask, strict=True)]
-        prefill, store_prefix = _prefill(call, prompts, mask.size, input_ids.device, is_recurrent, prefix_cache)
+        prefill, store_prefix = prefill_for(call, prompts, mask.size, input_ids.device, is_recurrent, prefix_cache)
 
     alone = "no two rows have the same prompt" if distinct == rows else None
     is_shared = prefill is not None and any(len(node.prompts) > 1 for nodes in prefill.passes for node in nodes)
@@ -149,23 +148,6 @@ def _split_fallback(is_seq2seq: bool, ids: np.ndarray | None, mask: np.ndarray) 
     if ids is None:
         return "the prompts are not token ids"
     return "not all padding is at the left" if (mask[:, :-1] > mask[:, 1:]).any() else None
-
-
-def _prefill(
-    call: Call, prompts: list[np.ndarray], rectangle: int, device: torch.device, is_recurrent: bool, prefix_cache: Any
-) -> tuple[Prefill | None, Callable | None]:
-    store, hits, longest, most = None, [], None, most_tokens(device)
-    if prefix_cache is not None:
-        store, hits = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
-    if call.settings.options.get("prompt_logprobs"):  # every token needs its logits, a few at a time
-        hits, longest = [], max(_MOST_LOGITS // call.model.config.get_text_config().vocab_size, 1)
-        most = min(most, longest)
-    if not (store or longest or len(prompts) > 1 or len(prompts[0]) < rectangle):
-        return None, None
-    cost = pass_cost(device)
-    prefill = plan_prefill(prompts, hits, cost, most, is_recurrent, longest)
-    is_cheaper = prefill.tokens + cost * (len(prefill.passes) - max(rectangle // most, 1)) < rectangle
-    return prefill if store or longest or is_cheaper else None, store
 
 
 def _drafts_fallback(

@@ -1,12 +1,17 @@
 """Splits prompts into passes, so that no padding is fed and a common prefix is computed once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from hf_fastgen.cache.prefix_cache import Hit, common_length
+from hf_fastgen.planning.call import Call
 from hf_fastgen.utils.device import is_host
+
+_MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`
 
 
 @dataclass(frozen=True)
@@ -97,3 +102,20 @@ def plan_prefill(
             passes += [[same[place] for place in bucket] for bucket in buckets]
         level = nodes
     return Prefill(prompts, passes, hits)
+
+
+def prefill_for(
+    call: Call, prompts: list[np.ndarray], rectangle: int, device: torch.device, is_recurrent: bool, prefix_cache: Any
+) -> tuple[Prefill | None, Callable | None]:
+    store, hits, longest, most = None, [], None, most_tokens(device)
+    if prefix_cache is not None:
+        store, hits = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
+    if call.settings.options.get("prompt_logprobs"):  # every token needs its logits, a few at a time
+        hits, longest = [], max(_MOST_LOGITS // call.model.config.get_text_config().vocab_size, 1)
+        most = min(most, longest)
+    if not (store or longest or len(prompts) > 1 or len(prompts[0]) < rectangle):
+        return None, None
+    cost = pass_cost(device)
+    prefill = plan_prefill(prompts, hits, cost, most, is_recurrent, longest)
+    is_cheaper = prefill.tokens + cost * (len(prefill.passes) - max(rectangle // most, 1)) < rectangle
+    return prefill if store or longest or is_cheaper else None, store

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_fastgen import PrefixCache
-from hf_fastgen.planning import plan, tested
+from hf_fastgen.planning import prefill, tested
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import fed_to, tokens_fed
@@ -60,7 +60,7 @@ def test_prompt_logprobs(family, options):
 
 
 def test_endings_share_their_context_and_logits_come_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_LOGITS", 48 * 32)
+    monkeypatch.setattr(prefill, "_MOST_LOGITS", 48 * 32)
     model = tiny_model("llama")
     prompts = [random_ids(200, 0) + [4 + row] * 3 for row in range(4)]
     with tokens_fed(model) as fed, fed_to(model.lm_head, lambda states: states.shape[:2].numel()) as positions:

@@ -12,7 +12,7 @@ import hf_fastgen
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.integration import hooks
-from hf_fastgen.planning import plan, tested
+from hf_fastgen.planning import plan, prefill, tested
 from hf_fastgen.planning.tested import DIRECT, FOLDED, POOLED, ROWS, UNPADDED
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
 from tests.support.forcing import cheap_passes, guesses, small_products
@@ -91,7 +91,7 @@ def _generation(model, variant, search):
         with hf_fastgen.install(), cheap_passes(), small_products(), guesses(expected.sequences, 0.7):
             yield agree()
         if search == "greedy":  # with stock's first pass, and no cache to return
-            with hf_fastgen.install(speculate=False), mock.patch.object(plan, "pass_cost", lambda _: 999):
+            with hf_fastgen.install(speculate=False), mock.patch.object(prefill, "pass_cost", lambda _: 999):
                 yield agree(return_dict_in_generate=False, output_logits=False)
         if search == "one row":
             with hf_fastgen.install(speculate=False, prefix_cache="1GB"):
