@@ -6,7 +6,7 @@ from bench import random_weights
 from bench.context import Context
 from bench.measure import measure
 
-from hf_fastgen.engine.runner import ModelRunner
+from hf_fastgen.runner.model_runner import ModelRunner
 
 pytestmark = pytest.mark.slow
 SMALL = dict(vocab_size=500, hidden_size=64, num_attention_heads=4, num_hidden_layers=2, initializer_range=0.15)

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import hf_fastgen
 
-LAYERS = """__main__ cli __init__ released_paths config integration fill_mask beam engine planning cache sampling
-    constraints processors stopping text utils""".split()  # noqa: SIM905
+LAYERS = """__main__ cli __init__ released_paths config integration fill_mask beam engine drafts runner planning
+    replay cache kernels sampling constraints processors stopping text utils""".split()  # noqa: SIM905
 
 
 def upward_imports(layer, source):

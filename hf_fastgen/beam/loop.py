@@ -10,10 +10,10 @@ from hf_fastgen.beam.logprobs import BeamLogprobs
 from hf_fastgen.beam.modes import BeamMode
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import BeamState
-from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.processors.columns import largest
+from hf_fastgen.runner.batch import Batch
 from hf_fastgen.sampling.faults import raise_first
 from hf_fastgen.sampling.processing import Processing
 from hf_fastgen.utils.rows import worth_keeping

@@ -1,17 +1,14 @@
 """Attention for rows that share a pool of keys and values: a group's rows become the queries of one sequence."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.device import needs_contiguous_attention
 from hf_fastgen.utils.rows import index_of, members_of, take
-
-# Shared keys carry their `GroupLayout` in this attribute. So the attention function needs no state, and all other calls
-# in the process pass through it untouched.
-LAYOUT = "_hf_fastgen_layout"
 
 
 @dataclass
@@ -72,10 +69,34 @@ class GroupLayout:
         return torch.where(mask, bias, torch.finfo(query.dtype).min)
 
 
+class SharedKeys(torch.Tensor):
+    """Keys that carry their layout. So the attention function needs no state, and all other calls pass through it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    layout_of_rows: GroupLayout
+
+    @classmethod
+    def of(cls, keys: torch.Tensor, layout: GroupLayout) -> "SharedKeys":
+        shared = keys.as_subclass(cls)
+        shared.layout_of_rows = layout
+        return shared
+
+    def to(self, *args: Any, **kwargs: Any) -> "SharedKeys":  # type: ignore[override]
+        """A layer may read the keys of one on another device."""
+        moved = super().to(*args, **kwargs)
+        return self if moved is self else self.of(moved, self.layout_of_rows)
+
+
+def attention(stock: Callable, module: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `stock`, which is transformers' `sdpa` function."""
+    if isinstance(key, SharedKeys):
+        return attend(query, key, *args, **kwargs)
+    return stock(module, query, key, *args, **kwargs)
+
+
 def attend(
-    layout: GroupLayout,
     query: torch.Tensor,  # [rows, heads, tokens, features]
-    key: torch.Tensor,  # [groups, key heads, slots, features]
+    key: SharedKeys,  # [groups, key heads, slots, features]
     value: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
     dropout: float = 0.0,
@@ -85,16 +106,12 @@ def attend(
 ) -> tuple[torch.Tensor, None]:
     """Takes and returns what transformers' `sdpa` function does. Keys are never repeated for their query heads."""
     (_, heads, tokens, features), (groups, key_heads) = query.shape, key.shape[:2]
-    repeats = heads // key_heads
+    layout, repeats = key.layout_of_rows, heads // key_heads
     queries = layout.fold(query.transpose(1, 2)).reshape(groups, -1, key_heads, repeats, features)
-    queries = queries.permute(0, 2, 3, 1, 4)
-    if groups == 1 and repeats > 1 and not is_host(query.device):  # all views, so two launches fewer
-        key, value = (part[0, :, None].expand(-1, repeats, -1, -1) for part in (key, value))
-        mask = layout.mask(attention_mask, position_bias, query, 1)
-        output = functional.scaled_dot_product_attention(queries[0], key, value, mask, scale=scaling)[None]
-    else:
-        mask = layout.mask(attention_mask, position_bias, query, repeats)
-        output = functional.scaled_dot_product_attention(queries.flatten(2, 3), key, value, mask, scale=scaling)
-        output = output.unflatten(2, (repeats, -1))
+    operands = [queries.permute(0, 2, 3, 1, 4).flatten(2, 3), key, value]
+    if needs_contiguous_attention(query.device):
+        operands = [operand.contiguous() for operand in operands]
+    mask = layout.mask(attention_mask, position_bias, query, repeats)
+    output = functional.scaled_dot_product_attention(*operands, mask, scale=scaling).unflatten(2, (repeats, -1))
     by_seat = output.permute(0, 3, 1, 2, 4).reshape(groups * layout.seats, tokens, heads, -1)
     return layout.unfold(by_seat).contiguous(), None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from hf_fastgen.cache.attention import LAYOUT, GroupLayout
+from hf_fastgen.cache.attention import GroupLayout, SharedKeys
 from hf_fastgen.utils.rows import index_of, renumbered, take
 
 Entries = list[tuple[torch.Tensor, torch.Tensor]]  # each layer's keys and values [rows, heads, length, features]
@@ -66,7 +66,7 @@ class SharedCrossCache(CrossCache):
         self._groups = groups
         layout = GroupLayout.of(groups, self.device)
         for layer in filled_layers(self.cache):
-            setattr(layer.keys, LAYOUT, layout)
+            layer.keys = SharedKeys.of(layer.keys, layout)
 
     def filter(self, places: list[int]) -> None:
         groups = [self._groups[place] for place in places]

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_fastgen.cache.attention import LAYOUT, GroupLayout
+from hf_fastgen.cache.attention import GroupLayout, SharedKeys
+from hf_fastgen.utils.device import needs_contiguous_attention
+from hf_fastgen.utils.holes import cache_hole
 
 
 @dataclass
@@ -27,6 +30,7 @@ class PooledLayer(DynamicLayer):
     def __init__(self, stock: DynamicLayer) -> None:
         self.__dict__.update(vars(stock))
         self.stock, self.cumulative_length = stock, 0
+        self.window: int | None = self.sliding_window if self.is_sliding else None
         self.stores: list[torch.Tensor] = []  # keys and values [heads, slots and the trash, features]
         self._pools: list[torch.Tensor] = []  # views of them [pools, heads, slots, features]
 
@@ -48,10 +52,14 @@ class PooledLayer(DynamicLayer):
         return [store.index_select(1, slots.to(store.device)) for store in self.stores]
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple:
-        access, write, read = self.access, self.access.write, self.access.read
+        self.cumulative_length += key_states.shape[2]
+        return cache_hole(PooledLayer.write_and_read, self, self.access, key_states, value_states)
+
+    def write_and_read(self, access: Access, key_states: torch.Tensor, value_states: torch.Tensor) -> tuple:
+        """Running it again changes nothing, so a step may be repeated."""
+        write, read = access.write, access.read
         if not self.stores:
             self.make_stores(access.count, access.size, [key_states[0], value_states[0]])
-        self.cumulative_length += key_states.shape[2]
         for store, pools, new in zip(self.stores, self._pools, (key_states, value_states), strict=True):
             if isinstance(write, slice):
                 pools[:, :, write] = new
@@ -64,9 +72,9 @@ class PooledLayer(DynamicLayer):
         else:
             flat = read.to(key_states.device).flatten()
             keys, values = (one.index_select(1, flat).unflatten(1, read.shape).transpose(0, 1) for one in self.stores)
-        if access.layout is not None:
-            setattr(keys, LAYOUT, access.layout)
-        return keys, values
+        if needs_contiguous_attention(keys.device):
+            keys, values = keys.contiguous(), values.contiguous()
+        return (keys if access.layout is None else SharedKeys.of(keys, access.layout)), values
 
 
 class PooledWindowLayer(PooledLayer, DynamicSlidingWindowLayer):
@@ -74,3 +82,19 @@ class PooledWindowLayer(PooledLayer, DynamicSlidingWindowLayer):
 
 
 POOLED_KINDS = {DynamicLayer: PooledLayer, DynamicSlidingWindowLayer: PooledWindowLayer}
+
+
+@dataclass(frozen=True)
+class CacheAccess:
+    """How one pass uses all layers."""
+
+    layers: list[PooledLayer]
+    by_window: dict[int | None, Access]
+    length: int  # of stock's rectangle before the pass
+    mask: np.ndarray | None  # [rows, columns] false for padding, if there is any that the model has to hide
+
+    def activate(self, length: Any = None) -> None:
+        """A recording gives a symbol for the length."""
+        for layer in self.layers:
+            layer.access = self.by_window[layer.window]
+            layer.cumulative_length = self.length if length is None else length

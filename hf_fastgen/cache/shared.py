@@ -1,7 +1,6 @@
 """`SharedCache`: rows of their own length, which share the keys and values of the tokens that they have in common."""
 
 import copy
-from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from transformers import Cache
 
 from hf_fastgen.cache.attention import GroupLayout
 from hf_fastgen.cache.kv_cache import Entries, KVCache
-from hf_fastgen.cache.layers import POOLED_KINDS, Access, PooledLayer
+from hf_fastgen.cache.layers import POOLED_KINDS, Access, CacheAccess, PooledLayer
 from hf_fastgen.cache.prefix_cache import Run, Segment
 from hf_fastgen.cache.slots import PADDING, SlotTable
 from hf_fastgen.cache.states import State
@@ -49,10 +48,11 @@ class SharedCache(KVCache):
         cache.layers = [POOLED_KINDS[type(one)](one) if type(one) in POOLED_KINDS else one for one in cache.layers]
         self._layers = [layer for layer in cache.layers if isinstance(layer, PooledLayer)]
         size = length + min(_RESERVE, new_tokens) if prompt_slots is None else prompt_slots
-        windows = dict.fromkeys(map(_window_of, self._layers)) or [None]
+        windows = dict.fromkeys(layer.window for layer in self._layers) or [None]
         self._tables = {window: SlotTable(window, len(pads), size, prompt_slots is None) for window in windows}
         self._layouts: dict[tuple, GroupLayout] = {}
-        self._uploads: deque[torch.Tensor] = deque(maxlen=32)  # a copy that does not block needs its source
+        self._uploads: list[torch.Tensor] = []
+        self._old_uploads = 0
 
     @property
     def state(self) -> State:
@@ -64,14 +64,21 @@ class SharedCache(KVCache):
         self.cache.layers = [next(new) if hasattr(layer, "conv_states") else layer for layer in self.cache.layers]
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        """Without waiting for the device's queue."""
-        self._uploads.append(torch.from_numpy(np.ascontiguousarray(array)))
-        return self._uploads[-1].to(self.device, non_blocking=True)
+        """Without waiting for the device's queue. The device reads the host's copy later, so that has to stay."""
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        if not is_host(self.device):
+            self._uploads.append(tensor)
+        return tensor.to(self.device, non_blocking=True)
+
+    def forget_uploads(self) -> None:
+        """At the start of a step. The loop has read from the device since the step before last."""
+        del self._uploads[: self._old_uploads]
+        self._old_uploads = len(self._uploads)
 
     def prepare(
         self, ends: np.ndarray, width: int, rows: np.ndarray | None = None, mask: np.ndarray | None = None
-    ) -> np.ndarray | None:
-        """Get ready for a pass of the `width` columns before `ends`. Returns its attention mask, unless none is needed.
+    ) -> CacheAccess:
+        """Find slots for a pass of the `width` columns before `ends`.
 
         Columns that a row has already are fed only to fill the rectangle. `mask` [rows, width] is false for padding.
         """
@@ -100,11 +107,10 @@ class SharedCache(KVCache):
             if span > width or self.ends[rows].any():
                 access = self._reading(access, table, rows, ends, width, seen, edge)
             accesses[window], needs_mask = access, needs_mask or access.layout is None
-        for layer in self._layers:
-            layer.access, layer.cumulative_length = accesses[_window_of(layer)], span - width
         self.ends[rows] = ends
         is_real = table.last_columns(rows, ends, span) != PADDING if needs_mask else None
-        return None if is_real is None or is_real.all() else is_real
+        mask = None if is_real is None or is_real.all() else is_real
+        return CacheAccess(self._layers, accesses, span - width, mask)
 
     def _reading(
         self,
@@ -161,7 +167,7 @@ class SharedCache(KVCache):
         margin = 2**31 if self._keeps_windows else self.margin
         sources = self.upload(table.rearrange(self.ends, self._prompt_beams, reserve, margin, self._is_folded))
         for layer in self._layers:
-            if layer.stores and _window_of(layer) == table.window:
+            if layer.stores and layer.window == table.window:
                 layer.set_stores(table.count, table.size, layer.gather(sources))
 
     def share(self, source: int, rows: list[int]) -> None:
@@ -191,9 +197,10 @@ class SharedCache(KVCache):
 
     def run(self, row: int, start: int, end: int) -> Run:
         """A copy of some of a row's tokens, for a `PrefixCache`."""
-        slots = {window: self.upload(table.slots[row, start:end]) for window, table in self._tables.items()}
+        # These copies block, since the call may end before the device is read again.
+        slots = {window: index_of(table.slots[row, start:end], self.device) for window, table in self._tables.items()}
         nothing = [torch.empty(0, 0, 0, device=self.device)] * 2  # for a layer that reads another's entries
-        return [part for layer in self._layers for part in layer.gather(slots[_window_of(layer)]) or nothing]
+        return [part for layer in self._layers for part in layer.gather(slots[layer.window]) or nothing]
 
     def fork(self, groups: list[int]) -> None:
         self._prompt_beams = self._beams
@@ -226,7 +233,7 @@ class SharedCache(KVCache):
         self.ends = ends
 
     def _stock_entries(self, layer: PooledLayer, rows: np.ndarray, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-        table = self._tables[_window_of(layer)]
+        table = self._tables[layer.window]
         table.widen(length)
         slots = table.last_columns(rows, length - self.pads[rows], min(length, (table.window or length + 1) - 1))
         parts = layer.gather(torch.from_numpy(np.where(slots >= 0, slots, table.trash).ravel()))
@@ -255,10 +262,6 @@ class SharedCache(KVCache):
         for layer in self.state:
             if hasattr(layer, "cumulative_length_linear"):
                 layer.cumulative_length_linear.fill_(length)
-
-
-def _window_of(layer: PooledLayer) -> int | None:
-    return layer.sliding_window if layer.is_sliding else None
 
 
 def _common_edge(table: SlotTable, rows: np.ndarray, ends: np.ndarray) -> int | None:

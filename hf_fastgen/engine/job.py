@@ -11,11 +11,11 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 
 from hf_fastgen.engine.outputs import Record
 from hf_fastgen.engine.prefixes import BucketedRunner
-from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.engine.text import TextReader
 from hf_fastgen.planning.call import Prompts
 from hf_fastgen.planning.plan import DROPPING, Plan
 from hf_fastgen.processors.rows import is_ours
+from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.options import PerRow
 from hf_fastgen.utils.rows import index_of

@@ -4,15 +4,6 @@ import torch
 
 from hf_fastgen.processors.columns import largest
 
-MOST_LOGITS = 2**23  # that are looked at together
-
-
-def logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """[positions, n] for `logits` [positions, vocabulary] and `tokens` [positions, n]."""
-    step = max(MOST_LOGITS // logits.shape[1], 1)
-    pieces = zip(logits.split(step), tokens.to(logits.device).split(step), strict=True)
-    return torch.cat([piece.log_softmax(1, dtype=torch.float32).gather(1, ids) for piece, ids in pieces])
-
 
 class StepLogprobs:
     """Collects `output_logprobs` and `top_logprobs` for the sampling loop."""

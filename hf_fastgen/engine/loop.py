@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, MaxLengthCriteria, PreTrainedTokenizerBase
 
-from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.logprobs import StepLogprobs
 from hf_fastgen.engine.outputs import output_of
-from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.planning.plan import DRAFTS
+from hf_fastgen.runner.batch import Batch
+from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.sampling.faults import fault_of, raise_first
 from hf_fastgen.sampling.rng import RowRNG
 from hf_fastgen.sampling.sampler import Sampler, split_warpers

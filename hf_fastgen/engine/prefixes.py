@@ -13,9 +13,9 @@ import torch
 from transformers import LogitsProcessor
 
 from hf_fastgen.cache.kv_cache import CacheSlice, assemble, entries_in
-from hf_fastgen.engine.batch import Batch
-from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.processors.rows import for_rows, is_row_wise
+from hf_fastgen.runner.batch import Batch
+from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, members_of, take
 

@@ -13,7 +13,7 @@ from hf_fastgen.fill_mask.corpora import windows
 from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
 from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
-from hf_fastgen.utils import matmul
+from hf_fastgen.kernels import matmul
 
 # The output layer is the model's largest matrix, so it is read once for this many masks, from however many batches.
 _MASKS_PER_HEAD = 128

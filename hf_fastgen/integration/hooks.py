@@ -8,17 +8,18 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_fastgen.cache.attention import LAYOUT, attend
+from hf_fastgen.cache.attention import attention
 from hf_fastgen.constraints.build import add_constraints
 from hf_fastgen.engine.encoder import encode_distinct
 from hf_fastgen.integration import loops, preparation
 from hf_fastgen.integration.preparation import requested
+from hf_fastgen.kernels import matmul
 from hf_fastgen.planning import conflicts, fallbacks, plan, report, tested
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, RUNNING, Call, CallMode, DryRunEnded, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
 from hf_fastgen.stopping.replacements import fast_criteria
-from hf_fastgen.utils import matmul
+from hf_fastgen.utils.holes import attention_hole
 from hf_fastgen.utils.options import PerRow
 
 
@@ -198,10 +199,8 @@ def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -
     return loops.run(call, input_ids, processors, criteria, config, rest)
 
 
-def sdpa(stock: Callable, module: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
-    if (layout := getattr(key, LAYOUT, None)) is None:
-        return stock(module, query, key, *args, **kwargs)
-    return attend(layout, query, key, *args, **kwargs)
+def sdpa(stock: Callable, *args: Any, **kwargs: Any) -> Any:
+    return attention_hole(attention, stock, *args, **kwargs)
 
 
 def merge_lists(stock: Callable, model: PreTrainedModel, default_list: list, custom_list: list) -> list:

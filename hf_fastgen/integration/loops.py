@@ -9,13 +9,14 @@ import torch
 from transformers import ForcedEOSTokenLogitsProcessor, GenerationConfig, MaxLengthCriteria
 
 from hf_fastgen.beam.loop import BeamLoop
+from hf_fastgen.drafts.build import with_drafts
 from hf_fastgen.engine import prefixes
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.loop import SamplingLoop, pad_token_of
-from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.planning import fallbacks, plan, report, tested
 from hf_fastgen.planning.call import Call, DryRunEnded
 from hf_fastgen.processors.suppression import RowForcedEos
+from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.sampling.sampler import narrowing_cut, split_warpers
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of
@@ -58,7 +59,9 @@ def run(
 
     def runner_of(ids: torch.Tensor, kwargs: dict) -> ModelRunner:
         own_plan = plan.make_plan(call, config, ids, kwargs, max(limits), has_pad)
-        return ModelRunner(call, config, replace(own_plan, fallback_reasons=call_plan.fallback_reasons), kwargs)
+        return ModelRunner(
+            call, config, replace(own_plan, fallback_reasons=call_plan.fallback_reasons), kwargs, with_drafts
+        )
 
     if parts:
         runner = prefixes.runner_for(runner_of, model.config.model_type, loop_ids, parts, model_kwargs)
@@ -69,7 +72,7 @@ def run(
             lambda part: _processors_for_part(call, config, part, row_limits or limits),
         )
     else:
-        runner = ModelRunner(call, config, call_plan, model_kwargs)
+        runner = ModelRunner(call, config, call_plan, model_kwargs, with_drafts)
         processors = _with_limits(processors, own, length, row_limits, input_ids.device)
     job = Job(
         model=model,

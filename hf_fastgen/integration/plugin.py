@@ -15,8 +15,9 @@ from transformers.pipelines import PIPELINE_REGISTRY
 from hf_fastgen.cache.prefix_cache import PrefixCache
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.integration import hooks, pipelines
+from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import HOOK_MARK, RUNNING, Defaults
-from hf_fastgen.utils import compat, matmul
+from hf_fastgen.utils import compat
 from hf_fastgen.utils.options import Level, check, check_level
 
 

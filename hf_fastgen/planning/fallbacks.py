@@ -188,7 +188,7 @@ def rows_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, 
     if cache is None and config.use_cache or hasattr(model, "_reorder_cache"):
         return "the model has its own kind of cache"
     has_own_inputs = type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
-    if cache is None and has_own_inputs and (reason := _untested(model, tested.ROWS, "heed `use_cache`")):
+    if cache is None and has_own_inputs and (reason := untested(model, tested.ROWS, "heed `use_cache`")):
         return reason
     for part in caches_in(cache):
         if type(part) is not DynamicCache or part.offloading:
@@ -198,7 +198,7 @@ def rows_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, 
     return model_fallback(model, config, call) or inputs_fallback(model, model_kwargs, rows)
 
 
-def _untested(model: PreTrainedModel, trait: str, what: str) -> str | None:
+def untested(model: PreTrainedModel, trait: str, what: str) -> str | None:
     return None if trait in tested.traits_of(model) else f"{type(model).__name__} is not known to {what}"
 
 
@@ -209,7 +209,7 @@ def pool_fallback(model: PreTrainedModel, cache: Any) -> str | None:
     for layer in unusual_layers(cache):
         if type(layer).__name__ != "LinearAttentionLayer":
             return f"the cache has a {type(layer).__name__}"
-    return _untested(model, tested.POOLED, "work on another layout of its cache")
+    return untested(model, tested.POOLED, "work on another layout of its cache")
 
 
 def can_fold(model: PreTrainedModel) -> bool:
@@ -230,7 +230,7 @@ def direct_fallback(call: Call, model_kwargs: dict[str, Any], device: torch.devi
             return f"the call has the input `{name}`"
     if model.device.type != "meta" and model.device != device:
         return "the inputs are not on the model's device"
-    return _bidirectional(model) or _untested(model, tested.DIRECT, "take several tokens after a cache")
+    return _bidirectional(model) or untested(model, tested.DIRECT, "take several tokens after a cache")
 
 
 def _bidirectional(model: PreTrainedModel) -> str | None:
@@ -253,4 +253,4 @@ def padding_fallback(model: PreTrainedModel) -> str | None:
         layers = (module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear))
         if any(layer.bias is not None for layer in layers):
             return "biases let padding reach the model's recurrent state"
-    return _untested(model, tested.UNPADDED, "ignore its padding")
+    return untested(model, tested.UNPADDED, "ignore its padding")

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.prefill import Prefill, prefill_for
+from hf_fastgen.planning.replay import graphs_fallback, replay_fallback
 from hf_fastgen.processors.rows import is_ours
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.device import is_host
@@ -22,6 +23,8 @@ LOOP, DROPPING, PROMPT_ONCE = "decoding loop", "finished rows leave the batch", 
 SHARING, NARROWING, PREFIXES = "shared cache", "sampling on the top-k alone", "padded decoder prefixes"
 UNPADDED, PREFIX_ONCE = "no padding is fed", "each prefix computed once"
 MATMUL, DRAFTS, PREFIX_CACHE = "fast_matmul", "speculate", "prefix_cache"
+REPLAY, GRAPHS = "replay", "CUDA graphs"
+_CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Plan:
     prefill: Prefill | None  # without one, the distinct prompts go through stock's first pass
     media: dict[str, Any]  # the images and audio of the distinct prompts
     store_prefix: Callable | None
+    has_graphs: bool
+    has_callbacks: bool  # code of the caller's runs between the steps
     may_overrun: bool  # the model may run one step past the end, as it does in stock or where nobody can tell
 
     def takes(self, path: str) -> bool:
@@ -89,7 +94,12 @@ def make_plan(
     reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect)
     if prefix_cache is not None:
         reasons[PREFIX_CACHE] = unsplit
-    for name in (DRAFTS, PREFIX_CACHE):
+    reasons[REPLAY] = replay_fallback(call, is_recurrent, indirect)
+    if call.speed_option(REPLAY) == "graphs":
+        reasons[GRAPHS] = reasons[REPLAY] or graphs_fallback(model)
+        if call.settings.options.get(REPLAY) and reasons[GRAPHS]:
+            raise ValueError(f'Cannot use `replay="graphs"`: {reasons[GRAPHS]}.')
+    for name in (DRAFTS, PREFIX_CACHE, REPLAY):
         if call.settings.options.get(name) and reasons[name]:
             raise ValueError(f"Cannot use `{name}`: {reasons[name]}.")
     return Plan(
@@ -105,6 +115,8 @@ def make_plan(
         prefill=prefill,
         media=media,
         store_prefix=store_prefix,
+        has_graphs=reasons.get(GRAPHS, "") is None,
+        has_callbacks=any(call.arguments.get(name) is not None for name in (*_CALLBACKS, "streamer")),
         may_overrun=_may_overrun(call, config, cache),
     )
 
@@ -184,8 +196,7 @@ def _may_overrun(call: Call, config: GenerationConfig, cache: Any) -> bool:
         layers = [layer for part in fallbacks.caches_in(cache)[:1] for layer in getattr(part, "layers", [None])]
         if not layers or any(type(layer).__name__ != "DynamicLayer" for layer in layers):
             return False
-    lists = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
-    return compat.DEFERS_STOP_CHECK or not (any(map(call.arguments.get, lists)) or call.foreign_code)
+    return compat.DEFERS_STOP_CHECK or not (any(map(call.arguments.get, _CALLBACKS)) or call.foreign_code)
 
 
 def note_classes(call: Call | None, items: list, own: list | None, settings: Settings) -> None:

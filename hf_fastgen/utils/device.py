@@ -5,6 +5,7 @@ import torch
 # Devices on which reading a tensor's values stalls nothing. Tests empty this to run the accelerators' paths on a CPU.
 HOST_TYPES = {"cpu"}
 LATE_TYPES = {"mps"}  # tests add "cpu"
+CONTIGUOUS_TYPES = {"mps"}  # likewise
 
 
 def is_host(device: torch.device) -> bool:
@@ -15,6 +16,11 @@ def is_host(device: torch.device) -> bool:
 def is_read_late(device: torch.device, is_compiled: bool) -> bool:
     """Whether the host runs so far ahead of the device that it should not wait for a step before it queues the next."""
     return device.type in LATE_TYPES or (is_compiled and device.type == "cuda")
+
+
+def needs_contiguous_attention(device: torch.device) -> bool:
+    """mps's attention gives wrong values for transposed inputs, on torch 2.8 to 2.11."""
+    return device.type in CONTIGUOUS_TYPES
 
 
 class LateRead:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.utils import ModelOutput
 
@@ -11,7 +12,7 @@ from hf_fastgen.utils.device import is_host
 _SAME_FOR_ALL_ROWS = ("cache_position",)
 
 
-def index_of(rows: list[int], device: torch.device) -> torch.Tensor:
+def index_of(rows: list[int] | np.ndarray, device: torch.device) -> torch.Tensor:
     return torch.tensor(rows, dtype=torch.long).to(device)
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.report import Report, observe
-from hf_fastgen.utils import matmul
 
 NO_MATMUL, NO_DRAFTS = "no fast_matmul", "no speculate"
 _SHORTEST_RUN = 0.1  # seconds; quicker calls are repeated within a run

@@ -8,7 +8,7 @@ from hf_fastgen.cache.kv_cache import SharedCrossCache
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.constraints import choices
-from hf_fastgen.engine.runner import ModelRunner
+from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.utils import compat
 from hf_fastgen.utils import device as device_paths
 from tests.fill_mask.test_pipeline import TEXTS, pipelines

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
-from hf_fastgen.engine.guesses import Guesser
+from hf_fastgen.drafts.ngrams import NgramIndex
 from hf_fastgen.planning import plan
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, cache_layers, fast, paths
 from tests.support.forcing import guesses
@@ -87,7 +87,7 @@ def test_wrong_guesses_stop_being_fed():
 
 
 def test_the_longest_and_then_the_latest_match_wins():
-    guesser = Guesser(is_sampled=False)
+    guesser = NgramIndex(is_sampled=False)
     guesser.read([1, 2, 3, 4, 5, 9, 3, 6, 3, 7])
     assert (
         guesser.draft([1, 2, 3], 2)[0] == [4, 5] and guesser.draft([8, 3], 1)[0] == [7] and not guesser.draft([8], 4)[0]

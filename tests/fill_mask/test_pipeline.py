@@ -10,7 +10,8 @@ from transformers.pipelines.pt_utils import KeyDataset
 import hf_fastgen
 from hf_fastgen import FastFillMaskPipeline
 from hf_fastgen.fill_mask import targets
-from hf_fastgen.utils import compat, matmul
+from hf_fastgen.kernels import matmul
+from hf_fastgen.utils import compat
 from tests.support.compare import lazy_generators, not_on_5_0
 from tests.support.forcing import small_products
 from tests.support.spies import calls_to, fed_to

@@ -3,8 +3,8 @@ import torch
 from transformers import EncoderDecoderCache
 
 import hf_fastgen
-from hf_fastgen.engine.runner import ModelRunner
 from hf_fastgen.planning.call import Defaults
+from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.utils import compat
 from tests.support.spies import calls_to, rows_fed  # noqa: F401
 

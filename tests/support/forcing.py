@@ -4,11 +4,13 @@ import contextlib
 import random
 from unittest import mock
 
+from hf_fastgen.drafts.ngrams import NgramIndex
+from hf_fastgen.drafts.proposer import Draft
+from hf_fastgen.drafts.verifier import Verifier
 from hf_fastgen.engine import encoder
-from hf_fastgen.engine.drafts import Speculator
-from hf_fastgen.engine.guesses import Guesser
+from hf_fastgen.kernels import matmul
 from hf_fastgen.planning import prefill
-from hf_fastgen.utils import matmul
+from hf_fastgen.replay import replayer
 
 
 @contextlib.contextmanager
@@ -16,6 +18,11 @@ def cheap_passes():
     """Any padding and any common prefix are worth a pass."""
     with mock.patch.object(prefill, "pass_cost", lambda _: 1), mock.patch.object(encoder, "pass_cost", lambda _: 1):
         yield
+
+
+def early_recordings():
+    """Each step is recorded the first time that its shape comes."""
+    return mock.patch.object(replayer, "is_due", lambda *_: True)
 
 
 def small_products():
@@ -36,10 +43,10 @@ def guesses(sequences, share_right, width=4):
         for _ in range(min(most, width - 1)):
             right = next((following[key] for n in (8, 5, 3, 2, 1) if (key := tuple(text[-n:])) in following), 4)
             text.append(right if pick.random() < share_right else 4 + (right == 4))
-        return text[len(context) :], [1.0] * (len(text) - len(context))
+        return Draft(text[len(context) :], [1.0] * (len(text) - len(context)))
 
-    def best_width(self, chances):
-        return 1 + max(map(len, chances), default=0)
+    def best_width(self, drafts):
+        return 1 + max((len(draft.tokens) for draft in drafts), default=0)
 
-    with mock.patch.object(Guesser, "draft", draft), mock.patch.object(Speculator, "_best_width", best_width):
+    with mock.patch.object(NgramIndex, "draft", draft), mock.patch.object(Verifier, "_best_width", best_width):
         yield

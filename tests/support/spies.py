@@ -5,6 +5,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from hf_fastgen.replay.replayer import Replayer
+
 
 @contextlib.contextmanager
 def calls_to(owner, name="__call__"):
@@ -63,3 +65,17 @@ def tokens_fed(model):
     """The tokens of each pass through the first layer of a model's decoder, or of an encoder."""
     stack = model.get_decoder() if model.config.is_encoder_decoder and model.can_generate() else model
     return fed_to(_first_linear(stack), lambda states: states.shape[:-1].numel())
+
+
+@contextlib.contextmanager
+def replays():
+    """The steps that a checked recording has served."""
+    served, original = [], Replayer._run
+
+    def spy(replayer, executable, step):
+        result = original(replayer, executable, step)
+        served.extend([step.tokens] * executable.is_checked)
+        return result
+
+    with mock.patch.object(Replayer, "_run", spy):
+        yield served

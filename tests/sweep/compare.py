@@ -13,11 +13,12 @@ from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.integration import hooks
 from hf_fastgen.planning import plan, prefill, tested
-from hf_fastgen.planning.tested import DIRECT, FOLDED, POOLED, ROWS, UNPADDED
+from hf_fastgen.planning.tested import DIRECT, FOLDED, POOLED, REPLAY, ROWS, UNPADDED
+from hf_fastgen.replay.store import forget_recordings
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
-from tests.support.forcing import cheap_passes, guesses, small_products
+from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products
 from tests.support.models import inputs_for, ragged_ids
-from tests.support.spies import calls_to
+from tests.support.spies import calls_to, replays
 from tests.support.tokenizers import tokenizer_of
 from tests.sweep.tiny import candidates
 
@@ -85,11 +86,32 @@ def _generation(model, variant, search):
         if not isinstance(output, torch.Tensor):
             scale = max(numbers(expected).nan_to_num(neginf=0).abs().max().item(), 1)
             torch.testing.assert_close(numbers(output), numbers(expected), atol=1e-4 * scale, rtol=0)
-        return reports[-1][0].fallback_reasons if reports else {plan.LOOP: "the model has a `generate` of its own"}
+        if not reports:
+            return {plan.LOOP: "the model has a `generate` of its own"}
+        return {path: reason for path, reason in reports[-1][0].fallback_reasons.items() if path != plan.REPLAY}
+
+    def check_replay():
+        """The path counts as taken only if a recording has served, which needs a row that goes on for some steps."""
+        if REPLAY not in tested.traits_of(model):
+            return {plan.REPLAY: "it is not known to replay"}
+        forget_recordings()
+        with hf_fastgen.install(replay=False, speculate=False):
+            eager = run()
+        with hf_fastgen.install(speculate=False), early_recordings(), replays() as served:
+            with calls_to(hooks.report, "publish") as reports:
+                output = run()
+        assert torch.equal(numbers(output), numbers(eager)), "a replay has other bits"
+        reason = reports[-1][0].fallback_reasons.get(plan.REPLAY, "") if reports else ""
+        if reason is None and not served:
+            reason = "no recording serves a later step" if search == "one row" else ""
+        return {plan.REPLAY: reason} if reason != "" else {}
 
     def check():
         with hf_fastgen.install(), cheap_passes(), small_products(), guesses(expected.sequences, 0.7):
-            yield agree()
+            with early_recordings():
+                yield agree()
+        if search != "no cache":
+            yield check_replay()
         if search == "greedy":  # with stock's first pass, and no cache to return
             with hf_fastgen.install(speculate=False), mock.patch.object(prefill, "pass_cost", lambda _: 999):
                 yield agree(return_dict_in_generate=False, output_logits=False)
@@ -170,6 +192,7 @@ def _run(checks, outcome, traits=None):
         POOLED: passes,
         FOLDED: folds,
         UNPADDED: plan.UNPADDED in outcome.fast,
+        REPLAY: plan.REPLAY in outcome.fast,
     }
     ran[DIRECT] = outcome.fast & {plan.DRAFTS, plan.PREFIX_CACHE}
     outcome.traits = {trait for trait, has_run in ran.items() if has_run}
@@ -185,8 +208,9 @@ def compare(kind, model_type, device="cpu", measures=False):
         _run(checks, outcome)
     elif checks:
         traits = next((traits for traits in _LADDER if _run(checks, outcome, traits)), set())
-        folded = copy.copy(outcome)
-        if POOLED in outcome.traits and _run(checks, folded, traits | {FOLDED}):
-            outcome = folded
-        outcome.traits &= traits | {FOLDED}
+        for extra, needed in ((FOLDED, POOLED), (REPLAY, DIRECT)):
+            trial = copy.copy(outcome)
+            if needed in outcome.traits and _run(checks, trial, traits | {extra}):
+                outcome, traits = trial, traits | {extra}
+        outcome.traits &= traits
     return outcome

@@ -6,8 +6,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 import hf_fastgen
+from hf_fastgen.kernels import matmul
 from hf_fastgen.planning import plan
-from hf_fastgen.utils import matmul
 from tests.support.compare import EVERYTHING, assert_close, fast, paths
 from tests.support.forcing import small_products
 from tests.support.models import inputs_for, tiny_model

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_fastgen.engine.forward import keeps_logits
-from hf_fastgen.engine.logprobs import logprobs_of
 from hf_fastgen.planning.fallbacks import is_empty
 from hf_fastgen.planning.plan import Plan
+from hf_fastgen.runner.inputs import keeps_logits
+from hf_fastgen.runner.logprobs import logprobs_of
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, take
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from hf_fastgen.cache.states import joined, row_of
-from hf_fastgen.engine.forward import Forward, last_tokens
-from hf_fastgen.engine.logprobs import logprobs_of
 from hf_fastgen.planning.prefill import Node, Prefill
+from hf_fastgen.runner.feeders import DirectFeeder
+from hf_fastgen.runner.inputs import last_tokens
+from hf_fastgen.runner.logprobs import logprobs_of
 
 
 def slots_for(prefill: Prefill) -> int:
@@ -20,10 +21,10 @@ def slots_for(prefill: Prefill) -> int:
 
 
 def run_prefill(
-    forward: Forward, prefill: Prefill, store_prefix: Callable | None, logprobs: torch.Tensor | None
+    feeder: DirectFeeder, prefill: Prefill, store_prefix: Callable | None, logprobs: torch.Tensor | None
 ) -> torch.Tensor:
     """Each prompt's next logits [prompts, vocabulary]. Fills `logprobs` [prompts, length], padded at the left."""
-    cache, prompts = forward.cache, prefill.prompts
+    cache, prompts = feeder.cache, prefill.prompts
     cache.load([hit.segments for hit in prefill.hits])
     empty = cache.state
     states = [hit.state or empty for hit in prefill.hits] or [empty] * len(prompts)
@@ -35,7 +36,7 @@ def run_prefill(
             cache.state = joined([states[row] for row in rows])
             cache.count_state(nodes[0].start)
         tokens = torch.from_numpy(last_tokens([prompts[row] for row in rows], ends, width)).to(cache.device)
-        logits = forward(tokens, ends, 1 if logprobs is None else width, rows)
+        logits = feeder.forward.prefill(feeder.build(tokens, ends, 1 if logprobs is None else width, rows))
         last = logits[:, -1].clone()  # a view would keep all positions alive
         for place, node in enumerate(nodes):
             first, state = node.prompts[0], row_of(cache.state, place)

@@ -1,14 +1,17 @@
 """Guesses the next tokens from the text so far, and learns how far to trust them. No clock is read, so calls repeat."""
 
 from collections.abc import Sequence
+from itertools import takewhile
+
+from hf_fastgen.drafts.proposer import Draft
 
 # The length of a match, longest first, and how often the token that followed it before comes again.
 _PRIORS = {8: 0.85, 5: 0.7, 3: 0.5, 2: 0.35, 1: 0.2}
 _PRIOR_WEIGHT, _DECAY = 3.0, 0.9
-CONTEXT = max(_PRIORS)
+_CONTEXT = max(_PRIORS)
 
 
-class Guesser:
+class NgramIndex:
     """What last followed each n-gram. A look-up costs the same however long the text is."""
 
     def __init__(self, is_sampled: bool) -> None:
@@ -35,12 +38,28 @@ class Guesser:
                 return token, length
         return None
 
-    def draft(self, context: Sequence[int], most: int) -> tuple[list[int], list[float]]:
-        """Tokens to follow `context`, each with the chance that it and all before it are right."""
-        text, chances = list(context[-CONTEXT:]), [1.0]
+    def draft(self, context: Sequence[int], most: int) -> Draft:
+        text, chances = list(context[-_CONTEXT:]), [1.0]
         while len(chances) <= most and chances[-1] > 0.1 and (found := self._guess(text)) is not None:
             token, length = found
             right = self._right[length] + self._priors[length] * _PRIOR_WEIGHT
             chances.append(chances[-1] * right / (self._seen[length] + _PRIOR_WEIGHT))
             text.append(token)
-        return text[len(text) + 1 - len(chances) :], chances[1:]
+        return Draft(text[len(text) + 1 - len(chances) :], chances[1:])
+
+
+class NgramProposer:
+    def __init__(self, indexes: list[NgramIndex], vocabulary: int) -> None:
+        """An index for each row. The samples of a prompt share one."""
+        self._indexes, self._vocabulary = indexes, vocabulary
+
+    def observe(self, row: int, text: list[int]) -> None:
+        self._indexes[row].add(text[-_CONTEXT - 1 : -1], text[-1])
+
+    def propose(self, rows: list[int], texts: list[list[int]], most: list[int]) -> list[Draft]:
+        drafts = []
+        for row, text, room in zip(rows, texts, most, strict=True):
+            tokens, chances = self._indexes[row].draft(text, room)
+            valid = list(takewhile(lambda token: 0 <= token < self._vocabulary, tokens))
+            drafts.append(Draft(valid, chances[: len(valid)]))
+        return drafts

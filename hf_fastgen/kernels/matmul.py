@@ -194,3 +194,8 @@ def pass_cost(device: torch.device, modules: Iterable[torch.nn.Module]) -> Calla
         costs = _CONV1D_COSTS
     costs = costs if is_host(device) else _ACCELERATOR_COSTS
     return functools.cache(lambda tokens: float(np.interp(tokens, _TOKENS, costs)) * max(tokens / _TOKENS[-1], 1))
+
+
+def current() -> Rule | None:
+    """The rule of this thread's call."""
+    return _RULE.get()

@@ -1,6 +1,7 @@
 """`ModelRunner`: a batch in, logits out."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,91 +19,98 @@ from hf_fastgen.cache.kv_cache import (
 )
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.cache.states import row_of
-from hf_fastgen.engine.batch import Batch
-from hf_fastgen.engine.drafts import Speculator, speculator_for
-from hf_fastgen.engine.forward import Forward
-from hf_fastgen.engine.prefill import run_prefill, slots_for
-from hf_fastgen.engine.stock_forward import StockForward
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.fallbacks import caches_in
-from hf_fastgen.planning.plan import DRAFTS, Plan
+from hf_fastgen.planning.plan import Plan
+from hf_fastgen.runner.batch import Batch
+from hf_fastgen.runner.feeders import DirectFeeder, Feeder, StockFeeder
+from hf_fastgen.runner.forward import Forward
+from hf_fastgen.runner.inputs import InputBuilder
+from hf_fastgen.runner.prefill import run_prefill, slots_for
+from hf_fastgen.runner.stock_forward import StockForward
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.rows import index_of, members_of, take
+from hf_fastgen.utils.rows import index_of, members_of
+
+WithDrafts = Callable[[Call, GenerationConfig, Plan, DirectFeeder], DirectFeeder]
 
 
 class ModelRunner:
     """Feeds each distinct prompt once, and afterwards only the rows that are kept."""
 
-    def __init__(self, call: Call, config: GenerationConfig, plan: Plan, model_kwargs: dict[str, Any]) -> None:
-        self._call, self._config, self._plan = call, config, plan
+    def __init__(
+        self, call: Call, config: GenerationConfig, plan: Plan, model_kwargs: dict[str, Any], with_drafts: WithDrafts
+    ) -> None:
+        self._call, self._config, self._plan, self._with_drafts = call, config, plan, with_drafts
         self._stock = StockForward(call.model, config, model_kwargs)
         self.is_compiled = self._stock.is_compiled
         self.prompt_logprobs: torch.Tensor | None = None  # [rows, length]
+        self.feeder: Feeder
         self._caches: list[KVCache] = []  # for self-attention, then for cross-attention. Empty if rows have to stay
         self._departed: list[list[CacheSlice]] = [[], []]
         self._shared: SharedCache | None = None
-        self._forward: Forward | None = None
-        self._speculator: Speculator | None = None
         self._length = 0  # the columns of stock's cache
+        self._steps_left = plan.max_new_tokens
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """[fed rows, vocabulary] for the next token."""
+        self._steps_left -= 1
         if not self._length:
             return self._prefill(batch)
         self._length += 1
         self._call.stock_tokens += batch.size
-        if self._speculator is not None:
-            return self._speculator.logits(batch)
-        if self._forward is not None:
-            return self._forward(batch.fed(batch.input_ids[:, -1:]), self._forward.cache.ends + 1, 1)[:, 0]
         if self._shared is not None:
-            self._shared.prepare(self._shared.ends + 1, 1)
-        self._call.tokens_fed += len(batch.rows)
-        return self._stock.next(batch.fed(batch.input_ids))
+            self._shared.forget_uploads()
+        return self.feeder.logits(batch, self._steps_left)
 
     def _prefill(self, batch: Batch) -> torch.Tensor:
-        plan, stock, device = self._plan, self._stock, batch.device
+        plan, device = self._plan, batch.device
         firsts = [rows[0] for rows in members_of(plan.groups)]
-        self._length = stock.length_after(batch.input_ids)
+        has_repeats = len(firsts) < batch.size
+        self._length = self._stock.length_after(batch.input_ids)
         self._call.stock_tokens += batch.size * self._length
-        self._make_caches(device, len(firsts) < batch.size)
-        wants_logprobs = self._call.settings.options.get("prompt_logprobs", False)
-        if plan.prefill is not None and self._forward is not None:
-            logprobs = (
-                torch.zeros(len(firsts), self._length, dtype=torch.float32, device=device) if wants_logprobs else None
-            )
-            logits = run_prefill(self._forward, plan.prefill, plan.store_prefix, logprobs)
-        else:
-            if self._shared is not None:
-                self._shared.prepare(np.full(len(firsts), self._length), self._length, mask=plan.mask)
-            self._call.tokens_fed += len(firsts) * self._length
-            logits, logprobs = stock.first(batch.input_ids, firsts, plan, wants_logprobs)
-
+        self._make_caches(device, has_repeats)
+        self.feeder = self._plain_feeder(device)
+        logits, logprobs = self._feed_prompts(batch, firsts)
         for cache in self._caches:
-            if cache is self._shared or len(firsts) < batch.size:
+            if cache is self._shared or has_repeats:
                 cache.fork(plan.groups)
-        if self._forward is not None:
-            self._forward.skipped = self._forward.skipped[plan.groups]
-            if plan.takes(DRAFTS):
-                self._speculator = speculator_for(self._call, self._config, plan, self._forward)
-        index = index_of(plan.groups, device) if len(firsts) < batch.size else slice(None)
+        if isinstance(self.feeder, DirectFeeder):
+            self.feeder.build.fork(plan.groups)
+            self.feeder = self._with_drafts(self._call, self._config, plan, self.feeder)
+        index = index_of(plan.groups, device) if has_repeats else slice(None)
         self.prompt_logprobs = None if logprobs is None else logprobs[index]
         return logits[index]
+
+    def _plain_feeder(self, device: torch.device) -> Feeder:
+        call, plan, cache = self._call, self._plan, self._shared
+        if cache is None or plan.mask is None or not plan.is_direct:
+            return StockFeeder(call, self._stock, cache)
+        build = InputBuilder(call.model, cache, self._stock.constant_inputs(), (~plan.mask).sum(1) - cache.pads)
+        return DirectFeeder(build, Forward(call, plan, device))
+
+    def _feed_prompts(self, batch: Batch, firsts: list[int]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The next logits of the rows `firsts`, and their tokens' log-probabilities if those are wanted."""
+        plan, shape = self._plan, (len(firsts), self._length)
+        wants_logprobs = self._call.settings.options.get("prompt_logprobs", False)
+        if plan.prefill is not None and isinstance(self.feeder, DirectFeeder):
+            logprobs = torch.zeros(shape, dtype=torch.float32, device=batch.device) if wants_logprobs else None
+            return run_prefill(self.feeder, plan.prefill, plan.store_prefix, logprobs), logprobs
+        if self._shared is not None:
+            self._shared.prepare(np.full(*shape), self._length, mask=plan.mask).activate()
+        self._call.tokens_fed += len(firsts) * self._length
+        return self._stock.first(batch.input_ids, firsts, plan, wants_logprobs)
 
     def _make_caches(self, device: torch.device, has_repeats: bool) -> None:
         plan, parts = self._plan, caches_in(self._stock.kwargs.get(compat.CACHE))
         if not (plan.selects_rows and parts):
             return
         if plan.mask is not None:
-            padding = (~plan.mask).sum(1)
-            pads = padding * (plan.prefill is not None)
-            slots = None if plan.prefill is None or len(padding) == 1 else slots_for(plan.prefill)
+            pads = (~plan.mask).sum(1) * (plan.prefill is not None)
+            slots = None if plan.prefill is None or len(pads) == 1 else slots_for(plan.prefill)
             self._shared = SharedCache(
                 parts[0], device, pads, self._length, plan.max_new_tokens, self._config.num_beams, plan.is_folded,
                 slots, keeps_windows=plan.store_prefix is not None,
             )  # fmt: skip
-            if plan.is_direct:
-                self._forward = Forward(self._call, self._shared, self._stock.constant_inputs(), padding - pads)
         self._caches = [self._shared or StockCache(parts[0], device)]
         # A group has as many seats as the largest one, which must not waste too many.
         seats = np.bincount(plan.groups)
@@ -125,14 +133,7 @@ class ModelRunner:
             for cache, departed in zip(self._caches, self._departed, strict=False):
                 length = self._length_of(cache)
                 departed.append(CacheSlice(rows, cache.entries(leaving, length), length))
-        index = index_of(places, batch.device)
-        if self._forward is None:
-            self._stock.kwargs = take(self._stock.kwargs, index)
-        else:
-            self._forward.inputs, self._forward.skipped = (
-                take(self._forward.inputs, index),
-                self._forward.skipped[places],
-            )
+        self.feeder.filter(batch, places)
         for cache in self._caches:
             cache.filter(places)
 
@@ -146,8 +147,7 @@ class ModelRunner:
 
     def release(self, batch: Batch, places: list[int]) -> None:
         """These rows have ended. Their replies go to the prefix cache."""
-        if self._speculator is not None:
-            self._speculator.settle(batch, places)
+        self.feeder.release(batch, places)
         plan, cache = self._plan, self._shared
         if plan.store_prefix is None or plan.prefill is None or cache is None or self._config.num_beams > 1:
             return

@@ -1,0 +1,55 @@
+"""Sets up a call's drafts."""
+
+from collections.abc import Callable
+
+from transformers import GenerationConfig
+
+from hf_fastgen.drafts.ngrams import NgramIndex, NgramProposer
+from hf_fastgen.drafts.verifier import DraftRow, Verifier
+from hf_fastgen.kernels import matmul
+from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.plan import DRAFTS, Plan
+from hf_fastgen.processors.replacements import are_token_ids
+from hf_fastgen.runner.feeders import DirectFeeder
+
+_POSITION_LIMITS = "max_position_embeddings", "max_target_positions", "max_seq_len"
+_EXPERTS_OF_A_TOKEN = "num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts"
+_SHARE_OF_EXPERTS = 0.75  # in the weights that one token reads. An estimate, from Mixtral's 0.88 and Qwen3's 0.6
+
+
+def with_drafts(call: Call, config: GenerationConfig, plan: Plan, feeder: DirectFeeder) -> DirectFeeder:
+    if not plan.takes(DRAFTS) or plan.ids is None or plan.max_new_tokens < 3:
+        return feeder
+    prompts = [prompt.tolist() for prompt in (plan.ids if plan.prefill is None else plan.prefill.prompts)]
+    text_config = call.model.config.get_text_config(decoder=True)
+    positions = min(getattr(text_config, name, None) or 2**31 for name in _POSITION_LIMITS)
+    limits = call.per_row.values("max_new_tokens", plan.max_new_tokens) or [plan.max_new_tokens] * len(plan.groups)
+    rows = []
+    for group, limit in zip(plan.groups, limits, strict=True):
+        prompt = prompts[group]
+        # A row's last token is never fed, and some models start their positions at 2.
+        rows.append(DraftRow(list(prompt), min(len(prompt) + limit - 1, positions - 2), known=len(prompt)))
+    proposer = _ngram_proposer(call, config, plan, prompts)
+    return Verifier(feeder, proposer, rows, _pass_cost(call, feeder), plan.is_ragged, call.lookup_tokens)
+
+
+def _ngram_proposer(call: Call, config: GenerationConfig, plan: Plan, prompts: list[list[int]]) -> NgramProposer:
+    model, repeats = call.model, config.num_return_sequences
+    indexes = [NgramIndex(bool(config.do_sample)) for _ in prompts]
+    sources = call.processor_arguments.get("encoder_input_ids") if model.config.is_encoder_decoder else None
+    if sources is not None and are_token_ids(sources) and len(sources) * repeats == len(plan.groups):
+        for group, source in dict(zip(plan.groups[::repeats], sources.tolist(), strict=True)).items():
+            indexes[group].read(source)
+    for index, prompt in zip(indexes, prompts, strict=True):
+        index.read(prompt)
+    # A source, or an image's placeholder, may hold ids that the decoder does not have.
+    vocabulary = getattr(model.get_output_embeddings(), "out_features", None) or 2**31
+    return NgramProposer([indexes[group] for group in plan.groups], vocabulary)
+
+
+def _pass_cost(call: Call, feeder: DirectFeeder) -> Callable[[int], float]:
+    cost_of = matmul.pass_cost(feeder.cache.device, (module for _, module in call.modules))
+    text_config = call.model.config.get_text_config(decoder=True)
+    if not any(getattr(text_config, name, None) for name in _EXPERTS_OF_A_TOKEN):
+        return cost_of
+    return lambda tokens: max(cost_of(tokens), 1 + _SHARE_OF_EXPERTS * (tokens - 1))  # each token reads its own

@@ -1,0 +1,156 @@
+"""`speculate`: a draft is a prefetch of logits. The loop steps as always, and a guessed token's step is free."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hf_fastgen.drafts.proposer import Draft, Proposer
+from hf_fastgen.runner.batch import Batch
+from hf_fastgen.runner.feeders import DirectFeeder
+from hf_fastgen.runner.inputs import last_tokens
+from hf_fastgen.utils.device import is_host
+
+_MOST_AHEAD = 32  # tokens of a row whose logits wait for the loop
+_LEAST_GAIN = 1.05
+
+
+class _Prefetched(NamedTuple):
+    logits: torch.Tensor  # [vocabulary]
+    best: int | None  # their argmax, where rows run ahead of each other
+
+
+@dataclass
+class DraftRow:
+    tokens: list[int]  # the real ones, and then the guesses that were fed
+    limit: int  # of the tokens that are ever fed
+    known: int  # how many are real
+    # What follows the last real token, and each guess. Empty if that token has yet to be fed.
+    ahead: deque[_Prefetched] = field(default_factory=deque)
+    has_ended: bool = False
+
+    @property
+    def fed(self) -> int:
+        return self.known - 1 + len(self.ahead) if not self.has_ended else self.known
+
+    def accept(self, token: int) -> None:
+        if self.tokens[self.known : self.known + 1] == [token]:
+            self.ahead.popleft()
+        else:
+            self.tokens[self.known :] = [token]
+            self.ahead.clear()
+        self.known += 1
+
+    def rewind(self) -> None:
+        """Forget the guesses, and feed the last real token again."""
+        del self.tokens[self.known :]
+        self.ahead.clear()
+
+    def run_ahead(self, is_live: bool) -> None:
+        """Keep the guesses that are the model's best tokens, and take its next best token for one more."""
+        agreed = 0
+        while agreed + 1 < len(self.ahead) and self.tokens[self.known + agreed] == self.ahead[agreed].best:
+            agreed += 1
+        del self.tokens[self.known + agreed :]
+        self.ahead = deque(list(self.ahead)[: agreed + 1])
+        best = self.ahead[-1].best
+        if is_live and best is not None and agreed < _MOST_AHEAD and len(self.tokens) < self.limit:
+            self.tokens.append(best)
+
+
+class Verifier(DirectFeeder):
+    """Feeds each row's new token together with a draft, whenever some row has no logits waiting.
+
+    With `is_ragged`, rows may differ in length, and the other rows use that pass to get further ahead.
+    """
+
+    def __init__(
+        self,
+        feeder: DirectFeeder,
+        proposer: Proposer,
+        rows: list[DraftRow],
+        cost_of: Callable[[int], float],
+        is_ragged: bool,
+        longest: int | None,
+    ) -> None:
+        super().__init__(feeder.build, feeder.forward)
+        self._proposer, self._rows, self._cost_of, self._is_ragged = proposer, rows, cost_of, is_ragged
+        widths = (1, 2, 3, 4, 6, 8, 12, 16) if is_host(self.cache.device) else (1, 2, 4, 8, 16)
+        self._widths = sorted({min(width, (longest or 16) + 1) for width in widths})
+        self._steps = 0
+
+    def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
+        """A row that has had its closing token gets the logits of any other."""
+        self._steps += 1
+        rows = [self._rows[number] for number in batch.rows]
+        for number, row in zip(batch.rows, rows, strict=True):
+            if len(batch.generated[number]) == self._steps:
+                row.accept(batch.generated[number][-1])
+                self._proposer.observe(number, row.tokens[: row.known])
+            elif not row.has_ended:
+                row.rewind()
+                row.has_ended = True
+        if not all(row.ahead or row.has_ended for row in rows):
+            self._verify(batch, rows, steps_left)
+        return self._stacked(rows, 0)
+
+    def _stacked(self, rows: list[DraftRow], step: int) -> torch.Tensor:
+        spare = next(row for row in rows if not row.has_ended)
+        logits = [(spare if row.has_ended else row).ahead[step].logits for row in rows]
+        return logits[0][None] if len(rows) == 1 else torch.stack(logits)
+
+    def _verify(self, batch: Batch, rows: list[DraftRow], steps_left: int) -> None:
+        """One pass."""
+        is_live = [batch.is_live[number] for number in batch.rows]
+        for row, live in zip(rows, is_live, strict=True):
+            if self._is_ragged and row.ahead:
+                row.run_ahead(live)
+            else:
+                row.rewind()
+        longest = max(len(row.tokens) for row in rows)
+        starts = np.array([row.fed if self._is_ragged else longest - 1 for row in rows])
+        # A draft follows a token that is fed in this pass.
+        room = [
+            min(row.limit - len(row.tokens), self._widths[-1] - 1) if live and row.fed < len(row.tokens) else 0
+            for row, live in zip(rows, is_live, strict=True)
+        ]
+        drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], room)
+        width = self._best_width([draft for draft, live in zip(drafts, is_live, strict=True) if live])
+        for row, draft in zip(rows, drafts, strict=True):
+            row.tokens += draft.tokens[: width - 1]
+            if not self._is_ragged:
+                row.tokens += row.tokens[-1:] * (longest - 1 + width - len(row.tokens))
+        self._feed(rows, starts, steps_left)
+
+    def _feed(self, rows: list[DraftRow], starts: np.ndarray, steps_left: int) -> None:
+        cache, ends = self.cache, np.array([len(row.tokens) for row in rows])
+        width = int((ends - starts).max())
+        cache.trim(starts + cache.pads)
+        cache.margin = 1 + max(len(row.ahead) for row in rows) + width
+        tokens = last_tokens([row.tokens for row in rows], ends, width)
+        logits = self.forward.decode(self.build(cache.upload(tokens), ends, width), steps_left)
+        best = logits.argmax(2).tolist() if self._is_ragged and len(rows) > 1 else [[None] * width] * len(rows)
+        for place, row in enumerate(rows):
+            columns = () if row.has_ended else range(width - ends[place] + starts[place], width)
+            row.ahead += [_Prefetched(logits[place, column], best[place][column]) for column in columns]
+
+    def _best_width(self, drafts: list[Draft]) -> int:
+        """The most tokens for their cost. Rows that keep in step gain only what all of them do."""
+        chances = np.zeros((max(len(drafts), 1), self._widths[-1]))
+        for line, draft in zip(chances, drafts, strict=False):
+            line[: len(draft.chances) + 1] = [1, *draft.chances]
+        gains = (chances.mean(0) if self._is_ragged else chances.prod(0)).cumsum()
+        rows, longest = len(self.cache.ends), 1 + max((len(draft.tokens) for draft in drafts), default=0)
+
+        def worth(width: int) -> float:
+            return gains[width - 1] / self._cost_of(rows * width) / (_LEAST_GAIN if width > 1 else 1)
+
+        return max((width for width in self._widths if width <= longest), key=worth)
+
+    def release(self, batch: Batch, places: list[int]) -> None:
+        ends = self.cache.ends.copy()
+        ends[places] = [self._rows[batch.rows[place]].known for place in places]
+        self.cache.trim(ends + self.cache.pads)

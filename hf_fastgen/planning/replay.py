@@ -1,0 +1,42 @@
+"""The reasons against replaying a call's steps."""
+
+import torch
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from transformers import PreTrainedModel
+
+from hf_fastgen.planning import tested
+from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.fallbacks import untested
+from hf_fastgen.replay.replayer import known_failure
+
+# torch's modes that may be active during a replay. Any other would miss the model's ops, or could not change them.
+HARMLESS_MODES: set[type] = {DeviceContext}
+GRAPH_TYPES = {"cuda"}  # tests add "cpu"
+
+
+def replay_fallback(call: Call, is_recurrent: bool, indirect: str | None) -> str | None:
+    model = call.model
+    if call.speed_option("replay") is False:
+        return "`replay` is False"
+    if indirect:
+        return indirect
+    if is_recurrent:
+        return "a recurrent state is changed in place, so a step cannot be checked by running it twice"
+    if reason := untested(model, tested.REPLAY, "run the same ops in each step, with no read of a tensor's values"):
+        return reason
+    kernel = model.config.get_text_config(decoder=True)._attn_implementation
+    if kernel not in (None, "sdpa", "eager"):
+        return f"the attention kernel {kernel!r} cannot be recorded"
+    if any(getattr(vars(module).get("_hf_hook"), "offload", False) for _, module in call.modules):
+        return "offloaded weights are moved in each pass"
+    modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    if others := [mode for mode in modes if type(mode) not in HARMLESS_MODES]:
+        return f"the torch mode {type(others[0]).__name__} is active, and has to see each op"
+    return known_failure([module for _, module in call.modules])
+
+
+def graphs_fallback(model: PreTrainedModel) -> str | None:
+    devices = {weight.device for weight in model.parameters()}
+    is_served = len(devices) == 1 and devices.pop().type in GRAPH_TYPES
+    return None if is_served else "they need the whole model on one CUDA device"

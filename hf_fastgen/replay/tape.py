@@ -1,0 +1,106 @@
+"""`Tape`: the ops of one decode step. It holds no weight and no activation.
+
+Most ops have the same shapes at every step, and work on `View`s of fixed buffers. The others are eager: they make new
+tensors and numbers, which are the tape's `Value`s. A guard is an eager op that checks a branch which the model took.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class GuardFailed(Exception):
+    """The model would run other ops in this step than those on the tape."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The storage of an activation or of a weight."""
+
+    nbytes: int
+    device: torch.device
+    weight: weakref.ref | None = None
+    escapes: bool = False  # an eager value may be a view of it
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    dtype: torch.dtype
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    def of(self, base: torch.Tensor) -> torch.Tensor:
+        """On the storage of `base`."""
+        base = base if base.dtype == self.dtype else base.view(self.dtype)
+        return base.as_strided(self.size, self.stride, self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    index: int
+
+
+@dataclass(eq=False)
+class Op:
+    function: Callable
+    args: tuple
+    kwargs: dict[str, Any]
+    reads: list[Buffer | Value]
+    writes: list[Buffer | Value]
+    results: list[View | None] = field(default_factory=list)  # of an op that is not eager
+    value: Value | None = None  # an eager op's result
+    is_eager: bool = False
+    has_effect: bool = False  # it runs even if nothing reads what it writes
+
+
+@dataclass
+class Tape:
+    ops: list[Op]
+    values: int  # how many. The step's inputs come first
+    result: Any  # a view or a value
+
+
+def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """The same arguments, with `function` applied to each leaf."""
+    kind = type(tree)
+    if kind is tuple or kind is torch.Size:
+        return tuple([mapped(branch, function) for branch in tree])
+    if kind is list:
+        return [mapped(branch, function) for branch in tree]
+    if kind is dict:
+        return {name: mapped(branch, function) for name, branch in tree.items()}
+    if kind is slice:
+        return slice(*mapped((tree.start, tree.stop, tree.step), function))
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(tree, found.append)
+    return found
+
+
+def expect(found: Any, recorded: Any) -> None:
+    if found != recorded:
+        raise GuardFailed
+
+
+def expect_sizes(shape: torch.Size, recorded: tuple[int | None, ...]) -> None:
+    """None stands for any size."""
+    if len(shape) != len(recorded) or any(own not in (None, size) for size, own in zip(shape, recorded, strict=True)):
+        raise GuardFailed
+
+
+def pin(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Hands an eager result to the ops that follow. Other strides could have led them to other kernels."""
+    if tensor.shape != buffer.shape or not (tensor.stride() == buffer.stride() or _are_dense(tensor, buffer)):
+        raise GuardFailed
+    buffer.copy_(tensor)
+
+
+def _are_dense(*tensors: torch.Tensor) -> bool:
+    return all(tensor.is_contiguous() for tensor in tensors)

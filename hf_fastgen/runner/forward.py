@@ -1,0 +1,75 @@
+"""`Forward`: runs prepared inputs through the model, or through a recording of it."""
+
+import functools
+from typing import Any
+
+import torch
+
+from hf_fastgen.cache.attention import SharedKeys
+from hf_fastgen.cache.kv_cache import filled_layers
+from hf_fastgen.kernels import matmul
+from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.fallbacks import caches_in
+from hf_fastgen.planning.plan import REPLAY, Plan
+from hf_fastgen.replay.recorder import Step
+from hf_fastgen.replay.replayer import Replayer
+from hf_fastgen.runner.inputs import StepInputs
+from hf_fastgen.utils import compat
+
+_FIXED_SHAPES = "input_ids", "decoder_input_ids", "position_ids"
+
+
+class Forward:
+    def __init__(self, call: Call, plan: Plan, device: torch.device) -> None:
+        self._call, self._device = call, device
+        self._replayer: Replayer | None = None
+        if plan.takes(REPLAY):
+            modules = [module for _, module in call.modules]
+            self._replayer = Replayer(modules, device, plan.has_graphs, plan.has_callbacks)
+
+    def prefill(self, inputs: StepInputs) -> torch.Tensor:
+        """Logits [rows, kept, vocabulary]."""
+        self._call.tokens_fed += inputs.shape[0] * inputs.shape[1]
+        return self._run(inputs, inputs.access.length)
+
+    def decode(self, inputs: StepInputs, steps_left: int) -> torch.Tensor:
+        """The same, for a pass whose shape will come again."""
+        if (replayer := self._replayer) is None:
+            return self.prefill(inputs)
+        self._call.tokens_fed += inputs.shape[0] * inputs.shape[1]
+        logits = replayer.run(self._step(inputs), steps_left)
+        if replayer.failure is not None:
+            self._call.paths[REPLAY], self._replayer = replayer.failure, None
+        return logits
+
+    def _run(self, inputs: StepInputs, length: Any) -> torch.Tensor:
+        inputs.access.activate(length)
+        logits = self._call.model(**inputs.kwargs).logits
+        return logits[:, -inputs.kept :].to(self._device, torch.float32)
+
+    def _step(self, inputs: StepInputs) -> Step:
+        """Lists what the pass uses of this call, each with the dimensions that may have any size."""
+        access, given, flags = inputs.access, [], []
+        for name, value in inputs.kwargs.items():
+            value = value.last_hidden_state if name == "encoder_outputs" else value
+            if isinstance(value, torch.Tensor):
+                given.append((value, () if name in _FIXED_SHAPES else (1,)))
+                flags.append((name, value.dtype))
+            elif name == compat.CACHE:
+                given.append((value, ()))
+            else:
+                flags.append((name, value))
+        for cross in caches_in(inputs.kwargs[compat.CACHE])[1:]:
+            for layer in filled_layers(cross):
+                is_shared = isinstance(layer.keys, SharedKeys)
+                given += [(part, (0, 2) if is_shared else (2,)) for part in (layer.keys, layer.values)]
+        objects = [*access.layers, *access.by_window.values()]
+        layouts = tuple(one.layout is None for one in access.by_window.values())
+        return Step(
+            run=functools.partial(self._run, inputs),
+            length=access.length,
+            inputs=[value for value, _ in given] + objects,
+            varying=[dims for _, dims in given] + [()] * len(objects),
+            key=(inputs.shape, inputs.kept, len(given), layouts, matmul.current(), *flags),
+            tokens=inputs.shape[0] * inputs.shape[1],
+        )

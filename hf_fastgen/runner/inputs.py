@@ -1,0 +1,73 @@
+"""`StepInputs`: all that the host decides for a pass. What follows touches only tensors, so it can be recorded."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from hf_fastgen.cache.layers import CacheAccess
+from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.utils.rows import index_of, take
+
+
+@functools.cache
+def _parameters(forward: Callable) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
+
+
+def keeps_logits(model: PreTrainedModel) -> bool:
+    return "logits_to_keep" in _parameters(type(model).forward)
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    """It stands alone, so those of several passes can be prepared before any of them runs."""
+
+    kwargs: dict[str, Any]  # of the model's `forward`: tokens, positions, masks, the cache
+    access: CacheAccess
+    shape: tuple[int, int]  # rows, and tokens of each
+    kept: int  # the last tokens, whose logits are wanted
+
+
+class InputBuilder:
+    """Makes the inputs for any columns of a `SharedCache`'s rows."""
+
+    def __init__(self, model: PreTrainedModel, cache: SharedCache, constant: dict[str, Any], padding: np.ndarray):
+        """`constant` goes to every pass. `padding` [rows] counts the padding among each row's columns."""
+        self.cache, self._constant, self._padding = cache, constant, padding
+        is_seq2seq = model.config.is_encoder_decoder
+        self._side = "decoder_" if is_seq2seq else ""
+        self._takes_positions = not is_seq2seq and "position_ids" in _parameters(type(model).forward)
+        self._keeps_logits = keeps_logits(model)
+
+    def __call__(self, tokens: torch.Tensor, ends: np.ndarray, kept: int, rows: np.ndarray | None = None) -> StepInputs:
+        """For `tokens` [rows, width], which end at the columns `ends`."""
+        cache, (count, width) = self.cache, tokens.shape
+        access = cache.prepare(ends, width, rows)
+        kwargs = {**self._constant, f"{self._side}input_ids": tokens.contiguous(), "return_dict": True}
+        if access.mask is not None:
+            kwargs[f"{self._side}attention_mask"] = cache.upload(access.mask.astype(np.int64))
+        if self._takes_positions:
+            lengths = ends - (self._padding if rows is None else self._padding[rows])
+            kwargs["position_ids"] = cache.upload(np.maximum(lengths[:, None] + np.arange(-width, 0), 0))
+        if self._keeps_logits:
+            kwargs["logits_to_keep"] = kept
+        return StepInputs(kwargs, access, (count, width), kept)
+
+    def fork(self, groups: list[int]) -> None:
+        self._padding = self._padding[groups]
+
+    def filter(self, places: list[int]) -> None:
+        self._constant = take(self._constant, index_of(places, self.cache.device))
+        self._padding = self._padding[places]
+
+
+def last_tokens(rows: list[Any], ends: np.ndarray, width: int) -> np.ndarray:
+    """[rows, width] the tokens before `ends`. A row that has too few repeats its first, under the mask."""
+    windows = [list(row[max(end - width, 0) : end]) for row, end in zip(rows, ends, strict=True)]
+    return np.array([window[:1] * (width - len(window)) + window for window in windows], np.int64)

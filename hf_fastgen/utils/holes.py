@@ -1,0 +1,19 @@
+"""Holes in a recording: functions that a replay calls again, because their shapes change at each step."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+RECORDER: ContextVar[Any] = ContextVar("hf_fastgen_recorder", default=None)
+
+
+def cache_hole(function: Callable, *args: Any) -> Any:
+    """Calls a function that gives keys and values [rows, heads, any length, features]."""
+    recorder = RECORDER.get()
+    return function(*args) if recorder is None else recorder.cache_hole(function, args)
+
+
+def attention_hole(function: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of transformers' attention functions, whose result does not grow with the cache."""
+    recorder = RECORDER.get()
+    return function(*args, **kwargs) if recorder is None else recorder.attention_hole(function, args, kwargs)
