@@ -8,6 +8,7 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_fastgen.cache.attention import GroupLayout, SharedKeys
+from hf_fastgen.cache.states import State
 from hf_fastgen.utils.device import needs_contiguous_attention
 from hf_fastgen.utils.holes import cache_hole
 
@@ -90,6 +91,7 @@ class CacheAccess:
 
     layers: list[PooledLayer]
     by_window: dict[int | None, Access]
+    state: State
     length: int  # of stock's rectangle before the pass
     mask: np.ndarray | None  # [rows, columns] false for padding, if there is any that the model has to hide
 

@@ -49,7 +49,9 @@ class SharedCache(KVCache):
         self._layers = [layer for layer in cache.layers if isinstance(layer, PooledLayer)]
         size = length + min(_RESERVE, new_tokens) if prompt_slots is None else prompt_slots
         windows = dict.fromkeys(layer.window for layer in self._layers) or [None]
-        self._tables = {window: SlotTable(window, len(pads), size, prompt_slots is None) for window in windows}
+        self._tables = {
+            window: SlotTable(window, len(pads), size, prompt_slots is None, is_host(device)) for window in windows
+        }
         self._layouts: dict[tuple, GroupLayout] = {}
         self._uploads: list[torch.Tensor] = []
         self._old_uploads = 0
@@ -110,7 +112,13 @@ class SharedCache(KVCache):
         self.ends[rows] = ends
         is_real = table.last_columns(rows, ends, span) != PADDING if needs_mask else None
         mask = None if is_real is None or is_real.all() else is_real
-        return CacheAccess(self._layers, accesses, span - width, mask)
+        return CacheAccess(self._layers, accesses, self.state, span - width, mask)
+
+    def reserve(self, tokens: int) -> None:
+        """So that passes of so many tokens in all can be prepared before any of them runs. For a single row."""
+        for table in self._tables.values():
+            if table.base is None or (table.base + self.ends).max() + tokens > table.size:
+                self._rearrange(table, tokens + 1)
 
     def _reading(
         self,

@@ -3,6 +3,7 @@
 import numpy as np
 
 PADDING, FORGOTTEN = -1, -2  # in place of a slot
+_ROUND_SIZE = 256
 _SEATS_PER_READ = 24  # so many rows attending over a slot cost as much as holding it and reading it once
 
 
@@ -12,8 +13,9 @@ class SlotTable:
     The layers that have one `window`, or none, use one table.
     """
 
-    def __init__(self, window: int | None, rows: int, size: int, is_aligned: bool) -> None:
-        self.window, self.size = window, size
+    def __init__(self, window: int | None, rows: int, size: int, is_aligned: bool, has_any_size: bool = True) -> None:
+        self.window, self._has_any_size = window, has_any_size
+        self.size = size = self._rounded(size)
         self.slots = np.full((rows, 0), PADDING)  # [rows, columns], counted through all pools
         self.groups = np.arange(rows) * is_aligned  # each row's pool
         self.count = rows if is_aligned else 1
@@ -24,6 +26,11 @@ class SlotTable:
     def trash(self) -> int:
         """One more slot, which takes what is written for padding."""
         return self.count * self.size
+
+    def _rounded(self, size: int) -> int:
+        """An accelerator's attention keeps a plan for each shape and stride, so its pools come in few sizes."""
+        step = 1 if self._has_any_size else max(_ROUND_SIZE, 2 ** int(size).bit_length() // 8)
+        return -(-size // step) * step
 
     def select(self, index: list[int]) -> None:
         self.slots, self.groups, self.base = self.slots[index], self.groups[index], None
@@ -71,7 +78,7 @@ class SlotTable:
         is_held = old >= 0
         groups = _best_groups(old, held, beams, reserve, is_folded)
         if groups is None:
-            self.groups, self.count, self.size = np.arange(len(old)), len(old), held + reserve
+            self.groups, self.count, self.size = np.arange(len(old)), len(old), self._rounded(held + reserve)
             self.base = self.groups * self.size + held - ends
             new = (self.base[:, None] + columns)[is_held]
         else:
@@ -81,7 +88,12 @@ class SlotTable:
             seats = np.bincount(groups)
             # Beams give most of their slots back.
             room = max(seats.max() * reserve // min(beams, 2), seats.max())
-            self.groups, self.count, self.size, self.base = groups, len(seats), int(ranks.max() + 1 + room), None
+            self.groups, self.count, self.size, self.base = (
+                groups,
+                len(seats),
+                self._rounded(int(ranks.max() + 1 + room)),
+                None,
+            )
             new = (owners * self.size + ranks)[inverse]
         sources = np.full(self.trash + 1, trash)
         sources[new] = old[is_held]

@@ -34,7 +34,11 @@ def joined(states: list[State]) -> State:
     return _state_of(states, torch.cat)
 
 
-def state_bytes(state: State) -> int:
+def tensors_of(state: State) -> list[torch.Tensor]:
     values = [value for layer in state for value in vars(layer).values()]
     values += [entry for value in values if isinstance(value, dict) for entry in value.values()]
-    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def state_bytes(state: State) -> int:
+    return sum(tensor.nbytes for tensor in tensors_of(state))

@@ -6,15 +6,13 @@ from transformers import GenerationConfig
 
 from hf_fastgen.drafts.ngrams import NgramIndex, NgramProposer
 from hf_fastgen.drafts.verifier import DraftRow, Verifier
-from hf_fastgen.kernels import matmul
+from hf_fastgen.drafts.costs import pass_costs
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import DRAFTS, Plan
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.runner.feeders import DirectFeeder
 
 _POSITION_LIMITS = "max_position_embeddings", "max_target_positions", "max_seq_len"
-_EXPERTS_OF_A_TOKEN = "num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts"
-_SHARE_OF_EXPERTS = 0.75  # in the weights that one token reads. An estimate, from Mixtral's 0.88 and Qwen3's 0.6
 
 
 def with_drafts(call: Call, config: GenerationConfig, plan: Plan, feeder: DirectFeeder) -> DirectFeeder:
@@ -30,7 +28,8 @@ def with_drafts(call: Call, config: GenerationConfig, plan: Plan, feeder: Direct
         # A row's last token is never fed, and some models start their positions at 2.
         rows.append(DraftRow(list(prompt), min(len(prompt) + limit - 1, positions - 2), known=len(prompt)))
     proposer = _ngram_proposer(call, config, plan, prompts)
-    return Verifier(feeder, proposer, rows, _pass_cost(call, feeder), plan.is_ragged, call.lookup_tokens)
+    cost_of = pass_costs(call.model, feeder.cache.device, plan.is_rowwise)
+    return Verifier(feeder, proposer, rows, cost_of, plan.is_ragged, call.lookup_tokens)
 
 
 def _ngram_proposer(call: Call, config: GenerationConfig, plan: Plan, prompts: list[list[int]]) -> NgramProposer:
@@ -45,11 +44,3 @@ def _ngram_proposer(call: Call, config: GenerationConfig, plan: Plan, prompts: l
     # A source, or an image's placeholder, may hold ids that the decoder does not have.
     vocabulary = getattr(model.get_output_embeddings(), "out_features", None) or 2**31
     return NgramProposer([indexes[group] for group in plan.groups], vocabulary)
-
-
-def _pass_cost(call: Call, feeder: DirectFeeder) -> Callable[[int], float]:
-    cost_of = matmul.pass_cost(feeder.cache.device, (module for _, module in call.modules))
-    text_config = call.model.config.get_text_config(decoder=True)
-    if not any(getattr(text_config, name, None) for name in _EXPERTS_OF_A_TOKEN):
-        return cost_of
-    return lambda tokens: max(cost_of(tokens), 1 + _SHARE_OF_EXPERTS * (tokens - 1))  # each token reads its own

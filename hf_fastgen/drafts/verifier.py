@@ -112,9 +112,11 @@ class Verifier(DirectFeeder):
                 row.rewind()
         longest = max(len(row.tokens) for row in rows)
         starts = np.array([row.fed if self._is_ragged else longest - 1 for row in rows])
+        # Without a recording, steps of one token cannot share a pass.
+        most = self._widths[-1] - 1 if self.forward.is_replaying or not self.forward.is_rowwise else 0
         # A draft follows a token that is fed in this pass.
         room = [
-            min(row.limit - len(row.tokens), self._widths[-1] - 1) if live and row.fed < len(row.tokens) else 0
+            min(row.limit - len(row.tokens), most) if live and row.fed < len(row.tokens) else 0
             for row, live in zip(rows, is_live, strict=True)
         ]
         drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], room)
@@ -131,11 +133,21 @@ class Verifier(DirectFeeder):
         cache.trim(starts + cache.pads)
         cache.margin = 1 + max(len(row.ahead) for row in rows) + width
         tokens = last_tokens([row.tokens for row in rows], ends, width)
-        logits = self.forward.decode(self.build(cache.upload(tokens), ends, width), steps_left)
+        logits = self._logits_of(cache.upload(tokens), ends, steps_left)
         best = logits.argmax(2).tolist() if self._is_ragged and len(rows) > 1 else [[None] * width] * len(rows)
         for place, row in enumerate(rows):
             columns = () if row.has_ended else range(width - ends[place] + starts[place], width)
             row.ahead += [_Prefetched(logits[place, column], best[place][column]) for column in columns]
+
+    def _logits_of(self, tokens: torch.Tensor, ends: np.ndarray, steps_left: int) -> torch.Tensor:
+        """[rows, width, vocabulary]."""
+        width = tokens.shape[1]
+        if width == 1 or not self.forward.is_rowwise:
+            return self.forward.decode(self.build(tokens, ends, width), steps_left)
+        # Each token has the step that it would have alone, and so stock's bits.
+        self.cache.reserve(width)
+        passes = [self.build(tokens[:, [place]], ends - width + place + 1, 1) for place in range(width)]
+        return torch.cat(self.forward.decode_each(passes, steps_left), 1)
 
     def _best_width(self, drafts: list[Draft]) -> int:
         """The most tokens for their cost. Rows that keep in step gain only what all of them do."""

@@ -1,100 +1,46 @@
-"""`fast_matmul`: other float32 products, for the shapes at which they beat torch's default on this make of CPU."""
+"""`fast_matmul`: which product serves which linear layer on a CPU."""
 
 import contextlib
 import functools
 import math
-import platform
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from hf_fastgen.utils.device import is_host
+from hf_fastgen.kernels import checks, onednn, product
+from hf_fastgen.kernels.library import library, why_missing
+from hf_fastgen.kernels.program import DTYPES
 
-_SMALLEST_WEIGHT = 2**17  # below it, and on few rows, oneDNN's set-up costs more than the product
-_BLOCK = 16
+SMALLEST_WEIGHT = 2**16  # below it, calling our product from Python costs more than it saves
+_MOST_ROWS_IF_BETTER = 16  # where another product is known to use this CPU better
 
 
 @dataclass(frozen=True)
-class Rule:
-    """The numbers of rows that go to oneDNN. A fixed rule, so that answers repeat from run to run."""
+class Products:
+    """What a call allows."""
 
-    linear: range
-    large_linear: range  # such as an output head
-    conv1d: range
-    blocked: range = range(0)  # these go to `_blocked` instead
-    least_work: float = math.inf  # from so many multiplications on, a small weight is served too
+    keeps_bits: bool  # half precision has to round as in stock
+    rule: onednn.Rule | None
     spared_outputs: int | None = None  # a layer with so many never goes to oneDNN
 
 
-_ALWAYS = range(1, 2**62)
-# torch's default is MKL, which is slow on AMD throughout, and on Intel between its kernels for few and many rows.
-RULES = {
-    "AMD": Rule(_ALWAYS, _ALWAYS, _ALWAYS, blocked=range(1, 3), least_work=2**21),
-    "Intel": Rule(range(7, 57), range(4, 65), range(0)),
-}
-_LARGE_WEIGHT = 2**23
-_RULE: ContextVar[Rule | None] = ContextVar("hf_fastgen_matmul", default=None)
-
-
-class Default:
-    fast_matmul: bool | None = None  # set by `install`
-
-
-@functools.cache
-def cpu_make() -> str | None:
-    info = Path("/proc/cpuinfo")
-    text = info.read_text(encoding="utf-8") if info.exists() else platform.processor()
-    return next((make for make in RULES if f"Authentic{make}" in text or f"Genuine{make}" in text), None)
-
-
-def _onednn(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    # No public API reaches this kernel without a copy of the weight.
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-
-
-def _blocked(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """A batch of small products. All threads stream the weight as it lies, where oneDNN would first reorder it."""
-    outputs, features = weight.shape
-    rows = inputs.reshape(-1, features).contiguous()
-    if weight.is_contiguous():  # a block gives some of the outputs
-        blocks = weight.view(-1, _BLOCK, features)
-        product = torch.bmm(blocks, rows.T.expand(outputs // _BLOCK, -1, -1)).view(outputs, -1).T
-    else:  # a block gives a part of each sum
-        blocks = weight.T.view(_BLOCK, -1, outputs)
-        product = torch.bmm(rows.unflatten(1, (_BLOCK, -1)).transpose(0, 1), blocks).sum(0)
-    product = product.reshape(*inputs.shape[:-1], outputs).contiguous()
-    return product if bias is None else product.add_(bias)
-
-
-@functools.cache
-def _has_onednn() -> bool:
-    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
-        return False
-    inputs, weight = (torch.arange(24, dtype=torch.float32, device="cpu").cos().view(rows, -1) for rows in (4, 6))
-    try:
-        return torch.allclose(_onednn(inputs, weight.T, inputs[0, :4]), inputs @ weight + inputs[0, :4], atol=1e-5)
-    except (RuntimeError, TypeError):  # the op is private, and may change its arguments
-        return False
+_PRODUCTS: ContextVar[Products | None] = ContextVar("hf_fastgen_matmul", default=None)
+current = _PRODUCTS.get
 
 
 def fallback_reason(model: torch.nn.Module, option: bool | None) -> str | None:
-    """`option` is the call's own `fast_matmul`."""
-    if (Default.fast_matmul if option is None else option) is False:
+    if option is False:
         return "`fast_matmul` is False"
     weight = next((weight for weight in model.parameters() if not weight.is_meta), None)
-    if weight is None or not weight.is_cpu or weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-        return "it serves float32 on a CPU, without autocast"
-    if cpu_make() is None and not (option or Default.fast_matmul):
-        return "this make of CPU has not been measured, so it needs `fast_matmul=True`"
-    if not (torch.backends.mkldnn.enabled and _has_onednn()):
-        return "this torch has no usable oneDNN product"
+    if weight is None or not weight.is_cpu or weight.dtype not in DTYPES or torch.is_autocast_enabled("cpu"):
+        return "it serves float32, bfloat16 and float16 on a CPU, without autocast"
+    if library() is None and not (weight.dtype == torch.float32 and onednn.rule()):
+        return why_missing()
     if torch.nn.functional.linear is not torch._C._nn.linear or any(
         kind.forward not in (_STOCK[kind], _OURS[kind]) or _STOCK[kind].__globals__["__name__"] != kind.__module__
         for kind in _STOCK
@@ -103,45 +49,87 @@ def fallback_reason(model: torch.nn.Module, option: bool | None) -> str | None:
     return None
 
 
-def _is_plain(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+def other_bits(modules: Iterable[torch.nn.Module]) -> str | None:
+    """Names a layer in half precision on which our product does not give one row the bits that torch gives it."""
+    layers = (module for module in modules if type(module) in _OURS)
+    by_shape = {(type(one), one.weight.dtype, one.weight.shape, one.bias is None): one for one in layers}
+    for (kind, dtype, shape, _), layer in by_shape.items():
+        if dtype.itemsize == 2 and layer.weight.is_cpu and shape.numel() >= SMALLEST_WEIGHT:
+            inputs = checks.one_row(shape[kind is not Conv1D], dtype)
+            if _is_plain(inputs, layer) and not checks.has_torchs_bits(
+                inputs, layer.weight, layer.bias, kind is Conv1D
+            ):
+                name = str(dtype).removeprefix("torch.")
+                return (
+                    f"on this CPU, torch sums a layer of {shape[0]} by {shape[1]} in {name} in another order than we do"
+                )
+    return None
+
+
+def _is_plain(inputs: torch.Tensor, layer: Any) -> bool:
+    weight = layer.weight
     return (
         type(weight) is torch.nn.Parameter  # not a quantized one
         and type(inputs) is torch.Tensor
-        and weight.dtype == inputs.dtype == torch.float32
-        and weight.is_cpu
         and inputs.dim() > 1
         and weight.is_contiguous()
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        and product.can_multiply(inputs, weight, layer.bias, isinstance(layer, Conv1D))
     )
 
 
-def _product(rule: Rule, inputs: torch.Tensor, weight: torch.Tensor, is_conv1d: bool) -> Callable | None:
+@functools.cache
+def _has_half_instructions(dtype: torch.dtype) -> bool:
+    """Such as AMX, which torch uses and we do not."""
+    names = (
+        ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+        if dtype == torch.bfloat16
+        else ("_is_amx_fp16_supported",)
+    )
+    return any(getattr(torch.cpu, name, bool)() for name in names)
+
+
+def _widened(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
+) -> torch.Tensor:
+    """torch's product in float32, on a copy of one layer."""
+    wide_bias = None if bias is None else bias.float()
+    return checks.torch_product(inputs.float(), weight.float(), wide_bias, is_transposed).to(inputs.dtype)
+
+
+def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable | None:
     """None stands for torch's default."""
-    if not _is_plain(inputs, weight):
+    products, weight = None if torch.compiler.is_compiling() else current(), layer.weight
+    if products is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
-    rows, size = math.prod(inputs.shape[:-1]), weight.numel()
-    if rows in rule.blocked and size >= _SMALLEST_WEIGHT // 2 and weight.shape[0] % _BLOCK == 0:
-        return _blocked
-    if weight.shape[0] == rule.spared_outputs:
+    size, rows = weight.numel(), math.prod(inputs.shape[:-1])
+    if rows * size < SMALLEST_WEIGHT or not _is_plain(inputs, layer):
         return None
-    served = rule.conv1d if is_conv1d else rule.linear if size < _LARGE_WEIGHT else rule.large_linear
-    return _onednn if rows in served and (size >= _SMALLEST_WEIGHT or rows * size >= rule.least_work) else None
+    has_ours = library() is not None and size >= SMALLEST_WEIGHT
+    if weight.dtype == torch.float32:
+        if has_ours and rows <= _MOST_ROWS_IF_BETTER:
+            return product.linear
+        is_spared = weight.shape[is_conv1d] == products.spared_outputs
+        return (
+            onednn.linear if products.rule and products.rule.serves(rows, size, is_conv1d) and not is_spared else None
+        )
+    if not has_ours:
+        return None
+    if products.keeps_bits:  # in a recording, `rows` may be a symbol
+        is_checkable = type(rows) is int and inputs.is_contiguous()
+        return (
+            product.linear if is_checkable and checks.has_torchs_bits(inputs, weight, layer.bias, is_conv1d) else None
+        )
+    return None if rows > _MOST_ROWS_IF_BETTER and _has_half_instructions(weight.dtype) else product.linear
 
 
 def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
-    rule = None if torch.compiler.is_compiling() else _RULE.get()
-    if rule is not None and input.numel() >= rule.large_linear.start * self.in_features:  # a quick way out for few rows
-        weight = self.weight
-        if product := _product(rule, input, weight, is_conv1d=False):
-            return product(input, weight, self.bias)
-    return _STOCK[torch.nn.Linear](self, input)
+    chosen = _product_for(input, self, False)
+    return _STOCK[torch.nn.Linear](self, input) if chosen is None else chosen(input, self.weight, self.bias, False)
 
 
 def _conv1d(self: Conv1D, x: torch.Tensor) -> torch.Tensor:
-    rule = None if torch.compiler.is_compiling() else _RULE.get()
-    if rule is not None and rule.conv1d and (product := _product(rule, x, self.weight, is_conv1d=True)):
-        return product(x, self.weight.T, self.bias)
-    return _STOCK[Conv1D](self, x)
+    chosen = _product_for(x, self, True)
+    return _STOCK[Conv1D](self, x) if chosen is None else chosen(x, self.weight, self.bias, True)
 
 
 _OURS: dict[Any, Callable] = {torch.nn.Linear: _linear, Conv1D: _conv1d}
@@ -157,45 +145,21 @@ def _swap(old: dict[Any, Callable], new: dict[Any, Callable]) -> None:
 
 
 @contextlib.contextmanager
-def products(model: torch.nn.Module, option: bool | None, spared_outputs: int | None = None) -> Iterator[None]:
-    """Within it, this thread's linear layers follow the rule. The classes are patched only while some call needs it."""
-    rule, user = None if fallback_reason(model, option) else RULES[cpu_make() or "AMD"], object()
-    token = _RULE.set(rule and replace(rule, spared_outputs=spared_outputs))
+def products(
+    model: torch.nn.Module, option: bool | None, keeps_bits: bool, spared_outputs: int | None = None
+) -> Iterator[None]:
+    """Within it, this thread's linear layers choose their product. The classes are patched only while a call needs it."""
+    is_open, user = fallback_reason(model, option) is None, object()
+    token = _PRODUCTS.set(Products(keeps_bits, onednn.rule(), spared_outputs) if is_open else None)
     try:
-        if rule is not None:
+        if is_open:
             with _lock:
                 _users.add(user)
                 _swap(_STOCK, _OURS)
         yield
     finally:
-        _RULE.reset(token)
+        _PRODUCTS.reset(token)
         with _lock:
             _users.discard(user)
             if not _users:
                 _swap(_OURS, _STOCK)
-
-
-_TOKENS = 1, 2, 3, 4, 6, 8, 16, 32, 64, 256
-# What a pass of so many tokens costs, in passes of one. By make, and by whether the rule serves the model's layers.
-_PASS_COSTS = {
-    ("Intel", True): (1, 1.1, 1.15, 1.4, 1.6, 1.7, 2.0, 2.8, 4.0, 11),
-    ("Intel", False): (1, 1.1, 1.15, 1.6, 1.9, 2.2, 3.6, 4.0, 4.2, 11),
-    ("AMD", True): (1, 1.15, 1.5, 1.6, 1.65, 1.8, 2.0, 2.5, 3.5, 11),
-    ("AMD", False): (1, 1.5, 1.8, 1.8, 1.8, 1.8, 1.85, 2.4, 3.3, 11),
-}
-_CONV1D_COSTS = 1, 1.5, 1.55, 1.6, 1.7, 1.8, 2.3, 3.0, 4.2, 11
-_ACCELERATOR_COSTS = 1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.15, 1.2, 1.4, 2.5  # an estimate: launches, and one mask
-
-
-def pass_cost(device: torch.device, modules: Iterable[torch.nn.Module]) -> Callable[[int], float]:
-    """From the tokens of a pass to its cost, within `products`."""
-    costs: tuple[float, ...] = _PASS_COSTS[cpu_make() or "AMD", _RULE.get() is not None]
-    if cpu_make() == "Intel" and any(isinstance(module, Conv1D) for module in modules):
-        costs = _CONV1D_COSTS
-    costs = costs if is_host(device) else _ACCELERATOR_COSTS
-    return functools.cache(lambda tokens: float(np.interp(tokens, _TOKENS, costs)) * max(tokens / _TOKENS[-1], 1))
-
-
-def current() -> Rule | None:
-    """The rule of this thread's call."""
-    return _RULE.get()

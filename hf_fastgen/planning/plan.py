@@ -94,7 +94,7 @@ def make_plan(
     reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect)
     if prefix_cache is not None:
         reasons[PREFIX_CACHE] = unsplit
-    reasons[REPLAY] = replay_fallback(call, is_recurrent, indirect)
+    reasons[REPLAY] = replay_fallback(call, indirect)
     if call.speed_option(REPLAY) == "graphs":
         reasons[GRAPHS] = reasons[REPLAY] or graphs_fallback(model)
         if call.settings.options.get(REPLAY) and reasons[GRAPHS]:

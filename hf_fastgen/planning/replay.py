@@ -15,14 +15,12 @@ HARMLESS_MODES: set[type] = {DeviceContext}
 GRAPH_TYPES = {"cuda"}  # tests add "cpu"
 
 
-def replay_fallback(call: Call, is_recurrent: bool, indirect: str | None) -> str | None:
+def replay_fallback(call: Call, indirect: str | None) -> str | None:
     model = call.model
     if call.speed_option("replay") is False:
         return "`replay` is False"
     if indirect:
         return indirect
-    if is_recurrent:
-        return "a recurrent state is changed in place, so a step cannot be checked by running it twice"
     if reason := untested(model, tested.REPLAY, "run the same ops in each step, with no read of a tensor's values"):
         return reason
     kernel = model.config.get_text_config(decoder=True)._attn_implementation

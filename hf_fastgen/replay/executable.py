@@ -1,6 +1,9 @@
-"""`Executable`: a tape with buffers of its own, which one thread at a time may run."""
+"""`Executable`: a tape with buffers of its own, which one thread at a time may run.
 
-import functools
+It may have several lanes: copies of the buffers, each for a step of its own. The lanes go through the tape side by
+side. Our product takes them together, so the weights are read once, and each has the bits that it has alone.
+"""
+
 import itertools
 import operator
 import weakref
@@ -9,84 +12,155 @@ from typing import Any
 
 import torch
 
+from hf_fastgen.kernels.library import library
+from hf_fastgen.kernels.program import Operand
 from hf_fastgen.replay.in_place import in_place
 from hf_fastgen.replay.lean import LeanTape, last_uses
-from hf_fastgen.replay.tape import Buffer, Op, Value, View, leaves, mapped
+from hf_fastgen.replay.native import Instruction, lowered
+from hf_fastgen.replay.tape import Buffer, GuardFailed, Op, Value, View, leaves, mapped
 
-Call = Callable[[list[Any]], Any]  # takes the tape's values
+Values = list[Any]  # of one lane: the step's inputs, what eager ops have made, and the views of its buffers
+Call = Callable[[Values], Any]
+Stage = Callable[[list[Values]], Any]
 Capture = Callable[[list[Call]], Call]  # makes one call of a run of ops with fixed shapes
 _BYTES_OF_AN_OP = 2048  # in Python's objects, on the tape and here
+_ALIGNMENT = 64  # as torch's own allocations have, since some kernels' order of summation depends on it
 
 
 class Executable:
     """Between calls it refers to the model weakly. `bind` gives the strong references that a call holds."""
 
-    def __init__(self, tape: LeanTape, capture: Capture | None = None) -> None:
-        self._tape, self._count = tape, tape.values
+    def __init__(self, tape: LeanTape, lanes: int = 1, capture: Capture | None = None) -> None:
+        self._tape, self._count, self.lanes = tape, tape.values, lanes
         self.is_checked = False
-        self.nbytes = tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops)
+        self.nbytes = lanes * tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops)
         self._borrowed: dict[View | weakref.ref, Value] = {}  # weights and modules
+        self._views: dict[View, Value] = {}
         self._transient: dict[Buffer, Value] = {}
-        self._views: dict[View, torch.Tensor] = {}
+        self._instructions: list[Instruction] = []  # which hold their constants
         with torch.inference_mode(False):
-            self._bases = {home: _bytes(home) for home in set(tape.homes.values())}
-        with torch._C._DisableAutocast():
-            for op in tape.setup:
-                self._call_of(op, [])([])
-        self._calls = self._compile(capture)
+            self._buffers = {home: _allocate(home, lanes) for home in set(tape.homes.values())}
+        self._setup = [self._call_of(op, []) for op in tape.setup]
+        self._stages = self._compile(capture)
         self._result = self._getter(self._argument(tape.result))
+        self._lanes: list[Values] = []
 
-    def bind(self) -> list[Any]:
-        """The values that every replay starts from."""
-        values: list[Any] = [None] * self._count
+    def bind(self, lanes: int) -> list[Values]:
+        """The values that each replay starts from."""
+        while len(self._lanes) < lanes:
+            self._add_lane()
+        bound = [list(values) for values in self._lanes[:lanes]]
         for borrowed, value in self._borrowed.items():
-            if isinstance(borrowed, View):
-                values[value.index] = _weight(borrowed)
-            else:
-                values[value.index] = borrowed()
-        return values
+            strong = _weight(borrowed) if isinstance(borrowed, View) else borrowed()
+            for values in bound:
+                values[value.index] = strong
+        return bound
 
-    def run(self, bound: list[Any], inputs: list[Any]) -> torch.Tensor:
-        values = inputs + bound[len(inputs) :]
-        for call in self._calls:
+    def run(self, bound: list[Values], inputs: list[list[Any]]) -> list[torch.Tensor]:
+        lanes = [own + values[len(own) :] for own, values in zip(inputs, bound, strict=False)]
+        for stage in self._stages:
+            stage(lanes)
+        return [self._result(values) for values in lanes]
+
+    def _add_lane(self) -> None:
+        values: Values = [None] * self._count
+        for view, value in self._views.items():
+            values[value.index] = view.of(self._buffers[view.buffer][len(self._lanes)])
+        for call in self._setup:
             call(values)
-        return self._result(values)
+        self._lanes.append(values)
 
-    def _compile(self, capture: Capture | None) -> list[Call]:
-        tape, calls = self._tape, []
-        kept = tape.result.buffer if isinstance(tape.result, View) else tape.result
-        pairs = zip(tape.ops, last_uses(tape.ops), strict=True)
-        for is_fixed, run in itertools.groupby(pairs, lambda pair: self._is_fixed(pair[0])):
-            own: list[Call] = []
-            for op, ending in run:
-                own += [self._allocation(one) for one in op.writes if one in tape.transient - self._transient.keys()]
-                own.append(self._call_of(op, [one for one in ending if one is not kept]))
-            calls += [capture(own)] if capture and is_fixed else own
-        return calls
-
-    def _is_fixed(self, op: Op) -> bool:
-        return not op.is_eager and self._tape.transient.isdisjoint((*op.reads, *op.writes))
+    def _compile(self, capture: Capture | None) -> list[Stage]:
+        tape, stages = self._tape, []
+        result = tape.result.buffer if isinstance(tape.result, View) else tape.result
+        endings = [[one for one in ending if one is not result] for ending in last_uses(tape.ops)]
+        programs = [lowered(op) if library() else None for op in tape.ops]
+        steps = zip(tape.ops, endings, programs, strict=True)
+        # A transient buffer is allocated between two stages.
+        allocations = itertools.accumulate(not tape.transient.isdisjoint(op.writes) for op in tape.ops)
+        kinds = [(bool(program), count) for program, count in zip(programs, allocations, strict=True)]
+        for (is_native, _), group in itertools.groupby(zip(kinds, steps, strict=True), operator.itemgetter(0)):
+            run = [step for _, step in group]
+            new = tape.transient.intersection(run[0][0].writes) - self._transient.keys()
+            stages += map(self._allocation, new)
+            stages.append(self._native_stage(run) if is_native else self._torch_stage(run, capture))
+        return stages
 
     def _new_value(self) -> Value:
         self._count += 1
         return Value(self._count - 1)
 
-    def _allocation(self, buffer: Any) -> Call:
-        value = self._transient[buffer] = self._new_value()
-        return lambda values: operator.setitem(values, value.index, _bytes(buffer))
+    def _allocation(self, buffer: Any) -> Stage:
+        index = self._transient.setdefault(buffer, self._new_value()).index
+
+        def stage(lanes: list[Values]) -> None:
+            for values, own in zip(lanes, _allocate(buffer, len(lanes)), strict=True):
+                values[index] = own
+
+        return stage
+
+    def _dead(self, ending: list[Buffer | Value]) -> list[int]:
+        values = (self._transient.get(one) if isinstance(one, Buffer) else one for one in ending)
+        return [value.index for value in values if value is not None]
+
+    def _native_stage(self, run: list[tuple]) -> Stage:
+        bases: dict[int, int] = {}  # the transient buffers' values, numbered from 1
+
+        def operand(view: View) -> Operand:
+            buffer, offset = view.buffer, view.offset * view.dtype.itemsize
+            if buffer.weight is not None:  # the snapshot vouches for its address
+                return Operand(buffer.weight().untyped_storage().data_ptr() + offset, view.dtype, view.stride)  # type: ignore[union-attr]
+            if buffer in self._transient:
+                base = bases.setdefault(self._transient[buffer].index, len(bases) + 1)
+                return Operand(offset, view.dtype, view.stride, _lane_bytes(buffer), base)
+            address = self._buffers[self._tape.homes[buffer]].data_ptr() + offset
+            return Operand(address, view.dtype, view.stride, _lane_bytes(buffer))
+
+        instructions = [one for _, _, program in run for one in program]
+        self._instructions += [one for one in instructions if torch.Tensor in map(type, one.operands)]
+        program, count = b"".join(one.encoded(operand) for one in instructions), len(instructions)
+        dead, execute = self._dead([one for _, ending, _ in run for one in ending]), library().run  # type: ignore[union-attr]
+
+        def stage(lanes: list[Values]) -> None:
+            execute(program, count, len(lanes), [lanes[0][index].data_ptr() for index in bases])
+            for index in dead:
+                for values in lanes:
+                    values[index] = None
+
+        return stage
+
+    def _torch_stage(self, run: list[tuple], capture: Capture | None) -> Stage:
+        calls: list[Call] = []
+        for is_fixed, group in itertools.groupby(run, lambda step: self._is_fixed(step[0])):
+            own = [self._call_of(op, ending) for op, ending, _ in group]
+            calls += [capture(own)] if capture and is_fixed else own
+
+        def stage(lanes: list[Values]) -> None:
+            for lane, values in enumerate(lanes):
+                try:
+                    for call in calls:
+                        call(values)
+                except GuardFailed as failure:
+                    failure.lane = lane
+                    raise
+
+        return stage
+
+    def _is_fixed(self, op: Op) -> bool:
+        return not op.is_eager and self._tape.transient.isdisjoint((*op.reads, *op.writes))
 
     def _argument(self, leaf: Any) -> Any:
-        """A tensor in place of a view of a fixed buffer, and a value in place of what the model owns."""
+        """A value in place of each view, but for those of transient buffers, and in place of a weak reference."""
+        table: dict
         if isinstance(leaf, weakref.ref) or (isinstance(leaf, View) and leaf.buffer.weight is not None):
-            if leaf not in self._borrowed:
-                self._borrowed[leaf] = self._new_value()
-            return self._borrowed[leaf]
-        if isinstance(leaf, View) and leaf.buffer not in self._transient:
-            view = leaf._replace(buffer=self._tape.homes[leaf.buffer])
-            if view not in self._views:
-                self._views[view] = view.of(self._bases[view.buffer])
-            return self._views[view]
-        return leaf
+            table = self._borrowed
+        elif isinstance(leaf, View) and leaf.buffer not in self._tape.transient:
+            table, leaf = self._views, leaf._replace(buffer=self._tape.homes[leaf.buffer])
+        else:
+            return leaf
+        if leaf not in table:
+            table[leaf] = self._new_value()
+        return table[leaf]
 
     def _getter(self, tree: Any) -> Any:
         """A function from the values to an argument. None if it is the same in every replay."""
@@ -105,31 +179,33 @@ class Executable:
         args, kwargs = mapped(arguments, self._argument)
         by_place = [(place, getter) for place, getter in enumerate(map(self._getter, args)) if getter]
         by_name = [(name, getter) for name in kwargs if (getter := self._getter(kwargs[name]))]
-        if not (by_place or by_name or op.is_eager):
-            fixed = functools.partial(function, *args, **kwargs)
-            return lambda _: fixed()
-        target = (op.value or self._new_value()).index
-        freed = [self._transient.get(one, one) for one in ending]  # type: ignore[arg-type]
-        dead = [one.index for one in freed if isinstance(one, Value)] + [target] * (op.value is None)
+        target, dead = op.value and op.value.index, self._dead(ending)
 
-        def call(values: list[Any]) -> None:
+        def call(values: Values) -> None:
             given, named = list(args), dict(kwargs)
             for place, getter in by_place:
                 given[place] = getter(values)
             for name, getter in by_name:
                 named[name] = getter(values)
-            values[target] = function(*given, **named)
+            result = function(*given, **named)
+            if target:
+                values[target] = result
             for index in dead:
                 values[index] = None
 
         return call
 
 
-def _bytes(buffer: Buffer) -> torch.Tensor:
-    return torch.empty(-(-buffer.nbytes // 16) * 16, dtype=torch.uint8, device=buffer.device)
+def _lane_bytes(buffer: Buffer) -> int:
+    return -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _allocate(buffer: Buffer, lanes: int) -> torch.Tensor:
+    return torch.empty(lanes, _lane_bytes(buffer), dtype=torch.uint8, device=buffer.device)
 
 
 def _weight(view: View) -> torch.Tensor:
     weight = view.buffer.weight()  # type: ignore[misc]
     is_whole = (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == view[1:]
-    return weight if is_whole else view.of(weight)
+    typed = weight if weight.dtype == view.dtype else weight.view(view.dtype)
+    return weight if is_whole else typed.as_strided(view.size, view.stride, view.offset)

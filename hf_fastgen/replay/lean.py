@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hf_fastgen.replay.tape import Buffer, Op, Tape, Value, View
 
-_LARGEST_KEPT = 2**22  # bytes
+_LARGEST_KEPT, _ALWAYS_KEPT = 2**22, 2**16  # bytes
 
 
 @dataclass
@@ -26,7 +26,9 @@ def lean(tape: Tape) -> LeanTape:
     result = tape.result.buffer if isinstance(tape.result, View) else tape.result
     needed = _needed(tape.ops, result)
     written = (buffer for op in needed for buffer in op.writes if isinstance(buffer, Buffer))
-    transient = {buffer for buffer in written if buffer is result or buffer.nbytes > _LARGEST_KEPT}
+    # Whatever is as wide as the vocabulary would take most of the room that recordings have.
+    largest = min(max(getattr(result, "nbytes", 0) // 2 - 1, _ALWAYS_KEPT), _LARGEST_KEPT)
+    transient = {buffer for buffer in written if buffer is result or buffer.nbytes > largest}
     setup, ops = _split_constants(needed, transient)
     constants = {buffer: buffer for op in setup for buffer in op.writes if isinstance(buffer, Buffer)}
     homes = constants | _homes(ops, transient | constants.keys())
@@ -37,6 +39,11 @@ def _needed(ops: list[Op], result: Buffer | Value) -> list[Op]:
     wanted, kept = {result}, []
     for op in reversed(ops):
         if op.has_effect or any(one in wanted or getattr(one, "escapes", False) for one in op.writes):
+            if len(op.results) > 1:  # such as a norm's statistics, which only a backward pass reads
+                op.results = [
+                    view if view and (view.buffer in wanted or view.buffer.escapes) else None for view in op.results
+                ]
+                op.writes = [view.buffer for view in op.results if view]
             wanted.update(op.reads)
             kept.append(op)
     return kept[::-1]

@@ -38,6 +38,17 @@ class Step:
     varying: list[tuple[int, ...]]  # for each input, the dimensions whose size may change
     key: tuple  # steps with one key have the same inputs but for those sizes and the tensors' values
     tokens: int
+    state: list[torch.Tensor]  # the inputs that it changes in place
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function after which the step can run again. Keys and values go to the same slots each time."""
+        saved = [tensor.clone() for tensor in self.state]
+
+        def restore() -> None:
+            for tensor, old in zip(self.state, saved, strict=True):
+                tensor.copy_(old)
+
+        return restore
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ class Recorder(TorchFunctionMode):
                 self._usual_sizes.update(() if dims else given.shape)
             else:
                 self._objects[id(given)] = Value(index)
+        self._input_storages -= set(map(storage_of, step.state))
 
     def record(self) -> tuple[torch.Tensor, Tape | str]:
         """The step's result, with its tape or with why it has none."""

@@ -1,28 +1,32 @@
 """`Replayer`: runs each step of a call from a recording if one serves, and decides when to make one."""
 
 from functools import cached_property
-from typing import Any
+from itertools import takewhile
 
 import torch
 
-from hf_fastgen.replay.executable import Executable
+from hf_fastgen.replay.executable import Executable, Values
 from hf_fastgen.replay.graphs import Graphs
 from hf_fastgen.replay.lean import LeanTape, lean
 from hf_fastgen.replay.recorder import Recorder, Step
 from hf_fastgen.replay.snapshot import Snapshot
 from hf_fastgen.replay.store import Recording, store_of
-from hf_fastgen.replay.tape import GuardFailed
+from hf_fastgen.replay.tape import GuardFailed, is_same
 from hf_fastgen.utils.device import is_host
 
+MOST_LANES = 32
 _MOST_MISSES = 3
+_LARGEST_STATE = 2**25  # bytes. A replay copies a recurrent state, which beyond this costs a CPU more than it saves
 
 
-def is_due(passes: int, passes_left: int, tokens: int, device: torch.device) -> bool:
+def is_due(passes: int, passes_left: int, step: Step, device: torch.device) -> bool:
     """Whether a step that has run so often is worth recording, which costs a few steps and saves part of each.
 
     A CPU spends a wide pass on arithmetic, so there it has to come more often.
     """
-    least = 5 + tokens // 2 * is_host(device)
+    if is_host(device) and sum(tensor.nbytes for tensor in step.state) > _LARGEST_STATE:
+        return False
+    least = 5 + step.tokens // 2 * is_host(device)
     return passes >= (least if passes_left >= 2 * least else 3 * least)
 
 
@@ -38,8 +42,9 @@ class Replayer:
     def __init__(self, modules: list[torch.nn.Module], device: torch.device, has_graphs: bool, is_watched: bool):
         self._modules, self._device, self._has_graphs, self._is_watched = modules, device, has_graphs, is_watched
         self._store = store_of(modules[0])
-        self._bound: dict[Executable, list[Any]] = {}
+        self._bound: dict[Executable, list[Values]] = {}
         self.failure: str | None = None
+        self.is_ready = False  # a recording has served the last step
 
     @cached_property
     def _snapshot(self) -> Snapshot:
@@ -47,25 +52,38 @@ class Replayer:
         self.failure = self._store.failures.get(snapshot.digest)
         return snapshot
 
-    def run(self, step: Step, passes_left: int) -> torch.Tensor:
-        store, key = self._store, (*step.key, *self._surroundings())
-        is_recorded_now = is_due(store.passes[key] + 1, passes_left, step.tokens, self._device)
+    def run(self, steps: list[Step], passes_left: int) -> list[torch.Tensor]:
+        """Each step's result, as if they ran in turn. Those that one recording serves share a pass."""
+        results: list[torch.Tensor] = []
+        while len(results) < len(steps):
+            waiting = steps[len(results) :][:MOST_LANES]
+            alike = list(takewhile(lambda step, key=waiting[0].key: step.key == key, waiting))  # type: ignore[misc]
+            results += self._run_some(alike, passes_left * len(steps))
+        return results
+
+    def _run_some(self, steps: list[Step], passes_left: int) -> list[torch.Tensor]:
+        """The results of the first step at least."""
+        store, step = self._store, steps[0]
+        key = (*step.key, *self._surroundings())
+        is_recorded_now = is_due(store.passes[key] + 1, passes_left, step, self._device)
+        self.is_ready = False
         if (store or is_recorded_now) and self._may_replay():
             full_key = self._snapshot.digest, key
-            if (result := self._replay(step, full_key)) is not None:
-                return result
-            if is_recorded_now and store.misses[full_key] < _MOST_MISSES and self.failure is None:
+            if results := self._replay(steps, full_key):
+                self.is_ready = self.failure is None
+                return results
+            if is_recorded_now and store.misses[full_key] < _MOST_MISSES:
                 del store.passes[key]
-                return self._record(step, full_key)
+                return [self._record(step, full_key)]
         store.passes[key] += 1
-        return step.run(step.length)
+        return [step.run(step.length)]
 
     def _surroundings(self) -> tuple:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         # Work on another stream may still be using the buffers.
         stream = torch.cuda.current_stream(self._device).cuda_stream if kind == "cuda" else None
-        return autocast, stream, self._has_graphs, torch.is_inference_mode_enabled(), torch.get_default_dtype()
+        return autocast, stream, self._has_graphs, torch.is_inference_mode_enabled(), torch.get_num_threads()
 
     def _may_replay(self) -> bool:
         snapshot = self._snapshot
@@ -76,73 +94,79 @@ class Replayer:
     def _fail(self, reason: str) -> None:
         self.failure = self._store.failures[self._snapshot.digest] = reason
 
-    def _executable(self, tape: LeanTape) -> Executable:
-        return Executable(tape, Graphs(self._device) if self._has_graphs else None)
+    def _executable(self, tape: LeanTape, lanes: int) -> Executable:
+        return Executable(tape, lanes, Graphs(self._device) if self._has_graphs else None)
 
     def _record(self, step: Step, key: tuple) -> torch.Tensor:
-        # A step writes the same slots however often it runs, so it can start again.
+        restore = step.checkpoint()
         try:
             result, tape = Recorder(self._snapshot.tensors, step).record()
         except (TypeError, AttributeError, RuntimeError, ValueError) as error:
-            result, tape = step.run(step.length), f"recording the model raises a {type(error).__name__}"
+            restore()
+            result = step.run(step.length)  # if the step itself is at fault, this raises
+            tape = f"recording the model raises a {type(error).__name__}"
         if not self._snapshot.holds() and Snapshot(self._modules).digest != self._snapshot.digest:
             self.failure = "the model changes its own attributes in a step"
         elif isinstance(tape, str):
             self._fail(tape)
         else:
-            executable = self._executable(lean_tape := lean(tape))
             self._store.misses[key] += 1  # until it has served
-            self._store.put(key, [Recording(lean_tape, [executable], executable.nbytes), *self._store.variants(key)])
+            self._store.put(key, [Recording(lean(tape)), *self._store.variants(key)])
         return result
 
-    def _replay(self, step: Step, key: tuple) -> torch.Tensor | None:
-        """None if no recording fits the step."""
+    def _replay(self, steps: list[Step], key: tuple) -> list[torch.Tensor]:
+        """The results of as many steps as one recording fits."""
         variants = self._store.variants(key)
         for recording in variants:
-            try:
-                executable = recording.idle.pop()
-            except IndexError:
-                executable = self._executable(recording.tape)
-            try:
-                result = self._run(executable, step) if executable.is_checked else self._check(executable, step)
-            except GuardFailed:
-                continue
-            finally:
-                recording.idle.append(executable)
-                if len(recording.idle) > 1:
-                    self._store.make_room()
-            if self.failure is not None:
-                self._store.put(key, [])
-            elif recording is not variants[0]:
-                self._store.put(key, [recording, *(other for other in variants if other is not recording)])
-            if executable.is_checked and not recording.has_served:
-                recording.has_served = True
-                del self._store.misses[key]
-            return result
-        return None
+            fitting = steps if recording.has_served else steps[:1]
+            while fitting:
+                restore = [step.checkpoint() for step in fitting]
+                try:
+                    results = self._replay_on(recording, fitting)
+                except GuardFailed as failure:
+                    for undo in restore:
+                        undo()
+                    fitting = fitting[: failure.lane]
+                    continue
+                if self.failure is not None:
+                    self._store.put(key, [])
+                elif not recording.has_served or recording is not variants[0]:
+                    recording.has_served = True
+                    del self._store.misses[key]
+                    self._store.put(key, [recording, *(other for other in variants if other is not recording)])
+                return results
+        return []
 
-    def _run(self, executable: Executable, step: Step) -> torch.Tensor:
-        if executable not in self._bound:
-            self._bound[executable] = executable.bind()
-        with torch._C._DisableAutocast():
-            return executable.run(self._bound[executable], [step.length, *step.inputs])
-
-    def _check(self, executable: Executable, step: Step) -> torch.Tensor:
-        """Compares with an eager step. It is a later one than the recorded step, so what was frozen wrongly shows."""
+    def _replay_on(self, recording: Recording, steps: list[Step]) -> list[torch.Tensor]:
+        lanes = 1 if len(steps) == 1 else MOST_LANES
+        executable = recording.take(lanes) or self._executable(recording.tape, lanes)
+        is_new = not executable.is_checked
         try:
-            if self._has_graphs:
-                self._run(executable, step)  # which captures them
-            replayed = self._run(executable, step)
-        except (RuntimeError, TypeError, IndexError) as error:
-            expected = step.run(step.length)  # if the step itself is at fault, this raises
-            self._fail(f"a replay raises a {type(error).__name__}: {str(error).partition(chr(10))[0]}")
-            return expected
-        expected = step.run(step.length)
-        executable.is_checked = _have_same_bits(replayed, expected)
+            return self._check(executable, steps) if is_new else self._run(executable, steps)
+        finally:
+            recording.give_back(executable)
+            if is_new:
+                self._store.make_room()
+
+    def _run(self, executable: Executable, steps: list[Step]) -> list[torch.Tensor]:
+        with torch._C._DisableAutocast():
+            if len(self._bound.get(executable, ())) < len(steps):
+                self._bound[executable] = executable.bind(len(steps))
+            return executable.run(self._bound[executable], [[step.length, *step.inputs] for step in steps])
+
+    def _check(self, executable: Executable, steps: list[Step]) -> list[torch.Tensor]:
+        """Compares with the model, on one or two steps. They are later than the recorded one, so a frozen value shows."""
+        steps, replayed = steps[:2], []
+        restore = [step.checkpoint() for step in steps]
+        for _ in range(1 + self._has_graphs):  # the first run captures them
+            try:
+                replayed = self._run(executable, steps)
+            except (RuntimeError, TypeError, IndexError) as error:
+                self.failure = f"a replay raises a {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            for undo in restore:
+                undo()
+        expected = [step.run(step.length) for step in steps]  # if a step itself is at fault, this raises
+        executable.is_checked = self.failure is None and all(map(is_same, replayed, expected))
         if not executable.is_checked:
-            self._fail("a replay gave other logits than the model")
+            self._fail(self.failure or "a replay gave other logits than the model")
         return expected
-
-
-def _have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype == other.dtype and torch.equal(*(part.contiguous().view(torch.uint8) for part in (one, other)))

@@ -17,9 +17,23 @@ _MOST_VARIANTS, _MOST_KEYS = 4, 4096
 @dataclass(eq=False)
 class Recording:
     tape: LeanTape
-    idle: list[Executable]  # a thread takes one out for a pass, so no two share buffers
-    nbytes: int  # of each
     has_served: bool = False
+    # By their lanes. A thread takes one out for a pass, so no two share buffers.
+    _idle: dict[int, list[Executable]] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        idle = sum(one.nbytes for own in list(self._idle.values()) for one in list(own))
+        return idle or self.tape.nbytes
+
+    def take(self, lanes: int) -> Executable | None:
+        try:
+            return self._idle[lanes].pop()
+        except LookupError:
+            return None
+
+    def give_back(self, executable: Executable) -> None:
+        self._idle.setdefault(executable.lanes, []).append(executable)
 
 
 @dataclass
@@ -36,7 +50,7 @@ class Store:
     @property
     def nbytes(self) -> int:
         recordings = (one for variants in list(self._recordings.values()) for one in variants)
-        return sum(one.nbytes * max(len(one.idle), 1) for one in recordings)
+        return sum(one.nbytes for one in recordings)
 
     def __bool__(self) -> bool:
         return bool(self._recordings)

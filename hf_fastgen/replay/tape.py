@@ -15,6 +15,8 @@ import torch
 class GuardFailed(Exception):
     """The model would run other ops in this step than those on the tape."""
 
+    lane = 0
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -34,9 +36,9 @@ class View(NamedTuple):
     offset: int
 
     def of(self, base: torch.Tensor) -> torch.Tensor:
-        """On the storage of `base`."""
-        base = base if base.dtype == self.dtype else base.view(self.dtype)
-        return base.as_strided(self.size, self.stride, self.offset)
+        """With `base`, which has one dimension, for its buffer."""
+        base = base.view(self.dtype)
+        return base.as_strided(self.size, self.stride, base.storage_offset() + self.offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,3 +106,8 @@ def pin(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
 
 def _are_dense(*tensors: torch.Tensor) -> bool:
     return all(tensor.is_contiguous() for tensor in tensors)
+
+
+def is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Bit for bit, but any NaN stands for any other."""
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -7,6 +7,7 @@ import torch
 
 from hf_fastgen.cache.attention import SharedKeys
 from hf_fastgen.cache.kv_cache import filled_layers
+from hf_fastgen.cache.states import tensors_of
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.fallbacks import caches_in
@@ -21,7 +22,7 @@ _FIXED_SHAPES = "input_ids", "decoder_input_ids", "position_ids"
 
 class Forward:
     def __init__(self, call: Call, plan: Plan, device: torch.device) -> None:
-        self._call, self._device = call, device
+        self._call, self._device, self.is_rowwise = call, device, plan.is_rowwise
         self._replayer: Replayer | None = None
         if plan.takes(REPLAY):
             modules = [module for _, module in call.modules]
@@ -34,13 +35,22 @@ class Forward:
 
     def decode(self, inputs: StepInputs, steps_left: int) -> torch.Tensor:
         """The same, for a pass whose shape will come again."""
+        return self.decode_each([inputs], steps_left)[0]
+
+    def decode_each(self, passes: list[StepInputs], steps_left: int) -> list[torch.Tensor]:
+        """What `decode` gives for each in turn, bit for bit. A recording runs them side by side."""
         if (replayer := self._replayer) is None:
-            return self.prefill(inputs)
-        self._call.tokens_fed += inputs.shape[0] * inputs.shape[1]
-        logits = replayer.run(self._step(inputs), steps_left)
+            return [self.prefill(inputs) for inputs in passes]
+        steps = [self._step(inputs) for inputs in passes]
+        self._call.tokens_fed += sum(step.tokens for step in steps)
+        logits = replayer.run(steps, steps_left)
         if replayer.failure is not None:
             self._call.paths[REPLAY], self._replayer = replayer.failure, None
         return logits
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._replayer is not None and self._replayer.is_ready
 
     def _run(self, inputs: StepInputs, length: Any) -> torch.Tensor:
         inputs.access.activate(length)
@@ -63,6 +73,8 @@ class Forward:
             for layer in filled_layers(cross):
                 is_shared = isinstance(layer.keys, SharedKeys)
                 given += [(part, (0, 2) if is_shared else (2,)) for part in (layer.keys, layer.values)]
+        state = tensors_of(inputs.access.state)
+        given += [(tensor, ()) for tensor in state]
         objects = [*access.layers, *access.by_window.values()]
         layouts = tuple(one.layout is None for one in access.by_window.values())
         return Step(
@@ -72,4 +84,5 @@ class Forward:
             varying=[dims for _, dims in given] + [()] * len(objects),
             key=(inputs.shape, inputs.kept, len(given), layouts, matmul.current(), *flags),
             tokens=inputs.shape[0] * inputs.shape[1],
+            state=state,
         )

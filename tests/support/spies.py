@@ -69,12 +69,12 @@ def tokens_fed(model):
 
 @contextlib.contextmanager
 def replays():
-    """The steps that a checked recording has served."""
+    """The tokens of each pass that a checked recording has served."""
     served, original = [], Replayer._run
 
-    def spy(replayer, executable, step):
-        result = original(replayer, executable, step)
-        served.extend([step.tokens] * executable.is_checked)
+    def spy(replayer, executable, steps):
+        result = original(replayer, executable, steps)
+        served.extend([sum(step.tokens for step in steps)] * executable.is_checked)
         return result
 
     with mock.patch.object(Replayer, "_run", spy):

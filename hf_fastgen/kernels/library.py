@@ -1,0 +1,60 @@
+"""Loads the C kernels, which are optional."""
+
+import ctypes
+import functools
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+INSTRUCTION_SETS = "AVX-512", "AVX2", "NEON"  # the best first
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str  # of the instruction set
+    _run: Any
+    _instruction_set: int
+    _parallel: int
+
+    def run(self, program: bytes, count: int, lanes: int = 1, bases: Sequence[int] = ()) -> None:
+        addresses = (ctypes.c_int64 * len(bases))(*bases) if bases else None
+        threads = torch.get_num_threads()
+        if not self._run(self._instruction_set, self._parallel, threads, program, count, lanes, addresses):
+            raise MemoryError("There is not enough memory for a matrix product.")
+
+
+def load(path: str, names: Sequence[str] = INSTRUCTION_SETS) -> Library | str:
+    """With the first of these instruction sets that the CPU has, or why there is none."""
+    # A handle finds the symbols of all that its library depends on.
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is None:
+        return "this torch has no OpenMP threads for our product to run on"
+    kernels, pointer, integer = ctypes.CDLL(path), ctypes.c_void_p, ctypes.c_int64
+    kernels.fastgen_instruction_set.restype = pointer
+    kernels.fastgen_run.argtypes = pointer, pointer, integer, pointer, integer, integer, pointer
+    for name in names:
+        if instruction_set := kernels.fastgen_instruction_set(name.encode()):
+            return Library(name, kernels.fastgen_run, instruction_set, ctypes.cast(parallel, pointer).value or 0)
+    return "our product needs a CPU with AVX2 or NEON"
+
+
+NOT_BUILT = "hf_fastgen was installed without its C extension"
+
+
+@functools.cache
+def _loaded() -> Library | str:
+    spec = importlib.util.find_spec("hf_fastgen.kernels._kernels")
+    return NOT_BUILT if spec is None or spec.origin is None else load(spec.origin)
+
+
+def library() -> Library | None:
+    found = _loaded()
+    return found if isinstance(found, Library) else None
+
+
+def why_missing() -> str | None:
+    found = _loaded()
+    return found if isinstance(found, str) else None

@@ -1,0 +1,49 @@
+"""Our matrix product as an op of torch, so that a recording, a profiler or a mode sees it like any other."""
+
+import torch
+
+from hf_fastgen.kernels.library import library
+from hf_fastgen.kernels.program import DTYPES, Code, Operand, instruction
+
+_OPS = torch.library.Library("hf_fastgen", "FRAGMENT")
+_OPS.define("linear(Tensor input, Tensor weight, Tensor? bias, bool is_transposed) -> Tensor")
+
+
+def can_multiply(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
+    """Whether the kernel may read these tensors. `weight` is [outputs, features], or transposed as in `Conv1D`."""
+    if weight.dim() != 2 or not inputs.dim():
+        return False
+    features, outputs = weight.shape if is_transposed else weight.shape[::-1]
+    return (
+        inputs.dtype == weight.dtype
+        and weight.dtype in DTYPES
+        and inputs.is_cpu
+        and weight.is_cpu
+        and inputs.layout == weight.layout == torch.strided
+        and 1 in weight.stride()
+        and inputs.shape[-1] == features
+        and weight.numel() > 0
+        and (bias is None or (bias.dtype == weight.dtype and bias.is_cpu and bias.shape == (outputs,)))
+    )
+
+
+def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> torch.Tensor:
+    kernels = library()
+    if kernels is None or not can_multiply(inputs, weight, bias, is_transposed):
+        raise ValueError("hf_fastgen's product cannot serve these tensors.")
+    order = -1 if is_transposed else 1
+    outputs, features = weight.shape[::order]
+    rows, result = inputs.reshape(-1, features), inputs.new_empty(*inputs.shape[:-1], outputs)
+    operands = (
+        Operand(result.data_ptr(), result.dtype, (outputs, 1)),
+        Operand.of(rows),
+        Operand(weight.data_ptr(), weight.dtype, weight.stride()[::order]),
+        None if bias is None else Operand.of(bias),
+    )
+    if len(rows):
+        kernels.run(instruction(Code.PRODUCT, (len(rows), outputs, features), *operands), 1)
+    return result
+
+
+_OPS.impl("linear", _linear, "CPU")
+linear = torch.ops.hf_fastgen.linear.default
