@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_fastgen.cache.prefix_cache import Hit, common_length
+from hf_fastgen.cache.prefix_cache import Hit
+from hf_fastgen.cache.prefix_tree import common_length
 from hf_fastgen.planning.call import Call
 from hf_fastgen.utils.device import is_host
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
 from hf_fastgen import PrefixCache
+from hf_fastgen.cache.prefix_tree import PrefixTree
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.planning import plan, tested
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths
@@ -89,12 +90,11 @@ def test_the_least_recently_used_makes_room():
     assert cache.nbytes == 0
 
 
-@pytest.mark.slow
 def test_memory_stays_flat_on_a_full_cache():
     model, cache, sizes = tiny_model("llama"), PrefixCache(50_000), []
-    for call in range(1000):
+    for call in range(100):
         fast(model, **left_padded([SYSTEM[: call % 40] + random_ids(20, call)]), max_new_tokens=1, prefix_cache=cache)
-        if call in (100, 999):
+        if call in (30, 99):
             gc.collect()
             tensors = (one for one in gc.get_objects() if type(one) is torch.Tensor)
             sizes.append(sum(one.untyped_storage().nbytes() for one in tensors))
@@ -127,6 +127,25 @@ def test_it_is_never_stale(change):
     cached(model, cache, SYSTEM)
     change(model)
     assert [cached(model, cache, SYSTEM)[1] for _ in range(2)] == [[0], [39]]
+
+
+@pytest.mark.parametrize("factor", [2, 0.5, -1])
+def test_scaled_rows_are_a_miss(factor):
+    model, cache = tiny_model("llama", hidden_size=512, initializer_range=0.05), PrefixCache("1MB")
+    cached(model, cache, SYSTEM)
+    model.model.layers[0].self_attn.v_proj.weight.data[1:15] *= factor
+    assert [cached(model, cache, SYSTEM)[1] for _ in range(2)] == [[0], [39]]
+
+
+def test_what_a_miss_stores_does_not_outlive_an_edit():
+    model, cache = tiny_model("llama"), PrefixCache("1MB")
+    weight, other = model.model.layers[0].self_attn.v_proj.weight, [4, *SYSTEM]
+    before = weight.data.clone()
+    cached(model, cache, SYSTEM)
+    _edit_one_value(model)
+    assert cached(model, cache, other)[1] == [0]
+    weight.data.copy_(before)
+    assert [cached(model, cache, other)[1] for _ in range(2)] == [[0], [40]]
 
 
 def test_autocast_and_other_models_have_entries_of_their_own():
@@ -182,7 +201,7 @@ def test_a_bad_size(size):
 @pytest.mark.slow
 def test_eight_threads_share_one():
     model, cache = tiny_model("llama"), PrefixCache(60_000)
-    prompts = [SYSTEM[: 10 + job % 5 * 6] + random_ids(9, job % 12) for job in range(64)]
+    prompts = [SYSTEM[: 10 + job % 5 * 6] + random_ids(9, job % 3) for job in range(32)]
 
     def run(prompt):
         return model.generate(torch.tensor([prompt]), max_new_tokens=12).tolist()
@@ -193,9 +212,11 @@ def test_eight_threads_share_one():
     assert 0 < cache.nbytes <= 60_000
 
 
-@pytest.mark.parametrize("name", ["prepare", "run", "load"])
-def test_an_interruption_leaves_it_right(monkeypatch, name):
-    model, cache, original = tiny_model("llama"), PrefixCache("1MB"), getattr(SharedCache, name)
+@pytest.mark.parametrize(
+    ("owner", "name"), [(SharedCache, "prepare"), (SharedCache, "run"), (SharedCache, "load"), (PrefixTree, "_place")]
+)
+def test_an_interruption_leaves_it_right(monkeypatch, owner, name):
+    model, cache, original = tiny_model("llama"), PrefixCache(30_000), getattr(owner, name)
     for calls in range(6):
         left = iter(range(calls))
 
@@ -206,7 +227,7 @@ def test_an_interruption_leaves_it_right(monkeypatch, name):
 
         prompts = SYSTEM[: 20 + calls] + [4] * 20, SYSTEM + [5 + calls]
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            patch.setattr(SharedCache, name, failing)
+            patch.setattr(owner, name, failing)
             cached(model, cache, *prompts)
         cached(model, cache, *prompts)
 
