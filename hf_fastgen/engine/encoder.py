@@ -1,13 +1,15 @@
-"""Runs an encoder once for inputs that are equal, and on inputs of like length together."""
+"""Runs an encoder once for inputs that are equal, and in bounded passes of inputs of like length."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hf_fastgen.planning.prefill import length_buckets, pass_cost
+from hf_fastgen.planning.prefill import device_costs
+from hf_fastgen.planning.prefill_costs import Costs, length_buckets
 from hf_fastgen.utils.rows import groups_of, index_of, members_of, take, tensors_in
 
+_ROWS_THAT_FIT = 16  # in any pass, since each builds a relative position bias anew, at the cost of a row or more
 Encode = Callable[[torch.Tensor, dict], dict]  # returns its `model_kwargs` with `encoder_outputs`
 
 
@@ -16,15 +18,18 @@ def encode_distinct(encode: Encode, inputs: torch.Tensor, model_kwargs: dict, ma
     given: dict[str, Any] = {name: value for name, value in model_kwargs.items() if not name.startswith("decoder_")}
     groups = groups_of([inputs, *tensors_in(given).values()], 1)
     firsts, mask, width = [rows[0] for rows in members_of(groups)], given.get("attention_mask"), inputs.shape[1]
-    lengths = [width] * len(firsts)
-    if may_trim and mask is not None and mask.shape == inputs.shape[:2]:
-        # Up to the last real token. A row with none attends to all its padding.
-        ends = ((mask != 0) * torch.arange(1, width + 1, device=mask.device)).amax(1).tolist()
-        lengths = [ends[row] or width for row in firsts]
-    buckets = length_buckets(lengths, pass_cost(inputs.device), most=2**62)
+    has_lengths = may_trim and mask is not None and mask.shape == inputs.shape[:2]
+    all_lengths = _lengths(given["attention_mask"]) if has_lengths else [width] * len(groups)
+    lengths = [all_lengths[row] for row in firsts]
+    buckets = [list(range(len(firsts)))]
+    if has_lengths or not inputs.is_floating_point():  # the shape of audio or of an image does not tell its tokens
+        costs = device_costs(inputs.device)
+        most_tokens = max(costs.most_tokens, _ROWS_THAT_FIT * width)
+        buckets = length_buckets(lengths, Costs(costs.per_pass, most_tokens))
     widths = [max(lengths[place] for place in bucket) for bucket in buckets]
     if widths == [width] and len(firsts) == len(groups):
         return encode(inputs, model_kwargs), False
+
     states, is_trimmed = None, min(widths) < width
     for bucket, length in zip(buckets, widths, strict=True):
         index = index_of([firsts[place] for place in bucket], inputs.device)
@@ -32,9 +37,20 @@ def encode_distinct(encode: Encode, inputs: torch.Tensor, model_kwargs: dict, ma
         if is_trimmed:
             kwargs |= {name: kwargs[name][:, :length] for name in tensors_in(kwargs)}
         outputs = encode(inputs[index, :length], kwargs)["encoder_outputs"]
-        if is_trimmed:
+        if widths != [width]:
             part = outputs.last_hidden_state
-            states = part.new_zeros(len(firsts), width, part.shape[2]) if states is None else states
-            states[index_of(bucket, part.device), :length] = part
-    outputs = type(outputs)(last_hidden_state=states) if is_trimmed else outputs
-    return {**model_kwargs, "encoder_outputs": take(outputs, index_of(groups, inputs.device))}, is_trimmed
+            if states is None:
+                states = part.new_zeros(len(firsts), width if is_trimmed else part.shape[1], *part.shape[2:])
+            states[index_of(bucket, part.device), : part.shape[1]] = part
+    if states is not None:
+        outputs = type(outputs)(last_hidden_state=states)
+    if len(firsts) < len(groups):
+        outputs = take(outputs, index_of(groups, inputs.device))
+    return {**model_kwargs, "encoder_outputs": outputs}, is_trimmed
+
+
+def _lengths(mask: torch.Tensor) -> list[int]:
+    """Up to each row's last real token. A row with none attends to all its padding."""
+    width = mask.shape[1]
+    ends = ((mask != 0) * torch.arange(1, width + 1, device=mask.device)).amax(1)
+    return [end or width for end in ends.tolist()]

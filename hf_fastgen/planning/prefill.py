@@ -1,18 +1,21 @@
-"""Splits prompts into passes, so that no padding is fed and a common prefix is computed once."""
+"""Splits prompts into passes of a bounded size, so that no padding is fed and a common prefix is computed once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from hf_fastgen.cache.prefix_cache import Hit
+from hf_fastgen.cache.prefix_cache import MISS, Hit
 from hf_fastgen.cache.prefix_tree import common_length
 from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.prefill_costs import Costs, length_buckets
 from hf_fastgen.utils.device import is_host
 
 _MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`
+_FEW_SCORES = 2**18  # of a whole call. Its passes' overhead outweighs them
 
 
 @dataclass(frozen=True)
@@ -40,83 +43,134 @@ def pass_cost(device: torch.device) -> int:
     return 16 if is_host(device) else 256
 
 
-def most_tokens(device: torch.device) -> int:
-    """Of a pass of several rows. More is no faster, and takes more memory."""
-    return 2**10 if is_host(device) else 2**15
+def score_cost(hidden_size: int) -> float:
+    """In a layer, a token takes about 16 times its features squared in multiplications, and a score twice them."""
+    return 1 / (8 * hidden_size)
 
 
-def length_buckets(lengths: list[int], cost: int, most: int) -> list[list[int]]:
-    """The cheapest split of these rows into rectangles."""
-    widths, counts = np.unique(lengths, return_counts=True)
-    before, least, firsts = np.append(0, counts.cumsum()), np.zeros(len(widths) + 1), []
-    for last, width in enumerate(widths):  # `least` is the cost of all rows that are shorter than each width
-        costs = least[: last + 1] + cost + width * (before[last + 1] - before[: last + 1])
-        firsts.append(int(costs.argmin()))
-        least[last + 1] = costs.min()
-    order, buckets, end = np.argsort(lengths, kind="stable"), [], len(widths)
-    while end:
-        rows = order[before[firsts[end - 1]] : before[end]]
-        pieces = min(-(-len(rows) * widths[end - 1] // most), len(rows))
-        buckets += [sorted(piece.tolist()) for piece in np.array_split(rows, pieces)]
-        end = firsts[end - 1]
-    return buckets
+def device_costs(device: torch.device) -> Costs:
+    """A larger pass is no faster, and takes more memory."""
+    if is_host(device):
+        return Costs(pass_cost(device), most_tokens=2**10, most_scores=2**24, mask_slowdown=1.5)
+    return Costs(pass_cost(device), most_tokens=2**15, most_scores=2**26, mask_slowdown=2)
 
 
-def _children(prompts: list[np.ndarray], rows: list[int], start: int, cost: int) -> list[Node]:
-    """The nodes after `start` tokens. `rows` are in lexical order. A prefix has to save a pass's cost to be a node."""
-    common = np.array([common_length(prompts[one], prompts[other]) for one, other in zip(rows, rows[1:], strict=False)])
+def _model_costs(config: Any, lengths: list[int], device: torch.device) -> Costs:
+    costs, is_eager = device_costs(device), config._attn_implementation == "eager"
+    if is_eager:  # it holds several copies of each head's scores, and is quickest while a cache has room for them
+        heads = _size(config, "num_attention_heads", 16)
+        costs = replace(costs, most_scores=costs.most_scores // (16 * heads))
+    if sum(length**2 for length in lengths) > _FEW_SCORES:
+        costs = replace(costs, per_score=score_cost(_size(config, "hidden_size", 1024)))
+    # A window that a prompt outgrows takes a mask in any pass.
+    has_window = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    slides = has_window and _size(config, "sliding_window", max(lengths)) < max(lengths)
+    return replace(costs, has_causal_kernel=not (is_eager or slides))
+
+
+def _size(config: Any, name: str, default: int) -> int:
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) and value > 0 else default
+
+
+def _is_worth_sharing(start: int, end: int, lengths: list[int], costs: Costs) -> bool:
+    """Whether prompts of these lengths gain a pass's cost if their tokens from `start` to `end` are computed once."""
+    saved = sum(costs.of_tokens(start, length) - costs.of_tokens(end, length) for length in lengths)
+    return saved - costs.of_tokens(start, end) >= costs.per_pass
+
+
+def _children(prompts: list[np.ndarray], rows: list[int], start: int, costs: Costs) -> list[Node]:
+    """The nodes after `start` tokens. `rows` are in lexical order."""
+    common = np.array([common_length(prompts[one], prompts[other]) for one, other in pairwise(rows)])
     nodes, runs = [], [(0, len(rows))]
     for first, last in runs:
-        end = int(common[first : last - 1].min()) if last - first > 1 else len(prompts[rows[first]])
-        if last - first == 1 or (end - start) * (last - first - 1) >= cost:
+        lengths = [len(prompts[row]) for row in rows[first:last]]
+        end = int(common[first : last - 1].min()) if len(lengths) > 1 else lengths[0]
+        if len(lengths) == 1 or (end > start and _is_worth_sharing(start, end, lengths, costs)):
             nodes.append(Node(rows[first:last], start, end))
         else:
-            cuts = [first, *(first + 1 + np.flatnonzero(common[first : last - 1] == end)).tolist(), last]
-            runs += zip(cuts, cuts[1:], strict=False)
+            cuts = first + 1 + np.flatnonzero(common[first : last - 1] == end)
+            runs += pairwise([first, *cuts.tolist(), last])
     return nodes
 
 
-def plan_prefill(
-    prompts: list[np.ndarray], hits: list[Hit], cost: int, most: int, is_recurrent: bool, longest: int | None
-) -> Prefill:
-    """`longest` bounds a node. Recurrent layers take no padding, so their passes have nodes of one start and end."""
+def _first_chunk(node: Node, stops: list[int], costs: Costs) -> Node:
+    """`stops` has a column for each prompt, or is empty."""
+    ends = [stops[row] for row in node.prompts if stops and stops[row] > node.start]
+    return replace(node, end=min([node.start + costs.chunk(node.start, node.end), *ends]))
+
+
+def _passes_of(nodes: list[Node], costs: Costs, is_recurrent: bool) -> list[list[Node]]:
+    kinds: dict[tuple, list[Node]] = {}
+    for node in nodes:
+        kind = node.start, node.end  # recurrent layers take no padding
+        if not is_recurrent:  # each row of a pass attends as far back as the longest, so those have to be alike
+            kind = node.start > 0, int(4 * node.start * costs.per_score).bit_length()
+        kinds.setdefault(kind, []).append(node)
+    passes = []
+    for alike in kinds.values():
+        widths = [node.end - node.start for node in alike]
+        buckets = length_buckets(widths, costs, start=max(node.start for node in alike))
+        passes += [[alike[index] for index in bucket] for bucket in buckets]
+    return passes
+
+
+def plan_prefill(prompts: list[np.ndarray], hits: list[Hit], costs: Costs, is_recurrent: bool) -> Prefill:
+    """Walks down the prompts' tree, a level at a time."""
     parents: dict[tuple, list[int]] = {}
     for row in sorted(range(len(prompts)), key=lambda row: prompts[row].tobytes()):
         done = hits[row].length if hits else 0
         parents.setdefault((done, prompts[row][:done].tobytes()), []).append(row)
+    # Where a prompt parts from an earlier call's, stop for a state that later calls can use.
+    stops = [hit.seen for hit in hits] if is_recurrent else []
     level, passes = [Node(rows, 0, done) for (done, _), rows in parents.items()], []
     while level:
         nodes = []
         for parent in level:
-            rows = [row for row in parent.prompts if len(prompts[row]) > parent.end]
-            for node in _children(prompts, rows, parent.end, cost) if rows else ():
-                # Where a prompt parts from an earlier call's, stop for a state that later calls can use.
-                stops = [hits[row].seen for row in node.prompts if hits and is_recurrent] + [
-                    node.start + (longest or 0)
-                ]
-                nodes.append(Node(node.prompts, node.start, min([node.end, *(at for at in stops if at > node.start)])))
-        kinds: dict[object, list[Node]] = {}
-        for node in nodes:
-            kinds.setdefault((node.start, node.end) if is_recurrent else node.start > 0, []).append(node)
-        for same in kinds.values():
-            buckets = length_buckets([node.end - node.start for node in same], cost, most)
-            passes += [[same[place] for place in bucket] for bucket in buckets]
-        level = nodes
+            if rows := [row for row in parent.prompts if len(prompts[row]) > parent.end]:
+                nodes += _children(prompts, rows, parent.end, costs)
+        level = [_first_chunk(node, stops, costs) for node in nodes]
+        passes += _passes_of(level, costs, is_recurrent)
     return Prefill(prompts, passes, hits)
+
+
+def _paying_part(hit: Hit, length: int, costs: Costs) -> Hit:
+    """What follows a hit needs a mask, which can cost more than a short hit saves."""
+    afresh = costs.of_tokens(0, length)
+    if hit.length and costs.of_tokens(hit.length, length) <= afresh:
+        return hit
+    is_worth_a_stop = costs.of_tokens(hit.seen, length) <= afresh  # for recurrent layers, which had no state there
+    return replace(MISS, seen=hit.seen) if is_worth_a_stop else MISS
+
+
+def _cost_of(nodes: list[Node], costs: Costs) -> float:
+    widths = [node.end - node.start for node in nodes]
+    row = costs.of_row(max(node.start for node in nodes), max(widths), is_padded=min(widths) < max(widths))
+    return costs.per_pass + len(nodes) * float(row)
 
 
 def prefill_for(
     call: Call, prompts: list[np.ndarray], rectangle: int, device: torch.device, is_recurrent: bool, prefix_cache: Any
 ) -> tuple[Prefill | None, Callable | None]:
-    store, hits, longest, most = None, [], None, most_tokens(device)
-    if prefix_cache is not None:
-        store, hits = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
-    if call.settings.options.get("prompt_logprobs"):  # every token needs its logits, a few at a time
-        hits, longest = [], max(_MOST_LOGITS // call.model.config.get_text_config().vocab_size, 1)
-        most = min(most, longest)
-    if not (store or longest or len(prompts) > 1 or len(prompts[0]) < rectangle):
+    """The passes, unless stock's one pass over `rectangle` tokens will do, and what stores to the `prefix_cache`."""
+    wants_logprobs = call.settings.options.get("prompt_logprobs")
+    lengths, width = [len(prompt) for prompt in prompts], rectangle // len(prompts)
+    needs_passes = wants_logprobs or prefix_cache is not None
+    if lengths == [width] and not needs_passes:  # half precision has to keep stock's bits here
         return None, None
-    cost = pass_cost(device)
-    prefill = plan_prefill(prompts, hits, cost, most, is_recurrent, longest)
-    is_cheaper = prefill.tokens + cost * (len(prefill.passes) - max(rectangle // most, 1)) < rectangle
-    return prefill if store or longest or is_cheaper else None, store
+
+    config = call.model.config.get_text_config()
+    costs, store, hits = _model_costs(config, lengths, device), None, []
+    if prefix_cache is not None:
+        store, found = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
+        hits = [_paying_part(hit, length, costs) for hit, length in zip(found, lengths, strict=True)]
+    if wants_logprobs:  # every token needs its logits, a few at a time
+        hits, longest = [], max(_MOST_LOGITS // config.vocab_size, 1)
+        costs = replace(costs, most_tokens=min(costs.most_tokens, longest), longest=longest)
+    prefill = plan_prefill(prompts, hits, costs, is_recurrent)
+
+    is_padded = min(lengths) < width
+    is_too_large = len(prompts) > int(costs.most_rows(0, width, is_padded)) or costs.chunk(0, width) < width
+    one_pass = costs.per_pass + len(prompts) * float(costs.of_row(0, width, is_padded))
+    is_cheaper = sum(_cost_of(nodes, costs) for nodes in prefill.passes) < one_pass
+    return prefill if needs_passes or is_too_large or is_cheaper else None, store

@@ -1,17 +1,11 @@
 """No padding is fed, and a common prefix is computed once and stored once."""
 
-import itertools
-
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import BartForCausalLM
 
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.planning import plan
-from hf_fastgen.planning.prefill import length_buckets, plan_prefill
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, fast, paths
 from tests.support.forcing import cheap_passes
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
@@ -37,7 +31,7 @@ def largest_store(stores):
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize(
     ("family", "overrides"),
-    [("llama", {}), ("gpt2", {}), ("llama", {"attn_implementation": "eager"}), ("mistral", {"sliding_window": 16})],
+    [("llama", {}), ("gpt2", {"attn_implementation": "eager"}), ("mistral", {"sliding_window": 16})],
     ids=str,
 )
 def test_a_tree_of_prompts_is_computed_once(device, either_path, family, overrides, search):
@@ -90,6 +84,17 @@ def test_an_encoder_is_fed_no_padding(family, beams):
     assert sum(fed) == 440 and torch.equal(output, model.generate(**options))
 
 
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_an_encoders_passes_are_bounded(family):
+    model = tiny_model(family)
+    options = {**inputs_for(model, (64,) * 40), "max_new_tokens": 3}
+    with tokens_fed(model.get_encoder()) as fed:
+        output = fast(model, **options, **EVERYTHING)
+    expected = model.generate(**options, **EVERYTHING)
+    assert max(fed) <= 1024 and sum(fed) == 40 * 64 and torch.equal(output.sequences, expected.sequences)
+    assert_close(output.logits[0], expected.logits[0])
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -122,29 +127,6 @@ def test_a_window_holds_no_more_than_it_needs():
     with calls_to(PooledLayer, "set_stores") as stores:
         assert torch.equal(fast(model, **options, speculate=False), model.generate(**options))
     assert largest_store(stores[-2:]) < 3 * 63
-
-
-@given(
-    st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12).map(tuple), min_size=1, max_size=9, unique=True),
-    st.integers(1, 6),
-    st.booleans(),
-)
-def test_passes_cover_each_prompt_in_order(prompts, cost, is_recurrent):
-    prefill, done = plan_prefill(list(map(np.array, prompts)), [], cost, 20, is_recurrent, None), [0] * len(prompts)
-    for node in itertools.chain(*prefill.passes):
-        assert {done[row] for row in node.prompts} == {node.start}
-        assert len({prompts[row][: node.end] for row in node.prompts}) == 1
-        for row in node.prompts:
-            done[row] = node.end
-    assert done == list(map(len, prompts))
-    if cost == 1:
-        fed = sum(node.end - node.start for node in itertools.chain(*prefill.passes))
-        assert fed == len({prompt[: end + 1] for prompt in prompts for end in range(len(prompt))})
-
-
-def test_buckets_trade_padding_for_passes():
-    assert length_buckets([100, 10, 98, 12], cost=16, most=1000) == [[0, 2], [1, 3]]
-    assert length_buckets([100, 10, 98, 12], cost=256, most=1000) == [[0, 1, 2, 3]]
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])

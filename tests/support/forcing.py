@@ -4,7 +4,6 @@ import contextlib
 import random
 from unittest import mock
 
-from hf_fastgen.engine import encoder
 from hf_fastgen.engine.drafts import Speculator
 from hf_fastgen.engine.guesses import Guesser
 from hf_fastgen.planning import prefill
@@ -14,7 +13,7 @@ from hf_fastgen.utils import matmul
 @contextlib.contextmanager
 def cheap_passes():
     """Any padding and any common prefix are worth a pass."""
-    with mock.patch.object(prefill, "pass_cost", lambda _: 1), mock.patch.object(encoder, "pass_cost", lambda _: 1):
+    with mock.patch.multiple(prefill, pass_cost=lambda _: 1, score_cost=lambda _: 0):
         yield
 
 
