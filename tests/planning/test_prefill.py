@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from hf_fastgen import PrefixCache
+from hf_fastgen.planning import tested
 from hf_fastgen.planning.prefill import plan_prefill, prefill_for
 from hf_fastgen.planning.prefill_costs import Costs, length_buckets
 from tests.support.compare import EVERYTHING, assert_close, fast
@@ -93,6 +94,8 @@ def test_a_small_saving_does_not_cost_the_causal_kernel(lengths, shared):
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_hit_is_used_where_it_pays_for_its_mask(family):
     model, cache, (prompt,) = tiny_model(family), PrefixCache("10MB"), prompts_of([1500])
+    if tested.DIRECT not in tested.traits_of(model):
+        pytest.skip("this version gives the model a cache of its own")
     run(model, [prompt[:40]], prefix_cache=cache)
     fed, mask, output = run(model, [prompt[:1400]], prefix_cache=cache)
     assert (fed, mask, output.cached_tokens.tolist()) == ([1400], 0, [0])
