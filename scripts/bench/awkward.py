@@ -70,12 +70,12 @@ def _workload(
     return workload
 
 
-def _batch(family: str, lengths: list[int], shared: int = 0, new_tokens: int = 4) -> Callable[[Context], Workload]:
+def _batch(family: str, lengths: list[int], shared: int = 0) -> Callable[[Context], Workload]:
     def workload(context: Context) -> Workload:
         model, prompts = _model(family, context.device), _prompts(lengths, shared)
         ids = torch.tensor([[0] * (max(lengths) - len(prompt)) + prompt for prompt in prompts], device=context.device)
-        variants = generate_with(model, input_ids=ids, attention_mask=(ids != 0).long(), max_new_tokens=new_tokens)
-        tokens = len(lengths) * (max(lengths) + new_tokens)
+        variants = generate_with(model, input_ids=ids, attention_mask=(ids != 0).long(), max_new_tokens=4)
+        tokens = len(lengths) * (max(lengths) + 4)
         return _workload(variants, torch.equal, model, tokens)
 
     return workload
@@ -93,6 +93,12 @@ def _short_hit(context: Context) -> Workload:
             return chat(prefix_cache=hf_fastgen.PrefixCache("1GiB"))
 
     return _workload({"stock": chat, "fast": fast}, list.__eq__, model, ids.numel())
+
+
+def _long_reply(context: Context) -> Workload:
+    model, ids = _model("llama", context.device), torch.tensor(_prompts([16]), device=context.device)
+    # Stock's peak is next to nothing, and slow to profile over so many steps. 0 only tightens the bound.
+    return _workload(generate_with(model, input_ids=ids, max_new_tokens=2000), torch.equal, model, 2016, stock_peak=0)
 
 
 def _tokenizer() -> Any:
@@ -133,5 +139,5 @@ WORKLOADS = {
     "16k-short-hit": _short_hit,
     "2000-rows": _batch("llama", _THOUSANDS, shared=16),
     "2000-prompts": _list("llama", _THOUSANDS, shared=16),
-    "2000-new-tokens": _batch("llama", [16], new_tokens=2000),
+    "2000-new-tokens": _long_reply,
 }
