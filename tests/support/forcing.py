@@ -7,7 +7,6 @@ from unittest import mock
 from hf_fastgen.drafts.ngrams import NgramIndex
 from hf_fastgen.drafts.proposer import Draft
 from hf_fastgen.drafts.verifier import Verifier
-from hf_fastgen.engine import encoder
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning import prefill
 from hf_fastgen.replay import replayer
@@ -16,7 +15,7 @@ from hf_fastgen.replay import replayer
 @contextlib.contextmanager
 def cheap_passes():
     """Any padding and any common prefix are worth a pass."""
-    with mock.patch.object(prefill, "pass_cost", lambda _: 1), mock.patch.object(encoder, "pass_cost", lambda _: 1):
+    with mock.patch.multiple(prefill, pass_cost=lambda _: 1, score_cost=lambda _: 0):
         yield
 
 
