@@ -1,5 +1,4 @@
 import gc
-import hashlib
 import logging
 
 import pytest
@@ -7,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import hf_fastgen
-from hf_fastgen.integration import plugin
+from hf_fastgen.integration import patches
 from hf_fastgen.utils import device as device_paths
 
 settings.register_profile(
@@ -19,24 +18,14 @@ torch.set_num_threads(1)  # the models are tiny, and tox runs several suites at 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests that need no download run")
-    parser.addoption("--most-cases", type=int, help="of each parametrized test: a sample, the same on every run")
-    parser.addoption("--quick", action="store_true", help="no download, nothing slow, and two cases of each test")
+    parser.addoption("--quick", action="store_true", help="no download, and nothing that is marked slow")
 
 
-def _is_whole(item, is_quick):
-    return not is_quick and item.get_closest_marker("whole")
-
-
-@pytest.hookimpl(trylast=True)  # after `-m` and `-k`
 def pytest_collection_modifyitems(config, items):
-    is_quick = config.getoption("--quick")
-    most, cases = config.getoption("--most-cases") or (2 if is_quick else None), {}
-    for item in sorted(items, key=lambda item: hashlib.sha1(item.nodeid.encode()).digest()):
-        if not (is_quick and any(map(item.get_closest_marker, ("slow", "checkpoint")))):
-            cases.setdefault((item.path, item.originalname), []).append(item)
-    kept = {item for own in cases.values() for item in own[: None if _is_whole(own[0], is_quick) else most]}
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = [item for item in items if item in kept]
+    if config.getoption("--quick"):
+        left_out = {item for item in items if any(map(item.get_closest_marker, ("slow", "checkpoint")))}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():
@@ -60,7 +49,7 @@ def either_path(request, monkeypatch):
 def pristine_transformers():
     torch.manual_seed(0)
     yield
-    plugin._State.is_permanent = False
+    patches.State.is_permanent = False
     hf_fastgen.uninstall()
 
 

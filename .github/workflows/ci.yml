@@ -32,7 +32,7 @@ jobs:
 
   mps:
     if: github.event_name != 'schedule'
-    runs-on: macos-latest
+    runs-on: macos-15
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
