@@ -32,6 +32,7 @@ def _per_mask(
 
 def stock_answer(reader: Reader, text: Text, top_k: int, allowed: np.ndarray | None) -> Job[list[Any]]:
     def reply(logits: torch.Tensor) -> Any:
+        logits = logits.cpu() if reader.ranks_on_cpu else logits
         return best_tokens(logits.softmax(-1), top_k, allowed)
 
     def entry(score: float, token: int) -> tuple[list[int], dict[str, Any]]:

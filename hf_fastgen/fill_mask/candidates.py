@@ -30,7 +30,8 @@ def best_tokens(scores: torch.Tensor, count: int, allowed: np.ndarray | None) ->
         scores, count = scores[:, torch.from_numpy(allowed).to(scores.device)], min(count, len(allowed))
     if not 0 <= count <= scores.shape[1]:  # a RuntimeError, as in stock
         raise RuntimeError(f"`top_k` has to be from 0 to the vocabulary's {scores.shape[1]} tokens, but is {count}.")
-    values, columns = largest(scores, count)
+    # In half precision ties are common, and `topk` puts them in stock's order.
+    values, columns = scores.topk(count) if scores.dtype.itemsize < 4 else largest(scores, count)
     tokens = columns.cpu().numpy() if allowed is None else allowed[columns.cpu().numpy()]
     return [list(zip(*row, strict=True)) for row in zip(values.tolist(), tokens.tolist(), strict=True)]
 

@@ -1,33 +1,28 @@
 """Reads many texts a window at a time, and gives their answers lazily."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any, TypeVar
 
-import torch
+from torch.utils.data import IterableDataset
 
 T = TypeVar("T")
 
 
 def windows(texts: Iterator[T], size: int) -> Iterator[list[T]]:
-    """Lists of up to `size` texts. The texts before a faulty one are served before its error is raised."""
-    while True:
-        window: list[T] = []
-        try:
-            window.extend(islice(texts, size))
-        except Exception:
-            if window:
-                yield window
-            raise
-        if not window:
-            return
+    """Lists of up to `size` texts."""
+    while window := list(islice(texts, size)):
         yield window
 
 
+def is_indexed(inputs: Any) -> bool:
+    can_index = hasattr(inputs, "__getitem__") and not isinstance(inputs, Mapping | IterableDataset)
+    return can_index and isinstance(inputs, Sized)
+
+
 def entries_of(inputs: Any) -> Iterator[Any]:
-    """A PyTorch dataset need not end an iteration by itself."""
-    is_indexed = isinstance(inputs, torch.utils.data.Dataset) and not hasattr(inputs, "__iter__")
-    return (inputs[index] for index in range(len(inputs))) if is_indexed else iter(inputs)
+    """By index where possible: a dataset need not end an iteration by itself, and may fail on one entry alone."""
+    return map(inputs.__getitem__, range(len(inputs))) if is_indexed(inputs) else iter(inputs)
 
 
 class Answers(Sequence):
@@ -35,9 +30,11 @@ class Answers(Sequence):
 
     def __init__(self, start: Callable[[int, Any], Iterator[Any]], inputs: Any) -> None:
         self._start, self._inputs = start, inputs
+        # A generator cannot begin again, so a second loop goes on with what the first has read ahead.
+        self._only_pass = start(0, inputs) if isinstance(inputs, Iterator) else None
 
     def __iter__(self) -> Iterator[Any]:
-        return self._start(0, self._inputs)
+        return self._only_pass or self._start(0, self._inputs)
 
     def __len__(self) -> int:
         return len(self._inputs)

@@ -29,6 +29,13 @@ class Limits:
     tail: tuple[str, ...] = ()  # the base model's linear layers that are needed at the masks alone
     output_layer: str | None = None  # its path, if it may be cut to some tokens
 
+    def closed(self, reason: str | None) -> "Limits":
+        """With every path closed, if there is a reason."""
+        if reason is None:
+            return self
+        reasons = self.head or reason, self.padding or reason, self.batching or reason
+        return Limits(*reasons, self.length, self.is_watched)
+
 
 def limits_of(model: PreTrainedModel, traits: Traits | None = None) -> Limits:
     if not isinstance(model, torch.nn.Module):

@@ -1,9 +1,9 @@
 """Takes a call's texts through their jobs: checks them, tokenizes them, and runs those of like length together."""
 
 import reprlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -12,7 +12,8 @@ from transformers.pipelines import PipelineException
 from transformers.pipelines.pt_utils import PipelineDataset
 from transformers.utils import logging
 
-from hf_fastgen.fill_mask.corpora import entries_of, windows
+from hf_fastgen.fill_mask.corpora import entries_of, is_indexed, windows
+from hf_fastgen.fill_mask.failures import Failure, attempts, name_in, raised
 from hf_fastgen.fill_mask.modes import Mode
 from hf_fastgen.fill_mask.reader import Reader, together
 from hf_fastgen.fill_mask.targets import TargetLists
@@ -48,7 +49,10 @@ class JobRunner:
                     self._text(position, given)
 
     def __call__(self, first: int, inputs: Any) -> Iterator[Any]:
-        """The answers of `inputs`, whose first text has that position in the call."""
+        """The answers of `inputs`, whose first text has that position in the call. It goes on after an error."""
+        return raised(self._outcomes(first, inputs))
+
+    def _outcomes(self, first: int, inputs: Any) -> Iterator[Any]:
         is_list = isinstance(inputs, list)
         if isinstance(inputs, Sized) or self.is_scoring:
             size = self._whole_batches(_LIST_WINDOW if is_list else _DATASET_WINDOW)
@@ -58,27 +62,54 @@ class JobRunner:
         if is_list and len(inputs) >= _LONG_LIST:
             bar = logging.tqdm(total=len(inputs), desc="Filling masks", unit="text", leave=False, disable=None)
         with bar:
-            for texts in windows(self._texts(first, inputs), size):
-                answers: dict[int, Any] = {}
-                by_length = texts if self.reader.keeps_order else sorted(texts, key=lambda text: -len(text.ids))
-                for some in windows(iter(by_length), self._whole_batches(_JOBS_AT_ONCE)):
-                    found = self.reader.run(together(map(self.mode, some)))
-                    answers.update(zip((text.position for text in some), found, strict=True))
-                    bar.update(len(some))
-                yield from (answers.pop(text.position) for text in texts)
+            for window in windows(self._texts(first, inputs), size):
+                outcomes: dict[int, Any] = {}
+                for texts in self._groups([text for text in window if isinstance(text, Text)]):
+                    for text, outcome in zip(texts, self._run(texts), strict=True):
+                        if is_list and isinstance(outcome, Failure):  # a list gives no answer after an error
+                            raise outcome.error
+                        outcomes[text.position] = outcome
+                    bar.update(len(texts))
+                yield from (outcomes.pop(text.position) if isinstance(text, Text) else text for text in window)
+
+    def _groups(self, texts: list[Text]) -> Iterator[list[Text]]:
+        """Texts whose jobs run together."""
+        if self.reader.keeps_order:  # each batch on its own, so that an error makes the model repeat no other
+            return windows(iter(texts), self.batch_size or 1)
+        return windows(iter(sorted(texts, key=lambda text: -len(text.ids))), self._whole_batches(_JOBS_AT_ONCE))
+
+    def _run(self, texts: list[Text]) -> Iterator[Any]:
+        """An answer or a failure for each. After an error the halves run apart, until it is down to one text."""
+        outcomes: Iterable[Any]
+        try:
+            outcomes = self.reader.run(together(map(self.mode, texts)))
+        except Exception as error:
+            if middle := len(texts) // 2:
+                outcomes = chain(self._run(texts[:middle]), self._run(texts[middle:]))
+            else:
+                outcomes = [Failure(name_in(error, "text", texts[0].position))]
+        yield from outcomes
 
     def _whole_batches(self, texts: int) -> int:
         return max(texts // self.batch_size, 1) * self.batch_size if self.batch_size else texts
 
-    def _texts(self, first: int, inputs: Any) -> Iterator[Text]:
-        if self.num_workers and isinstance(inputs, Sized):
-            texts = _Texts(inputs, self._text, {"first": first})
-            yield from DataLoader(texts, batch_size=None, num_workers=self.num_workers, collate_fn=_as_it_is)
-            return
-        positions = count(first)
-        yield from (self._text(next(positions), given) for given in entries_of(inputs))
+    def _texts(self, first: int, inputs: Any) -> Iterator[Text | Failure]:
+        texts: Iterator[Text]
+        if self.num_workers and is_indexed(inputs):
+            dataset = _Texts(inputs, self._text, {"first": first})
+            texts = iter(DataLoader(dataset, batch_size=None, num_workers=self.num_workers, collate_fn=_as_it_is))
+        else:
+            texts = map(self._text, count(first), entries_of(inputs))
+        position = first - 1
+        for position, text in enumerate(attempts(texts), first):
+            yield Failure(name_in(text.error, "text", position)) if isinstance(text, Failure) else text
+            if self.lists is not None and self.lists.is_per_text and position >= self.lists.count:
+                return  # this error holds for all later texts
         if self.lists is not None and not isinstance(inputs, Sized):
-            self.lists.require_texts(next(positions))
+            try:
+                self.lists.require_texts(position + 1)
+            except ValueError as error:
+                yield Failure(error)
 
     def _text(self, position: int, given: Any) -> Text:
         if self.lists is not None and self.lists.is_per_text and position >= self.lists.count:

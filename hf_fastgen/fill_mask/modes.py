@@ -15,7 +15,10 @@ from hf_fastgen.fill_mask.whole_targets import TargetsByPlace
 from hf_fastgen.utils.options import COUNT, FLAG
 
 Mode = Callable[[Text], Job[Any]]
-OPTIONS = {"whole_targets": FLAG, "length_normalize": FLAG, "joint": FLAG, "num_beams": COUNT, "fast_matmul": FLAG}
+OPTIONS = {
+    **dict.fromkeys(["whole_targets", "length_normalize", "joint", "fast_matmul", "exact"], FLAG),
+    "num_beams": COUNT,
+}
 _LEAST_BEAMS = 5  # so that a small `top_k` gives the head of the default list
 
 

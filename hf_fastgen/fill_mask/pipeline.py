@@ -1,6 +1,6 @@
 """The fill-mask pipeline."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from transformers import FillMaskPipeline
 from transformers.pipelines.pt_utils import PipelineIterator
 
 from hf_fastgen.fill_mask import modes
-from hf_fastgen.fill_mask.corpora import Answers
+from hf_fastgen.fill_mask.corpora import Answers, is_indexed
 from hf_fastgen.fill_mask.heads import limits_of
 from hf_fastgen.fill_mask.job_runner import JobRunner
 from hf_fastgen.fill_mask.likelihood import likelihoods
+from hf_fastgen.fill_mask.precision import half_precision_of
 from hf_fastgen.fill_mask.reader import Reader, matmul_fallback
 from hf_fastgen.fill_mask.targets import TargetLists, target_ids
+from hf_fastgen.planning.call import installed
 from hf_fastgen.text.entries import listed, plain
 from hf_fastgen.utils.device import is_host
 
@@ -25,8 +27,8 @@ _BY_TOKEN_BUDGET = 0  # as a batch size
 class FastFillMaskPipeline(FillMaskPipeline):
     """`FillMaskPipeline` that batches by length, runs the head at the masks alone, and remembers its targets.
 
-    It also takes `whole_targets`, `length_normalize`, `joint`, `num_beams`, `fast_matmul`, and a list of `targets`
-    for each text.
+    It also takes `whole_targets`, `length_normalize`, `joint`, `num_beams`, `fast_matmul`, `exact`, and a list of
+    `targets` for each text.
     """
 
     def __call__(self, inputs: Any, *, squeeze: bool = True, **kwargs: Any) -> Any:
@@ -36,7 +38,7 @@ class FastFillMaskPipeline(FillMaskPipeline):
         if isinstance(inputs, list) and not inputs:
             return []
         if isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | list | Mapping | Dataset):
-            if isinstance(inputs, Sized) and hasattr(inputs, "__getitem__"):
+            if is_indexed(inputs):
                 return self._column_answers(inputs, **kwargs)
             inputs = (text for text in inputs)
         answers = super().__call__(inputs, **kwargs)
@@ -78,22 +80,31 @@ class FastFillMaskPipeline(FillMaskPipeline):
         reader = self._reader(self._checked_batch_size(batch_size) or None, fast_matmul)
         return likelihoods(reader, [texts] if isinstance(texts, str) else listed("texts", texts), method)
 
-    def _reader(self, batch_size: int | None, fast_matmul: bool | None) -> Reader:
+    def _reader(self, batch_size: int | None, fast_matmul: bool | None, stock_shapes: str | None = None) -> Reader:
         modes.OPTIONS["fast_matmul"].check("fast_matmul", fast_matmul)
-        return Reader(
-            self, batch_size, self._postprocess_params.get("fast_matmul") if fast_matmul is None else fast_matmul
-        )
+        if fast_matmul is None:
+            fast_matmul = self._postprocess_params.get("fast_matmul")
+        return Reader(self, batch_size, fast_matmul, stock_shapes)
 
-    def _paths(self) -> dict[str, str | None]:
+    def _precision_fallback(self, batch_size: int, params: dict) -> str | None:
+        """Why a call has to give the model the very shapes that stock gives it."""
+        is_stocks_call = not (params.get("whole_targets") or params.get("joint"))
+        may_round = batch_size > 1 or params.get("exact", installed().speed.get("exact")) is False
+        if is_stocks_call and not may_round and (dtype := half_precision_of(self.model)):
+            return f"other shapes round differently in {dtype}, so it needs a `batch_size` or `exact=False`"
+        return None
+
+    def _paths(self, batch_size: int | None = None, **kwargs: Any) -> dict[str, str | None]:
         """For `explain`: why each part takes stock's path, or None where it takes ours."""
-        limits = limits_of(self.model)
+        params = {**self._postprocess_params, **self._sanitize_parameters(**kwargs)[2]}
+        limits = limits_of(self.model).closed(self._precision_fallback(self._checked_batch_size(batch_size), params))
         no_tail = None if limits.tail else "the model has no last layer that is known to bear it"
         reasons = {
             "head at the masks": limits.head,
             "last layer at the masks": limits.head or no_tail or (None if is_host(self.device) else "it serves a CPU"),
             "batching": limits.batching,
             "padding": limits.padding,
-            "fast_matmul": matmul_fallback(self.model, self._postprocess_params.get("fast_matmul")),
+            "fast_matmul": matmul_fallback(self.model, params.get("fast_matmul")),
         }
         customised = "a stage of the pipeline is overridden" if self._is_customised() else None
         return {"remembered targets": None, **{part: customised or reason for part, reason in reasons.items()}}
@@ -164,6 +175,7 @@ class FastFillMaskPipeline(FillMaskPipeline):
 
     def _for_stock(self, params: dict) -> dict:
         params = dict(params)
+        params.pop("exact", None)  # stock's stages meet either value
         for name in modes.OPTIONS:
             if params.pop(name, None):
                 self._require_stock_stages(f"`{name}`")
@@ -176,8 +188,9 @@ class FastFillMaskPipeline(FillMaskPipeline):
     def _runner(
         self, inputs: Any, preprocess_params: dict, params: dict, batch_size: int, num_workers: int = 0
     ) -> JobRunner:
-        params = dict(params)
-        reader = self._reader(batch_size or None, params.pop("fast_matmul", None))
+        stock_shapes = self._precision_fallback(batch_size, params)
+        reader = self._reader(batch_size or None, params.get("fast_matmul"), stock_shapes)
+        params = {name: value for name, value in params.items() if name not in ("fast_matmul", "exact")}
         mode = modes.answering(reader, self.get_target_ids, **params)
         runner = JobRunner(
             self, reader, mode, params.get("targets"), preprocess_params, batch_size or None, num_workers

@@ -13,6 +13,7 @@ from hf_fastgen.fill_mask.corpora import windows
 from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
 from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
+from hf_fastgen.planning.call import installed
 from hf_fastgen.utils import matmul
 
 # The output layer is the model's largest matrix, so it is read once for this many masks, from however many batches.
@@ -56,18 +57,30 @@ def matmul_fallback(model: Any, option: bool | None) -> str | None:
 class Reader:
     """Serves one call."""
 
-    def __init__(self, pipeline: Any, batch_size: int | None, fast_matmul: bool | None = None) -> None:
+    def __init__(
+        self, pipeline: Any, batch_size: int | None, fast_matmul: bool | None = None, stock_shapes: str | None = None
+    ) -> None:
+        """`stock_shapes` is the reason to give the model whole texts, one at a time."""
         self._pipeline, self.tokenizer = pipeline, pipeline.tokenizer
-        self._limits = limits_of(pipeline.model)
+        self._limits = limits_of(pipeline.model).closed(stock_shapes)
         self._batch_size = batch_size
         self.keeps_order = bool(self._limits.batching)  # dynamic RoPE remembers earlier texts
+        self.ranks_on_cpu = bool(stock_shapes)  # as stock does: ties are common in half precision
         self._has_warned = False
-        # Some models find a text's end by their own pad id, whatever the attention mask says.
-        own = None if self._limits.padding else getattr(pipeline.model.config, "pad_token_id", None)
-        self._pad_id = own if isinstance(own, int) and own >= 0 else self.tokenizer.pad_token_id or 0
+        self._pad_id = self._choose_pad()
         if fast_matmul and (reason := matmul_fallback(pipeline.model, fast_matmul)):
             raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
+        if fast_matmul is None:
+            fast_matmul = installed().speed.get("fast_matmul")
         self._fast_matmul = fast_matmul if isinstance(pipeline.model, torch.nn.Module) else False
+
+    def _choose_pad(self) -> int:
+        config = self._pipeline.model.config
+        # Some models find a text's end by their own pad id, whatever the attention mask says.
+        own = None if self._limits.padding else getattr(config, "pad_token_id", None)
+        size = getattr(config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
+        pads = own, self.tokenizer.pad_token_id
+        return next((pad for pad in pads if isinstance(pad, int) and 0 <= pad < size), 0)
 
     def view(self, text: Text, first: int, end: int) -> tuple[Encoded, int] | None:
         """What the model sees of a text for the tokens from `first` to `end`, and how far these move left."""

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, TextGenerationPipeline
 
-from hf_fastgen.integration.dry_run import dry_run
+from hf_fastgen.engine.loop import pad_token_of
+from hf_fastgen.fill_mask.precision import half_precision_of
+from hf_fastgen.integration.early_exit import dry_run
 from hf_fastgen.integration.stages import Stages, setting
 from hf_fastgen.planning import plan
-from hf_fastgen.planning.call import Call, settings_of
+from hf_fastgen.planning.call import Call, installed, settings_of
 from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
 from hf_fastgen.processors.rows import is_ours, is_warper
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
@@ -43,15 +45,12 @@ class BatchRules:
     reach_in_tokens: int
     reach_in_bytes: int
     budget: int  # of tokens in a batch, with padding and replies
+    pad_token_id: int
+    can_feed_pad: bool  # stock never feeds it to the model for a single prompt, so it may be any number
 
     @property
     def rows_per_prompt(self) -> int:
         return max(self.config.num_beams, self.config.num_return_sequences)
-
-    @property
-    def pad_token_id(self) -> int:
-        pad = self.config._pad_token_tensor
-        return 0 if pad is None else max(int(pad), 0)
 
     def limit(self, length: int) -> int:
         """The most tokens that a prompt of that length generates."""
@@ -61,19 +60,30 @@ class BatchRules:
 def batch_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> BatchRules | str:
     """The rules for a call with those forward parameters, or why its prompts run one by one."""
     pipeline = stages.pipeline
-    if reason := _pipeline_fallback(pipeline, params) or (None if is_asked else _precision_fallback(pipeline.model)):
+    if reason := _pipeline_fallback(pipeline, params) or (None if is_asked else _precision_fallback(pipeline, params)):
         return reason
-    token = next(token for token in count() if token not in pipeline.tokenizer.all_special_ids)
-    probe = {"input_ids": torch.tensor([[token]]), "attention_mask": torch.tensor([[1]]), "prompt_text": ""}
-    probe_params = params if stages.per_row is None else {**params, "per_row": stages.per_row[:1] or [None]}
-    call = dry_run(lambda: stages.run(probe, [0], probe_params))
+    try:
+        call = _probe(stages, params, next(iter(stages.per_row or ()), None))
+    except ValueError:
+        if not stages.per_row:
+            raise
+        call = _probe(stages, params, None)  # a fault of the first entry is raised in that prompt's turn
     if call is None:
         return _OWN_GENERATE
     if reason := call.paths[plan.LOOP]:
         return reason
     config = call.processor_arguments["generation_config"]
     options = settings_of(config).options
-    return _call_fallback(config, options) or model_fallback(call.model, config) or _rules(call, stages.per_row or ())
+    return _call_fallback(config, options) or model_fallback(call.model, config) or _rules(call, stages)
+
+
+def _probe(stages: Stages, params: Mapping[str, Any], entry: Any) -> Call | None:
+    """The call that the pipeline makes for a prompt of one token, with that entry in `per_row`."""
+    token = next(token for token in count() if token not in stages.tokenizer.all_special_ids)
+    prompt = {"input_ids": torch.tensor([[token]]), "attention_mask": torch.tensor([[1]]), "prompt_text": ""}
+    if stages.per_row is not None:
+        params = {**params, "per_row": [entry]}
+    return dry_run(lambda: stages.run(prompt, [0], params))
 
 
 def _is_on(config: GenerationConfig, name: str, off: Any) -> bool:
@@ -101,11 +111,12 @@ def _pipeline_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, An
     return f"the caller passed a {type(others[0]).__name__}" if others else None
 
 
-def _precision_fallback(model: PreTrainedModel) -> str | None:
-    device_type = model.device.type
-    is_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-    if (dtype := torch.get_autocast_dtype(device_type) if is_autocast else model.dtype).itemsize < 4:
-        return f'a batch rounds differently in {str(dtype).removeprefix("torch.")}, so it needs `batch_size="auto"`'
+def _precision_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, Any]) -> str | None:
+    exact = setting(pipeline, params, "exact")
+    if exact is None:
+        exact = installed().speed.get("exact")
+    if exact is not False and (dtype := half_precision_of(pipeline.model)):
+        return f'a batch rounds differently in {dtype}, so it needs `batch_size="auto"` or `exact=False`'
     return None
 
 
@@ -152,7 +163,7 @@ def _strings(call: Call, config: GenerationConfig, per_row: Any) -> Iterator[str
         yield from map(str, [words] if isinstance(words, str) else as_entries("bad_words", words))
 
 
-def _rules(call: Call, per_row: Any) -> BatchRules:
+def _rules(call: Call, stages: Stages) -> BatchRules:
     model, config = call.model, call.processor_arguments["generation_config"]
     options = settings_of(config).options
     readers = [f"`{name}`" for name, off in _READ_PADDING.items() if _is_on(config, name, off)]
@@ -160,6 +171,8 @@ def _rules(call: Call, per_row: Any) -> BatchRules:
     reader = f"{readers[0]} would read the padding" if readers else None
     repeats = _is_on(config, "repetition_penalty", 1) or _is_on(config, "no_repeat_ngram_size", 0)
     shortest = [2 * (config.forced_bos_token_id is not None), (not config.min_new_tokens and config.min_length) or 0]
+    pad = pad_token_of(config, stages.tokenizer)
+    strings = _strings(call, config, stages.per_row or ())
     return BatchRules(
         config,
         # With a scope, padding is no repetition.
@@ -168,9 +181,17 @@ def _rules(call: Call, per_row: Any) -> BatchRules:
         limit_counts_prompt=config.max_new_tokens is None and config.max_length == call.given_max_length,
         positions=getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or float("inf"),
         reach_in_tokens=max(*shortest, max(map(len, _token_lists(config)), default=0)),
-        reach_in_bytes=max((len(string.encode()) for string in _strings(call, config, per_row)), default=0),
+        reach_in_bytes=max((len(string.encode()) for string in strings), default=0),
         budget=_budget(model),
+        pad_token_id=0 if pad is None else int(pad),
+        can_feed_pad=pad is None or 0 <= int(pad) < _vocabulary(model),
     )
+
+
+def _vocabulary(model: PreTrainedModel) -> int:
+    """The tokens that have both an embedding and a logit."""
+    rows = len(model.get_input_embeddings().weight)
+    return min(rows, getattr(model.config.get_text_config(decoder=True), "vocab_size", rows))
 
 
 def _budget(model: PreTrainedModel) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_fastgen.engine.text import RowText, TextReader
-from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts
+from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts, call_mode
 
 _STEPS_AHEAD = 8  # of the reader, after which generation waits
 
@@ -49,10 +49,6 @@ class _Row:
         return piece
 
 
-class _Closed(BaseException):
-    """Unwinds `generate` once the reader has gone."""
-
-
 class Channel:
     """The loop's listener. `items` gets each step's pieces, and at last an error or None."""
 
@@ -62,6 +58,7 @@ class Channel:
         self.on_item: Callable[[], Any] = lambda: None
         self.thread: threading.Thread | None = None
         self.is_closed = False
+        self.steps = 0
         self.output: Any = None
         self.rows: list[_Row] = []
         self._prompts: Prompts | None = None
@@ -72,9 +69,8 @@ class Channel:
             CALL_MODE.set(CallMode(listener=self))
             last: BaseException | None = None
             try:
-                self.output = work()
-            except _Closed:
-                pass
+                output = work()
+                self.output = None if self.is_closed else output
             except BaseException as error:
                 last = error
             self._put(last)
@@ -85,7 +81,7 @@ class Channel:
         self.thread.start()
 
     def close(self) -> None:
-        """Generation ends after its current step."""
+        """Generation ends after its current step, or after one more if it is waiting for the reader."""
         self.is_closed = True
         self.room.release()
 
@@ -98,11 +94,9 @@ class Channel:
         self.on_item()
 
     def start(self, reader: TextReader, prompts: list[list[int]]) -> None:
-        batch = (CALL_MODE.get() or CallMode()).prompts  # a pipeline makes a call for each
+        batch = call_mode().prompts  # a pipeline makes a call for each
         if self.rows and batch is self._prompts:
             raise ValueError("Cannot use `stream`: the model's own `generate` decodes more than once for this input.")
-        if self.is_closed:
-            raise _Closed
         places = batch.places if batch else [0]
         samples = len(prompts) // len(places)
         numbers = [place * samples + sample for place in places for sample in range(samples)]
@@ -117,6 +111,9 @@ class Channel:
         logprobs: list[float] | None,
         reason_of: Callable[[int], str],
     ) -> None:
+        if self.is_closed:
+            return
+        self.steps += 1
         pieces = [
             state.add(tokens[row], logprobs[row] if logprobs else None, None if is_live[row] else reason_of(row))
             for row, state in enumerate(self.rows)
@@ -124,8 +121,10 @@ class Channel:
         ]
         self._put([piece for piece in pieces if piece is not None])
         self.room.acquire()
-        if self.is_closed:
-            raise _Closed
+
+    def stops(self, input_ids: Any, scores: Any) -> bool:
+        """A stopping criterion, so that a call whose reader has gone returns like any other."""
+        return self.is_closed
 
 
 _OPEN: set[Channel] = set()

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import FillMaskPipeline, Pipeline, PreTrainedModel
 
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.integration import pipelines, plugin
-from hf_fastgen.integration.dry_run import dry_run
+from hf_fastgen.integration import patches, pipelines
+from hf_fastgen.integration.early_exit import dry_run
 from hf_fastgen.integration.preparation import requested
 
 
@@ -40,14 +40,14 @@ def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Exp
     `model` may also be a fill-mask pipeline, or a text-generation pipeline with the arguments of its call.
     """
     if isinstance(model, FillMaskPipeline):
-        return Explanation.of(_fill_mask_paths(model))
+        return Explanation.of(_fill_mask_paths(model, kwargs))
     if isinstance(model, Pipeline):
         pipelines.require_text_generation("explain", model, args, kwargs)
         is_requested = pipelines.is_requested(model, kwargs)
     else:
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
         is_requested = requested(model, config, kwargs)[0] is not None
-    if not (plugin.is_attached() and is_requested):
+    if not (patches.is_attached() and is_requested):
         return Explanation.of({"everything": "call `hf_fastgen.install()`, or use a `FastGenerationConfig`"})
     if {**getattr(model, "_forward_params", {}), **kwargs}.get("streamer") is not None:
         kwargs["streamer"] = _SilentStreamer()
@@ -79,7 +79,7 @@ def _pipeline_paths(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> 
     return {**paths, **of_call}
 
 
-def _fill_mask_paths(pipeline: FillMaskPipeline) -> dict[str, str | None]:
+def _fill_mask_paths(pipeline: FillMaskPipeline, kwargs: dict[str, Any]) -> dict[str, str | None]:
     if not isinstance(pipeline, FastFillMaskPipeline):
         return {"everything": "make the pipeline after `hf_fastgen.install()`, or with `FastFillMaskPipeline`"}
-    return pipeline._paths()
+    return pipeline._paths(**kwargs)

@@ -11,15 +11,18 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_fastgen.cache.attention import LAYOUT, attend
 from hf_fastgen.constraints.build import add_constraints
 from hf_fastgen.engine.encoder import encode_distinct
-from hf_fastgen.integration import loops, preparation
+from hf_fastgen.integration import early_exit, loops, patches, preparation
+from hf_fastgen.integration.finish_reasons import finish_reasons
 from hf_fastgen.integration.preparation import requested
 from hf_fastgen.planning import conflicts, fallbacks, plan, report, tested
-from hf_fastgen.planning.call import CALL_MODE, CURRENT, RUNNING, Call, CallMode, DryRunEnded, call_on, settings_of
+from hf_fastgen.planning.call import CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
 from hf_fastgen.stopping.replacements import fast_criteria
 from hf_fastgen.utils import matmul
 from hf_fastgen.utils.options import PerRow
+
+_LOOPS = {"greedy_search": "_sample", "sample": "_sample", "beam_search": "_beam_search", "beam_sample": "_beam_search"}
 
 
 @functools.cache
@@ -32,32 +35,53 @@ def _by_name(stock: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, 
 
 
 def generate(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    is_outermost = CURRENT.get() is None
-    call = Call(model, _by_name(stock, args, kwargs), (is_outermost and CALL_MODE.get()) or CallMode())
-    is_custom, is_paged = isinstance(kwargs.get("custom_generate"), str), kwargs.get("cache_implementation") == "paged"
-    if is_custom or is_paged:  # none of the other hooks need run
-        settings, _ = requested(model, call.arguments.get("generation_config"), kwargs)
-        reason = f"{'`custom_generate`' if is_custom else 'continuous batching'} replaces `generate`"
-        if names := [*(settings.options if settings else ()), *["stream"] * (call.mode.listener is not None)]:
-            raise ValueError(f"Cannot use `{names[0]}`: {reason}.")
-        _leave_to_stock(call, reason)
-    token, before = CURRENT.set(call), dict(vars(model))
-    try:
-        RUNNING.add(call)
-        with call.exits:
-            output = stock(model, *args, **kwargs)
-        if call.paths and call.settings.level and is_outermost:
-            report.publish(report.Report(call.paths, call.tokens_fed, call.stock_tokens))
+    with patches.held():
+        is_outermost = CURRENT.get() is None
+        call = Call(model, _by_name(stock, args, kwargs), call_mode() if is_outermost else CallMode())
+        if call.mode.is_over:
+            return early_exit.late_reply(call)
+        may_supply = call.mode.tokenizer is not None and kwargs.get("tokenizer") is None
+        if may_supply and preparation.needs_tokenizer(model, call.arguments):
+            kwargs["tokenizer"] = call.arguments["tokenizer"] = call.mode.tokenizer
+        output = _run(call, lambda: stock(model, *args, **kwargs))
+    if call.mode.dry_run is not None:
         return output
-    except DryRunEnded:
-        # Preparing a call may leave a static cache on the model, which fails if it is used again unfilled.
-        for name in vars(model).keys() - before.keys():
-            del vars(model)[name]
-        vars(model).update(before)
-        raise
+    if call.paths and call.settings.level and is_outermost:
+        report.publish(report.Report(call.paths, call.tokens_fed, call.stock_tokens))
+    if (prompts := call.mode.prompts) and prompts.wants_reasons and prompts.record is None:
+        prompts.finish_reasons = finish_reasons(call, output)
+    return output
+
+
+def _run(call: Call, stock_generate: Callable[[], Any]) -> Any:
+    token, before = CURRENT.set(call), dict(vars(call.model))
+    try:
+        _note_replacement(call)
+        with call.exits:
+            return stock_generate()
+    except early_exit.LoopAvoided:
+        return early_exit.end_dry_run(call)
     finally:
-        RUNNING.discard(call)
         CURRENT.reset(token)
+        if call.mode.dry_run is not None:
+            # Preparing a call may leave a static cache on the model, which fails if it is used again unfilled.
+            for name in vars(call.model).keys() - before.keys():
+                del vars(call.model)[name]
+            vars(call.model).update(before)
+
+
+def _note_replacement(call: Call) -> None:
+    """Where something else stands in for all of `generate`, none of the other hooks need run."""
+    is_custom = isinstance(call.arguments.get("custom_generate"), str)
+    if not is_custom and call.arguments.get("cache_implementation") != "paged":
+        return
+    settings, _ = requested(call.model, call.arguments.get("generation_config"), call.arguments)
+    reason = f"{'`custom_generate`' if is_custom else 'continuous batching'} replaces `generate`"
+    if names := [*(settings.options if settings else ()), *["stream"] * (call.mode.listener is not None)]:
+        raise ValueError(f"Cannot use `{names[0]}`: {reason}.")
+    _leave_to_stock(call, reason)
+    if call.mode.dry_run is not None:
+        raise early_exit.LoopAvoided
 
 
 def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> tuple[GenerationConfig, dict]:
@@ -71,15 +95,15 @@ def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs
 
 def _choose_products(call: Call) -> None:
     """For the rest of the call, its encoder included."""
-    option = call.settings.options.get(plan.MATMUL)
+    option, choice = call.settings.options.get(plan.MATMUL), call.speed_option(plan.MATMUL)
     if not call.settings.level:
         return
     is_off = call.settings.level is not True and not option
-    reason = f"`fastgen` is {call.settings.level!r}" if is_off else matmul.fallback_reason(call.model, option)
+    reason = f"`fastgen` is {call.settings.level!r}" if is_off else matmul.fallback_reason(call.model, choice)
     reason = call.paths[plan.MATMUL] = reason or call.foreign_code
     if reason and option:
         raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
-    call.exits.enter_context(matmul.products(call.model, False if reason else option))
+    call.exits.enter_context(matmul.products(call.model, False if reason else choice))
 
 
 def _take_prompt_lookup(call: Call, config: GenerationConfig) -> None:
@@ -169,17 +193,25 @@ def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, *
     plan.note_classes(call, criteria, arguments.get("stopping_criteria"), settings)
     if settings.options and not arguments["generation_config"].is_assistant:
         conflicts.warn_if_unused(arguments["generation_config"], settings.options, call.per_row, criteria)
+    call.criteria = criteria
     if call.loop_fallback:
         _leave_to_stock(call, call.loop_fallback)
+        if call.mode.dry_run is not None and not _reaches_decode(call, arguments["generation_config"]):
+            raise early_exit.LoopAvoided
     return criteria
+
+
+def _reaches_decode(call: Call, config: GenerationConfig) -> bool:
+    """Whether `generate` goes on to one of the two loops that `decode` wraps."""
+    mode = config.get_generation_mode(call.arguments.get("assistant_model")).value
+    loop = getattr(type(call.model), _LOOPS.get(mode, ""), None)
+    return call.arguments.get("custom_generate") is None and hasattr(loop, HOOK_MARK)
 
 
 def _leave_to_stock(call: Call, fallback_reason: str) -> None:
     call.paths[plan.LOOP] = fallback_reason
     if call.settings.level:
         report.log_plan(call.model, call.paths)
-    if call.mode.is_dry_run:
-        raise DryRunEnded(call)
 
 
 def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
@@ -187,15 +219,17 @@ def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -
     call = call_on(model)
     if call is not None and call.settings.level:
         kwargs.pop("tokenizer", None)  # transformers 4 hands it on to the model, which may not take it
-    if call is None or call.loop_fallback:
-        return stock(model, *args, **kwargs)
-    rest = _by_name(stock, args, kwargs)
-    input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
-    if fallback_reason := fallbacks.late_loop_fallback(input_ids, rest.get("synced_gpus", False)):
+    if call is not None and not call.loop_fallback:
+        rest = _by_name(stock, args, kwargs)
+        input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
+        fallback_reason = fallbacks.late_loop_fallback(input_ids, rest.get("synced_gpus", False))
+        if not fallback_reason:
+            return loops.run(call, input_ids, processors, criteria, config, rest)
         conflicts.refuse_conflicts(model, call, config, call.settings, fallback_reason)
         _leave_to_stock(call, fallback_reason)
-        return stock(model, *args, **kwargs)
-    return loops.run(call, input_ids, processors, criteria, config, rest)
+    if call is not None and call.mode.dry_run is not None:
+        return early_exit.end_dry_run(call)
+    return stock(model, *args, **kwargs)
 
 
 def sdpa(stock: Callable, module: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:

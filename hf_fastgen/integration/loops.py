@@ -13,8 +13,9 @@ from hf_fastgen.engine import prefixes
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.loop import SamplingLoop, pad_token_of
 from hf_fastgen.engine.runner import ModelRunner
+from hf_fastgen.integration.early_exit import end_dry_run
 from hf_fastgen.planning import fallbacks, plan, report, tested
-from hf_fastgen.planning.call import Call, DryRunEnded
+from hf_fastgen.planning.call import Call
 from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.sampling.sampler import narrowing_cut, split_warpers
 from hf_fastgen.utils import compat
@@ -53,8 +54,10 @@ def run(
     call_plan = plan.make_plan(call, config, loop_ids, model_kwargs, max(limits), has_pad)
     call.paths = dict(call_plan.fallback_reasons)
     report.log_plan(model, call.paths)
-    if call.mode.is_dry_run:
-        raise DryRunEnded(call)
+    if call.mode.dry_run is not None:
+        return end_dry_run(call)
+    if call.mode.listener is not None:
+        criteria = [*criteria, call.mode.listener.stops]
 
     def runner_of(ids: torch.Tensor, kwargs: dict) -> ModelRunner:
         own_plan = plan.make_plan(call, config, ids, kwargs, max(limits), has_pad)

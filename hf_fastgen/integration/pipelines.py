@@ -7,13 +7,15 @@ from typing import Any
 from transformers import Pipeline, TextGenerationPipeline
 from transformers.pipelines.pt_utils import PipelineIterator
 
+from hf_fastgen.integration import patches
 from hf_fastgen.integration.batch_rules import BATCHING, PADDING, BatchRules, batch_rules
+from hf_fastgen.integration.columns import as_prompts
 from hf_fastgen.integration.preparation import requested
+from hf_fastgen.integration.results import Results
 from hf_fastgen.integration.scheduler import Scheduler
-from hf_fastgen.integration.stages import OUTPUTS, Stages, is_set, setting
-from hf_fastgen.planning.call import CALL_MODE, CallMode, Defaults
+from hf_fastgen.integration.stages import OUTPUTS, Stages, constraints_of, is_set, setting
+from hf_fastgen.planning.call import call_mode, mode_with
 from hf_fastgen.planning.report import log_plan
-from hf_fastgen.utils.options import TEXT_OPTIONS
 
 Paths = dict[str, str | None]  # each with why it is closed
 _observers: list[Callable[[Paths], None]] = []
@@ -23,27 +25,34 @@ class _Unset(int):
     """The batch size of a call that names none."""
 
 
-def call(stock: Callable, pipeline: TextGenerationPipeline, *args: Any, **kwargs: Any) -> Any:
+def call(stock: Callable, pipeline: TextGenerationPipeline, text_inputs: Any, **kwargs: Any) -> Any:
     size = pipeline._batch_size if kwargs.get("batch_size") is None else kwargs["batch_size"]
     if isinstance(size, str) and size != "auto":
         raise ValueError(f'`batch_size` has to be an integer or "auto", but is {size!r}.')
-    return stock(pipeline, *args, **{**kwargs, "batch_size": _Unset(1) if size is None else size})
+    with patches.held():
+        inputs = as_prompts(text_inputs) if is_requested(pipeline, kwargs) else text_inputs
+        return stock(pipeline, inputs, **{**kwargs, "batch_size": _Unset(1) if size is None else size})
 
 
-def forward(stock: Callable, pipeline: TextGenerationPipeline, model_inputs: Any, **kwargs: Any) -> Any:
-    """The text-generation pipeline supplies its tokenizer to a call that works on text."""
-    ours = any(setting(pipeline, kwargs, name) is not None for name in TEXT_OPTIONS)
-    stops = Defaults.level and setting(pipeline, kwargs, "stop_strings") is not None
-    if ours or stops or setting(pipeline, kwargs, "beam_merge") == "text":
-        kwargs.setdefault("tokenizer", pipeline.tokenizer)
-    return stock(pipeline, model_inputs, **kwargs)
+def forward(stock: Callable, pipeline: Pipeline, model_inputs: Any, **kwargs: Any) -> Any:
+    """The hook on `generate` supplies the tokenizer, since each pipeline passes its keywords on in its own way."""
+    tokenizer = getattr(pipeline, "tokenizer", None)
+    if tokenizer is None:
+        tokenizer = getattr(getattr(pipeline, "processor", None), "tokenizer", None)
+    with patches.held(), mode_with(tokenizer=tokenizer):
+        return stock(pipeline, model_inputs, **kwargs)
+
+
+def _generates(pipeline: Pipeline) -> bool:
+    return getattr(pipeline, "_pipeline_calls_generate", False) and hasattr(pipeline.model, "generation_config")
 
 
 def _needs_places(pipeline: Pipeline, params: Mapping[str, Any]) -> bool:
-    if not getattr(pipeline, "_pipeline_calls_generate", False):
+    if not _generates(pipeline):
         return False
-    is_streamed = (CALL_MODE.get() or CallMode()).listener is not None
-    return is_streamed or any(is_set(pipeline, params, name) for name in ("seed", "per_row", *OUTPUTS))
+    if call_mode().listener is not None or constraints_of(pipeline, params):
+        return True
+    return any(is_set(pipeline, params, name) for name in ("seed", "per_row", *OUTPUTS))
 
 
 def run_single(stock: Callable, pipeline: Pipeline, inputs: Any, *params: dict[str, Any]) -> Any:
@@ -57,21 +66,34 @@ def run_single(stock: Callable, pipeline: Pipeline, inputs: Any, *params: dict[s
 def get_iterator(
     stock: Callable, pipeline: Pipeline, inputs: Any, num_workers: int, batch_size: Any, *params: dict[str, Any]
 ) -> Any:
-    if isinstance(pipeline, TextGenerationPipeline):
-        rules = _rules_for(pipeline, inputs, batch_size, params[1])
+    is_text = isinstance(pipeline, TextGenerationPipeline)
+    rules = _rules_for(pipeline, inputs, batch_size, params[1]) if is_text else ""
+    if is_text:
         _note(pipeline, rules)
-        if isinstance(rules, BatchRules):
-            stages = Stages(pipeline, params[1])
-            scheduler = Scheduler(stages, rules, inputs, num_workers, *params)
-            return PipelineIterator(scheduler, stages.postprocess, params[2])
         batch_size = 1 if batch_size == "auto" or isinstance(batch_size, _Unset) else batch_size
-    if not _needs_places(pipeline, params[1]):
-        return stock(pipeline, inputs, num_workers, batch_size, *params)
-    seed, beams, do_sample = (setting(pipeline, params[1], name) for name in ("seed", "num_beams", "do_sample"))
-    if seed is not None and do_sample and (beams or 1) > 1:
-        batch_size = 1  # beam sampling draws for a whole batch from one stream
-    stages = Stages(pipeline, params[1])
-    return stock(stages, stages.numbered(inputs), num_workers, batch_size, *params)
+    if isinstance(rules, BatchRules):
+        stages = Stages(pipeline, params[1])
+        scheduler = Scheduler(stages, rules, inputs, num_workers, *params)
+        results = PipelineIterator(scheduler, stages.postprocess, params[2])
+    elif _needs_places(pipeline, params[1]):
+        seed, beams, do_sample = (setting(pipeline, params[1], name) for name in ("seed", "num_beams", "do_sample"))
+        if seed is not None and do_sample and (beams or 1) > 1:
+            batch_size = 1  # beam sampling draws for a whole batch from one stream
+        stages = Stages(pipeline, params[1])
+        results = stock(stages, stages.numbered(inputs), num_workers, batch_size, *params)
+    else:
+        results = stock(pipeline, inputs, num_workers, batch_size, *params)
+    if _generates(pipeline) and is_requested(pipeline, params[1]):
+        return Results(results, inputs, names_errors=is_text and batch_size == 1)
+    return results
+
+
+def get_chunk_iterator(
+    stock: Callable, pipeline: Pipeline, inputs: Any, num_workers: int, batch_size: Any, *params: dict[str, Any]
+) -> Any:
+    results = stock(pipeline, inputs, num_workers, batch_size, *params)
+    is_ours = _generates(pipeline) and is_requested(pipeline, params[1])
+    return Results(results, inputs, names_errors=False) if is_ours else results
 
 
 def require_text_generation(user: str, pipeline: Pipeline, args: tuple, kwargs: Mapping[str, Any]) -> None:
@@ -84,6 +106,8 @@ def require_text_generation(user: str, pipeline: Pipeline, args: tuple, kwargs: 
 def is_requested(pipeline: Pipeline, params: Mapping[str, Any]) -> bool:
     """Whether `install`, a config or a keyword asks for hf_fastgen in a call with those parameters."""
     keywords = {**getattr(pipeline, "_generate_kwargs", {}), **pipeline._forward_params, **params}
+    keywords.pop("per_row", None)  # each entry is checked in its prompt's turn
+    keywords.pop("skip_special_tokens", None)  # the pipeline has a keyword of that name
     config = keywords.get("generation_config") or vars(pipeline).get("generation_config")
     return requested(pipeline.model, config, keywords)[0] is not None
 

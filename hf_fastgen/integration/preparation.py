@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from hf_fastgen.beam.modes import MODE, BeamMode
 from hf_fastgen.planning import fallbacks
-from hf_fastgen.planning.call import Call, Defaults, call_on
+from hf_fastgen.planning.call import Call, call_on, installed
 from hf_fastgen.utils.options import (
     CURRENT_FORMAT,
     FORMAT,
     LEVEL,
     OPTIONS,
+    TEXT_OPTIONS,
     WORD_LISTS,
     Settings,
     Shared,
@@ -38,7 +39,23 @@ def requested(
         if name in keywords and name not in inspect.signature(model.forward).parameters
     }
     sources = [entries_of(getattr(model, "generation_config", None)), entries_of(config), ours]
-    return Settings.resolve(Defaults.level, *sources), sources
+    return Settings.resolve(installed().level, *sources), sources
+
+
+def stock_setting(model: PreTrainedModel, arguments: Mapping[str, Any], name: str) -> Any:
+    """One of transformers' own settings, as the arguments of a call or the model's config give it."""
+    configs = arguments.get("generation_config"), getattr(model, "generation_config", None)
+    values = arguments.get(name), *(getattr(config, name, None) for config in configs)
+    return next((value for value in values if value is not None), None)
+
+
+def needs_tokenizer(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
+    settings, _ = requested(model, arguments.get("generation_config"), arguments)
+    if settings is None or not settings.level:
+        return False
+    works_on_text = any(name in settings.options for name in TEXT_OPTIONS)
+    has_stops = stock_setting(model, arguments, "stop_strings") is not None
+    return works_on_text or has_stops or settings.options.get("beam_merge") == "text"
 
 
 def prepare_config(

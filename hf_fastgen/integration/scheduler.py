@@ -2,9 +2,11 @@
 
 import gc
 import reprlib
+import traceback
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,10 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers.utils import logging
 
-from hf_fastgen.fill_mask.corpora import windows
+from hf_fastgen.fill_mask.corpora import entries_of, windows
+from hf_fastgen.fill_mask.failures import Failure, attempts, name_in, raised
 from hf_fastgen.integration.batch_rules import BatchRules
 from hf_fastgen.integration.stages import EXTRAS, Stages
-from hf_fastgen.planning.call import CALL_MODE, CallMode
+from hf_fastgen.planning.call import call_mode
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.options import LEVEL
 
@@ -24,6 +27,7 @@ _LIST_WINDOW, _LAZY_WINDOW = 4096, 256
 _MOST_ROWS = 256  # each has a row of logits
 _BLOCK = 16  # tokens; a shorter prefix is not worth keeping prompts together for
 _LONG_LIST = 100
+_SPARE_PAD = 1  # for a pad token that the model lacks. Beam search would take 0 for no pad token
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +47,7 @@ def by_prefix_and_length(prompts: list[Prompt]) -> list[Prompt]:
     stack = [(0, sorted(prompts, key=lambda prompt: -len(prompt.ids)))]
     while stack:
         start, family = stack.pop()
-        if len(family) == 1 or len(family[0].ids) <= start:
+        if len(family) <= 1 or len(family[0].ids) <= start:
             ordered += family
             continue
         branches: dict[tuple[int, ...], list[Prompt]] = {}
@@ -54,18 +58,13 @@ def by_prefix_and_length(prompts: list[Prompt]) -> list[Prompt]:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # Only cuda has a class for it.
-    signs = "out of memory", "can't allocate memory", "not enough memory"
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
-
-
-def _name_in(error: Exception, subject: str) -> None:
-    """Keeps the error's type and traceback."""
-    error.args = (f"{subject}: {error}",)
+    # Only cuda has a class for it. The last sign is that of mps, for one tensor that is too large.
+    signs = "out of memory", "can't allocate memory", "not enough memory", "invalid buffer size"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
 class Scheduler:
-    """An iterable of what the pipeline's `forward` gives for each input alone."""
+    """An iterable of what the pipeline's `forward` gives for each input alone. It goes on after an error."""
 
     def __init__(
         self, stages: Stages, rules: BatchRules, inputs: Any, num_workers: int, *params: Mapping[str, Any]
@@ -79,44 +78,53 @@ class Scheduler:
         return len(self._inputs)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        return raised(self._outcomes())
+
+    def _outcomes(self) -> Iterator[dict[str, Any] | Failure]:
         is_list = isinstance(self._inputs, list)
         bar: Any = logging.EmptyTqdm()
         if is_list and len(self) >= _LONG_LIST:
             bar = logging.tqdm(total=len(self), desc="Generating", unit="prompt", leave=False, disable=None)
         with bar:
             for window in self._list_windows() if is_list else windows(self._prompts(), _LAZY_WINDOW):
-                outputs: dict[Prompt, dict[str, Any]] = {}
-                kinds: dict[Any, deque[Prompt]] = {}
-                for prompt in by_prefix_and_length(window):
-                    kinds.setdefault(prompt.kind, deque()).append(prompt)
-                for waiting in kinds.values():
-                    while waiting:
-                        done = self._serve(waiting)
-                        outputs.update(done)
-                        bar.update(len(done))
-                yield from map(outputs.pop, window)
+                yield from self._window_outcomes(window, bar)
+                if call_mode().is_over:
+                    return
 
-    def _list_windows(self) -> Iterator[list[Prompt]]:
+    def _window_outcomes(self, window: list[Prompt | Failure], bar: Any) -> Iterator[dict[str, Any] | Failure]:
+        """A batch runs only when a prompt of its queue is due, so a faulty prompt fails after those before it."""
+        kinds: dict[Any, deque[Prompt]] = {}
+        for prompt in by_prefix_and_length([item for item in window if isinstance(item, Prompt)]):
+            kinds.setdefault(prompt.kind, deque()).append(prompt)
+        queues = {prompt: queue for queue in kinds.values() for prompt in queue}
+        outcomes: dict[Prompt, dict[str, Any] | Failure] = {}
+        for item in window:
+            while isinstance(item, Prompt) and item not in outcomes:
+                done = self._serve(queues[item], queues)
+                if call_mode().is_over:
+                    return
+                outcomes.update(done)
+                bar.update(len(done))
+            yield outcomes.pop(item) if isinstance(item, Prompt) else item
+
+    def _list_windows(self) -> Iterator[list[Prompt | Failure]]:
         """A list gives no answer after an error, so all its prompts are checked before the first is served."""
         for place in range(_LIST_WINDOW, len(self)):
             self._encode(place, self._inputs[place])
-        prompts = self._prompts()
-        for first in range(0, len(self), _LIST_WINDOW):
-            yield [next(prompts) for _ in range(min(_LIST_WINDOW, len(self) - first))]
+        return windows(raised(self._prompts()), _LIST_WINDOW)
 
-    def _prompts(self) -> Iterator[Prompt]:
+    def _prompts(self) -> Iterator[Prompt | Failure]:
         numbered: Any = self._numbered
         if isinstance(self._inputs, Sized) and self._num_workers:
             numbered = DataLoader(numbered, batch_size=None, num_workers=self._num_workers, collate_fn=tuple)
-        elif isinstance(self._inputs, Sized):  # a PyTorch dataset need not end an iteration by itself
-            numbered = map(numbered.__getitem__, range(len(self)))
-        return (self._prompt(place, given) for place, given in numbered)
+        entries = iter(numbered) if isinstance(numbered, DataLoader) else entries_of(numbered)
+        return attempts(starmap(self._prompt, entries))
 
     def _encode(self, place: int, given: Any) -> Any:
         try:
-            return self._stages.pipeline.preprocess(given, **self._preprocess_params)
+            return self._stages.preprocess((place, given), **self._preprocess_params)
         except Exception as error:
-            _name_in(error, f"The prompt at position {place}, {reprlib.repr(getattr(given, 'messages', given))}")
+            name_in(error, "prompt", place, f", {reprlib.repr(getattr(given, 'messages', given))}")
             raise
 
     def _prompt(self, place: int, given: Any) -> Prompt:
@@ -150,31 +158,39 @@ class Scheduler:
             batch.append(waiting.popleft())
         return batch
 
-    def _serve(self, waiting: deque[Prompt]) -> dict[Prompt, dict[str, Any]]:
-        """Runs the next batch. If memory runs out, that waits again, and batches are half as big from then on."""
-        batch = self._take(waiting)
+    def _serve(self, waiting: deque[Prompt], queues: dict[Prompt, deque[Prompt]]) -> dict[Prompt, Any]:
+        """Runs the next batch. One that fails waits again in halves, until the error is down to one prompt."""
+        batch, listener = self._take(waiting), call_mode().listener
+        steps_before = listener and listener.steps
         try:
-            return dict(zip(batch, self._run(batch), strict=True))
-        except (MemoryError, RuntimeError, ValueError, IndexError) as error:
+            return dict(zip(batch, self._run(batch), strict=False))
+        except Exception as error:
             if len(batch) == 1:
-                _name_in(error, f"The prompt at position {batch[0].place}")
+                traceback.clear_frames(error.__traceback__)  # they hold its tensors while the others run
+                return {batch[0]: Failure(error)}
+            if listener and listener.steps > steps_before:  # a stream cannot take its pieces back
+                error.args = (f"In the batch of the prompts at positions {[one.place for one in batch]}: {error}",)
                 raise
-            if not _is_out_of_memory(error) or (CALL_MODE.get() or CallMode()).listener:  # it has read some rows
-                _name_in(error, f"In the batch of the prompts at the positions {[prompt.place for prompt in batch]}")
-                raise
-        gc.collect()  # the error's frames hold the batch's tensors
-        rows = (len(batch) + 1) // 2 * self._rules.rows_per_prompt
-        self._budget = rows * (max(len(prompt.ids) for prompt in batch) + max(prompt.limit for prompt in batch))
-        waiting.extendleft(reversed(batch))
+            is_out_of_memory = _is_out_of_memory(error)
+        half = (len(batch) + 1) // 2
+        if is_out_of_memory:  # all later batches are half as big too
+            gc.collect()  # the error's frames hold the batch's tensors
+            tokens = max(len(prompt.ids) for prompt in batch) + max(prompt.limit for prompt in batch)
+            self._budget = half * self._rules.rows_per_prompt * tokens
+            waiting.extendleft(reversed(batch))
+        else:
+            for part in (batch[:half], batch[half:]):
+                queues.update(dict.fromkeys(part, deque(part)))
         return {}
 
     def _run(self, batch: list[Prompt]) -> list[dict[str, Any]]:
-        from hf_fastgen.integration import plugin  # which imports this module
-
         rules, stages = self._rules, self._stages
         params = {"tokenizer": stages.tokenizer, **self._params, LEVEL: True}
+        pad = rules.pad_token_id
+        if len(batch) > 1 and not rules.can_feed_pad:
+            pad = params["pad_token_id"] = _SPARE_PAD
         ids = [torch.tensor(prompt.ids, dtype=torch.long) for prompt in batch]
-        inputs = {"input_ids": _padded(ids, rules.pad_token_id), "prompt_text": None, "attention_mask": None}
+        inputs = {"input_ids": _padded(ids, pad), "prompt_text": None, "attention_mask": None}
         if batch[0].mask is not None:
             inputs["attention_mask"] = _padded([prompt.mask[0] for prompt in batch], 0)  # type: ignore[index]
         if stages.per_row is not None:
@@ -182,19 +198,22 @@ class Scheduler:
         if rules.limit_counts_prompt and len({len(prompt.ids) for prompt in batch}) > 1:
             params["per_row"] = [{**prompt.row, "max_new_tokens": prompt.limit} for prompt in batch]
         mask = inputs["attention_mask"]
-        with plugin.attached():  # a lazy answer may be read after `uninstall`
-            outputs, record = stages.run(inputs, [prompt.place for prompt in batch], params)
+        outputs, prompts = stages.run(inputs, [prompt.place for prompt in batch], params)
+        if call_mode().is_over:
+            return []
 
-        sequences = outputs["generated_sequence"]  # [prompts, samples, length]
-        start = record.prompt_length
-        ends = record.generated_lengths.view(len(batch), -1).amax(1).add(start).tolist()
-        extras = stages.extras(record, len(batch), mask)
+        sequences, start = outputs["generated_sequence"], prompts.record.prompt_length  # [prompts, samples, length]
+        sample_ends = prompts.record.generated_lengths.view(len(batch), -1).cpu() + start
+        if pad != rules.pad_token_id:  # a sample that is shorter than its prompt's others shows the call's own
+            is_after_end = torch.arange(sequences.shape[2], device="cpu") >= sample_ends[:, :, None]
+            sequences = sequences.masked_fill(is_after_end & (sequences == pad), rules.pad_token_id)
+        ends, extras = sample_ends.amax(1).tolist(), stages.extras(prompts, mask)
         return [
             {
                 "generated_sequence": sequences[row, None, :, start - len(one) if len(one) else 0 : end].clone(),
                 "input_ids": one[None] if len(one) else None,
                 "prompt_text": prompt.text,
-                EXTRAS: extras[row] if extras else None,
+                EXTRAS: extras[row],
             }
             for row, (prompt, one, end) in enumerate(zip(batch, ids, ends, strict=True))
         ]

@@ -1,15 +1,15 @@
 """A pipeline's stages for one list: a prompt keeps its place, and results gain the outputs that were asked for."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sized
-from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import Pipeline
+from transformers import Pipeline, TextGenerationPipeline
 
-from hf_fastgen.engine.outputs import Record
-from hf_fastgen.planning.call import CALL_MODE, CallMode, Prompts
-from hf_fastgen.utils.options import OPTIONS, PerRow, entries_of
+from hf_fastgen.fill_mask.failures import Failure, attempts, raised
+from hf_fastgen.planning.call import Prompts, mode_with
+from hf_fastgen.utils.options import GRAMMARS, OPTIONS, PerRow, check, entries_of
 
 _PLACE, EXTRAS = "fastgen_place", "fastgen_extras"
 # The options that add to a result, and the outputs that each adds.
@@ -19,6 +19,10 @@ OUTPUTS = {
     "prompt_logprobs": ("prompt_logprobs",),
     "prefix_cache": ("cached_tokens",),
 }
+_FORMS = "choices", *GRAMMARS  # they fix an answer's very text
+# A result that was cut short does not meet these, so it says why it ended.
+CONSTRAINTS = *_FORMS, "thinking_budget", "force_words"
+_CLEAN_UP = "clean_up_tokenization_spaces"
 
 
 def setting(pipeline: Pipeline, keywords: Mapping[str, Any], name: str) -> Any:
@@ -38,6 +42,19 @@ def is_set(pipeline: Pipeline, keywords: Mapping[str, Any], name: str) -> bool:
     return (value := setting(pipeline, keywords, name)) is not None and value is not False
 
 
+def constraints_of(pipeline: Pipeline, keywords: Mapping[str, Any]) -> set[str]:
+    keywords = {**keywords, **(keywords.get("generate_kwargs") or {})}  # where the pipelines for images keep them
+    return {name for name in CONSTRAINTS if is_set(pipeline, keywords, name)}
+
+
+def _is_valid(entry: Any) -> bool:
+    try:
+        check({"per_row": [entry]})
+    except ValueError:
+        return False
+    return True
+
+
 class _Numbered:
     def __init__(self, inputs: Any) -> None:
         self._inputs = inputs
@@ -55,6 +72,11 @@ class Stages:
     def __init__(self, pipeline: Pipeline, params: Mapping[str, Any]) -> None:
         self.pipeline, self.per_row = pipeline, setting(pipeline, params, "per_row")
         OPTIONS["per_row"].check("per_row", self.per_row)
+        # A bad entry is set aside until its prompt's turn.
+        self._bad_entries = {place: entry for place, entry in enumerate(self.per_row or ()) if not _is_valid(entry)}
+        if self._bad_entries:
+            self.per_row = [None if place in self._bad_entries else entry for place, entry in enumerate(self.per_row)]
+        self._constraints = constraints_of(pipeline, params)
         self._outputs = [name for option in OUTPUTS if is_set(pipeline, params, option) for name in OUTPUTS[option]]
         self._seeds: dict[Any, int] = {}
 
@@ -64,23 +86,30 @@ class Stages:
     def numbered(self, inputs: Any) -> _Numbered | Iterator[tuple[int, Any]]:
         """Each input with its place."""
         if not isinstance(inputs, Sized):
-            return self._numbered_lazily(inputs)
+            return raised(self._numbered_lazily(inputs))
         if self.per_row is not None:
             PerRow.require_prompts(self.per_row, len(inputs), "input")
         return _Numbered(inputs)
 
-    def _numbered_lazily(self, inputs: Any) -> Iterator[tuple[int, Any]]:
+    def _numbered_lazily(self, inputs: Any) -> Iterator[tuple[int, Any] | Failure]:
         count = 0
-        for count, item in enumerate(inputs, 1):
+        for count, item in enumerate(attempts(iter(inputs)), 1):
             if self.per_row is not None and count > len(self.per_row):
-                raise ValueError(f"`per_row` has {len(self.per_row)} entries, but the input has more prompts.")
-            yield count - 1, item
+                yield Failure(ValueError(f"`per_row` has {len(self.per_row)} entries, but the input has more prompts."))
+                return
+            yield item if isinstance(item, Failure) else (count - 1, item)
         if self.per_row is not None:
             PerRow.require_prompts(self.per_row, count, "input")
 
     def preprocess(self, numbered: tuple[int, Any], **params: Any) -> Any:
-        model_inputs = self.pipeline.preprocess(numbered[1], **params)
-        model_inputs[_PLACE] = numbered[0]
+        place, given = numbered
+        if place in self._bad_entries:
+            check({"per_row": [None] * place + [self._bad_entries[place]]})  # so that the error has the entry's index
+        model_inputs = self.pipeline.preprocess(given, **params)
+        ids = model_inputs.get("input_ids")
+        if "prompt_logprobs" in self._outputs and ids is not None and not ids.shape[-1]:
+            raise ValueError(f"Cannot use `prompt_logprobs`: the prompt at position {place} is empty.")
+        model_inputs[_PLACE] = place
         return model_inputs
 
     def forward(self, model_inputs: Any, **params: Any) -> Any:
@@ -89,27 +118,40 @@ class Stages:
         places = places if is_batched else [places]
         if self.per_row is not None:
             params["per_row"] = [self.per_row[place] for place in places]
-        outputs, record = self.run(model_inputs, places, params)
-        if extras := self.extras(record, len(places), model_inputs.get("attention_mask")):
+        outputs, prompts = self.run(model_inputs, places, params)
+        if any(extras := self.extras(prompts, model_inputs.get("attention_mask"))):
             # In dicts, which stock takes apart by prompt if it has batched them, and leaves whole otherwise.
             outputs[EXTRAS] = extras if is_batched else extras[0]
         return outputs
 
-    def run(self, model_inputs: Any, places: list[int], params: Mapping[str, Any]) -> tuple[Any, Record]:
+    def run(self, model_inputs: Any, places: list[int], params: Mapping[str, Any]) -> tuple[Any, Prompts]:
         """The pipeline's `forward` on the prompts at those places."""
-        prompts = Prompts(places, self._seeds)
-        token = CALL_MODE.set(replace(CALL_MODE.get() or CallMode(), prompts=prompts))
-        try:
-            return self.pipeline.forward(model_inputs, **params), prompts.record
-        finally:
-            CALL_MODE.reset(token)
+        prompts = Prompts(places, self._seeds, wants_reasons=bool(self._constraints))
+        with mode_with(prompts=prompts):
+            return self.pipeline.forward(model_inputs, **params), prompts
 
-    def extras(self, record: Record | None, prompts: int, mask: torch.Tensor | None) -> list[dict[str, Any]]:
-        """For each prompt, what its results gain. Nothing of the padding is left in it."""
-        if record is None or not self._outputs:
-            return []
+    def extras(self, prompts: Prompts, mask: torch.Tensor | None) -> list[dict[str, Any] | None]:
+        """For each prompt, what its results gain."""
+        constraints = [self._constraints_at(place) for place in prompts.places]
+        results = self._additions(prompts, mask) if self._outputs or any(constraints) else []
+        samples = len(results) // len(constraints)
+        extras: list[dict[str, Any] | None] = []
+        for row, names in enumerate(constraints):
+            own = results[row * samples : (row + 1) * samples]
+            extra = {"results": own, "is_verbatim": not names.isdisjoint(_FORMS)}
+            extras.append(extra if self._outputs or names else None)
+        return extras
+
+    def _constraints_at(self, place: int) -> set[str]:
+        entry = (self.per_row and self.per_row[place]) or {}
+        return self._constraints | {name for name in CONSTRAINTS if entry.get(name) is not None}
+
+    def _additions(self, prompts: Prompts, mask: torch.Tensor | None) -> list[dict[str, Any]]:
+        """For each sequence. Nothing of the padding is left in them."""
+        if (record := prompts.record) is None:
+            return [{"finish_reason": reason} for reason in prompts.finish_reasons or ()]
         lengths = record.generated_lengths.tolist()
-        samples = len(lengths) // prompts
+        samples = len(lengths) // len(prompts.places)
         results: list[dict[str, Any]] = [{"finish_reason": reason} for reason in record.finish_reasons]
         for name in self._outputs:
             values = torch.as_tensor(getattr(record, name)).cpu()
@@ -120,12 +162,21 @@ class Stages:
                 elif name not in ("prompt_logprobs", "cached_tokens"):
                     value = value[: lengths[row]]
                 result[name] = value.tolist()
-        return [{"results": results[first : first + samples]} for first in range(0, len(results), samples)]
+        return results
 
     def postprocess(self, outputs: Any, **params: Any) -> Any:
-        extras = outputs.pop(EXTRAS, None)
+        extras = outputs.pop(EXTRAS, None) or {"results": [], "is_verbatim": False}
+        if extras["is_verbatim"] and self._takes_clean_up():
+            params.setdefault(_CLEAN_UP, False)  # it drops spaces before punctuation, which the match may need
         results = self.pipeline.postprocess(outputs, **params)
-        if extras is not None:
-            for result, extra in zip(results, extras["results"], strict=True):
-                result.update(extra)
+        # A subclass, or the pipeline of another task, need not give a dict for each sequence.
+        records = results if isinstance(results, list) else [results]
+        if len(records) == len(extras["results"]) and all(isinstance(record, dict) for record in records):
+            for record, extra in zip(records, extras["results"], strict=True):
+                record.update(extra)
         return results
+
+    def _takes_clean_up(self) -> bool:
+        parameters = inspect.signature(self.pipeline.postprocess).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return _CLEAN_UP in parameters or (takes_any and isinstance(self.pipeline, TextGenerationPipeline))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import Pipeline, PreTrainedModel
 
-from hf_fastgen.integration import pipelines, plugin
+from hf_fastgen.integration import patches, pipelines
 from hf_fastgen.integration.channel import Channel, Piece
 from hf_fastgen.integration.preparation import requested
 
@@ -40,7 +40,7 @@ class Stream:
         dtype = torch.get_autocast_dtype(device_type) if is_autocast else None
 
         def generate() -> Any:
-            with plugin.attached(), torch.autocast(device_type if is_autocast else "cpu", dtype, is_autocast):
+            with patches.attached(), torch.autocast(device_type if is_autocast else "cpu", dtype, is_autocast):
                 output = work()
             if not channel.rows and output is not None and len(output):
                 raise ValueError(f"Cannot use `stream`: {type(model).__name__} has a `generate` of its own.")

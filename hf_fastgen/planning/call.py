@@ -1,9 +1,11 @@
 """What the hooks know about the `generate` call that they are in."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
@@ -22,6 +24,22 @@ class Defaults:
     speed: dict[str, Any] = {}  # the options that were given
 
 
+@dataclass(frozen=True, eq=False)
+class Installed:
+    """The `Defaults` of one moment. A call keeps those that it started with."""
+
+    level: Level | None
+    speed: dict[str, Any]
+
+
+HELD: ContextVar[Installed | None] = ContextVar("hf_fastgen_defaults", default=None)
+
+
+def installed() -> Installed:
+    """The defaults of the running call, or else the present ones."""
+    return HELD.get() or Installed(Defaults.level, Defaults.speed)
+
+
 @dataclass
 class Prompts:
     """Some of a pipeline's prompts, which one call serves."""
@@ -29,15 +47,31 @@ class Prompts:
     places: list[int]  # in the pipeline's whole list
     seeds: dict[Any, int]  # what each `torch.Generator` has given for that list
     record: Any = None  # the loop leaves it here
+    wants_reasons: bool = False
+    finish_reasons: list[str] | None = None  # after one of stock's loops, which leave no record
+
+
+@dataclass
+class DryRun:
+    call: "Call | None" = None  # the first one, once its plan is known
 
 
 @dataclass(frozen=True)
 class CallMode:
     """Why `explain`, `stream` or a pipeline makes a call."""
 
-    is_dry_run: bool = False
+    dry_run: DryRun | None = None
     listener: Any = None
     prompts: Prompts | None = None
+    tokenizer: Any = None  # of the pipeline that makes the call
+    late_calls: Iterator[int] = field(default_factory=count)  # counts those that are made when it is over
+
+    @property
+    def is_over(self) -> bool:
+        """Whether `explain` has its plan, or the reader of a stream has gone."""
+        if self.dry_run is not None:
+            return self.dry_run.call is not None
+        return self.listener is not None and self.listener.is_closed
 
 
 @dataclass(eq=False)
@@ -45,6 +79,7 @@ class Call:
     model: PreTrainedModel
     arguments: dict[str, Any]  # of `generate`, by name
     mode: CallMode
+    defaults: Installed = field(default_factory=installed)
     # Each part of the work, with why it takes stock's path, or None where it takes ours.
     paths: dict[str, str | None] = field(default_factory=dict)
     # The hooks fill in the rest, in this order.
@@ -52,6 +87,7 @@ class Call:
     processor_arguments: dict[str, Any] = field(default_factory=dict)
     per_row: PerRow = PerRow([])
     loop_fallback: str | None = "the model builds its processors itself"
+    criteria: list = field(default_factory=list)
     settings: Settings = Settings(False, {})
     lookup_tokens: int | None = None  # `prompt_lookup_num_tokens`, where our drafts stand in for it
     media: dict[str, Any] | None = None  # encoded images and audio, before `generate` repeats them
@@ -72,19 +108,25 @@ class Call:
         return any(self.arguments.get(name) is not None for name in compat.CACHE_NAMES)
 
     def speed_option(self, name: str) -> Any:
-        return self.settings.options.get(name, Defaults.speed.get(name))
-
-
-class DryRunEnded(BaseException):
-    """Leaves `generate` once its plan is known. Not an `Exception`, so that no wrapper takes it for a failure."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
+        return self.settings.options.get(name, self.defaults.speed.get(name))
 
 
 CURRENT: ContextVar[Call | None] = ContextVar("hf_fastgen_call", default=None)
 CALL_MODE: ContextVar[CallMode | None] = ContextVar("hf_fastgen_purpose", default=None)
-RUNNING: set[Call] = set()  # in any thread
+RUNNING: set[object] = set()  # a key for each call in any thread that needs the hooks to stay
+
+
+def call_mode() -> CallMode:
+    return CALL_MODE.get() or CallMode()
+
+
+@contextmanager
+def mode_with(**changes: Any) -> Iterator[None]:
+    token = CALL_MODE.set(replace(call_mode(), **changes))
+    try:
+        yield
+    finally:
+        CALL_MODE.reset(token)
 
 
 def call_on(model: PreTrainedModel) -> Call | None:
@@ -95,4 +137,4 @@ def call_on(model: PreTrainedModel) -> Call | None:
 
 def settings_of(prepared_config: GenerationConfig) -> Settings:
     """The settings that the config hook wrote into a call's config."""
-    return Settings.resolve(Defaults.level, entries_of(prepared_config)) or Settings(False, {})
+    return Settings.resolve(installed().level, entries_of(prepared_config)) or Settings(False, {})

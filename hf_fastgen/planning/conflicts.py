@@ -25,6 +25,8 @@ def refuse_conflicts(
         for name, value in settings.options.items()
         if value is not False or name not in _SWITCHES
     }
+    if settings.options.get("exact"):  # every path keeps that promise, stock's too
+        del needs["exact"]
     held = set(_OUTPUTS if call is not None and call.mode.prompts else ())  # by a pipeline's results
     if call is not None and call.mode.listener is not None:
         needs["stream"] = "sampling"

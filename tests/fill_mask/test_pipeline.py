@@ -120,6 +120,38 @@ def test_fast_matmul():
         fast(TEXTS, fast_matmul=True)
 
 
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_half_precision_gives_stocks_very_answers_unless_batches_are_asked_for(is_autocast):
+    stock, fast = pipelines()
+    fast.model.to(torch.float32 if is_autocast else torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16, is_autocast):
+        for options in ({}, {"batch_size": 1}, {"targets": ["cat", "dog", "the"]}):
+            assert fast(TEXTS, **options) == stock(TEXTS, **options)
+        assert encoded_shapes(fast, TEXTS) == encoded_shapes(stock, TEXTS)
+        assert "bfloat16" in hf_fastgen.explain(fast).stock["batching"]
+        for options in ({"batch_size": 8}, {"exact": False}):
+            assert encoded_shapes(fast, TEXTS, **options) == [(5, 13)]
+            assert "batching" in hf_fastgen.explain(fast, **options).fast
+        with hf_fastgen.install(exact=False):
+            assert [len(encoded_shapes(fast, TEXTS, exact=exact)) for exact in (None, True)] == [1, 5]
+
+
+@pytest.mark.checkpoint
+def test_a_real_model_in_half_precision_breaks_ties_as_stock_does():
+    stock = pipeline("fill-mask", "distilbert/distilbert-base-uncased", dtype=torch.bfloat16, device="cpu")
+    fast = FastFillMaskPipeline(stock.model, stock.tokenizer, device="cpu")
+    texts = [text.replace("<mask>", "[MASK]") for text in TEXTS]
+    assert fast(texts, top_k=30) == stock(texts, top_k=30)
+
+
+@pytest.mark.parametrize("own", [None, -1])
+def test_a_pad_token_that_the_model_lacks(own):
+    stock, fast = pipelines(pad_token_id=own)
+    fast.tokenizer.add_special_tokens({"pad_token": "<new>"})
+    assert encoded_shapes(fast, TEXTS) == [(5, 13)]
+    assert_same(fast(TEXTS), stock(TEXTS))
+
+
 @pytest.mark.parametrize("family", ["wordpiece", "byte_level", "sentencepiece"])
 @pytest.mark.parametrize(
     "inputs", [TEXTS[0], TEXTS[2], TEXTS[:1], TEXTS], ids=["text", "two masks", "list of 1", "list"]

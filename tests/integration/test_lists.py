@@ -5,6 +5,7 @@ import gc
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from transformers import LogitsProcessor, TextGenerationPipeline, TextIteratorStreamer, pipeline
@@ -158,16 +159,69 @@ def test_an_empty_prompt_and_prompts_near_the_last_position():
 
 
 def test_half_precision_batches_only_when_asked():
-    generator = generator_of()
+    generator, prompts = generator_of(), PROMPTS[:2]
     with torch.autocast("cpu", torch.bfloat16):
-        assert not batched(generator, PROMPTS, **BASE)[1]
+        assert not batched(generator, prompts, **BASE)[1]
     generator.model.bfloat16()
-    assert batched(generator, PROMPTS, **BASE) == (generator(PROMPTS, **BASE), [])
-    assert len(batched(generator, PROMPTS, **BASE, batch_size="auto")[1]) == 1
+    assert batched(generator, prompts, **BASE) == (generator(prompts, **BASE), [])
+    assert len(batched(generator, prompts, **BASE, batch_size="auto")[1]) == 1
     asking = pipeline("text-generation", generator.model, tokenizer=generator.tokenizer, batch_size="auto")
-    assert len(batched(asking, PROMPTS, **BASE)[1]) == 1 and not batched(asking, PROMPTS, **BASE, batch_size=1)[1]
+    assert len(batched(asking, prompts, **BASE)[1]) == 1 and not batched(asking, prompts, **BASE, batch_size=1)[1]
     with pytest.raises(ValueError, match="`batch_size` has to be an integer or \"auto\", but is 'Auto'"):
         batched(generator, PROMPTS, batch_size="Auto")
+
+
+def test_exact_false_opens_batches_in_half_precision():
+    generator = generator_of()
+    generator.model.bfloat16()
+    options = dict(do_sample=False, max_new_tokens=2)
+    config = hf_fastgen.FastGenerationConfig(**options, exact=False)
+    assert len(batched(generator, PROMPTS, **options, exact=False)[1]) == 1
+    assert len(batched(generator, PROMPTS, generation_config=config)[1]) == 1
+    with hf_fastgen.install(exact=False), calls_to(Scheduler, "_run") as runs:
+        generator(PROMPTS, **options, exact=True)
+        assert not runs
+        generator(PROMPTS, **options)
+        assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pad_token_id": -1, "repetition_penalty": 1.2},
+        {"pad_token_id": 300, "num_beams": 3, "num_return_sequences": 3},
+        {"pad_token_id": 300, "fastgen": True, "min_new_tokens": 2, "encoder_repetition_penalty": 1.1},
+    ],
+    ids=["negative", "beams", "equal lengths"],
+)
+def test_a_pad_token_that_the_model_lacks(options):
+    generator, options = generator_of(), {**BASE, **options}
+    expected = generator(PROMPTS, **{name: options[name] for name in options.keys() - {"fastgen"}})
+    results, batches = batched(generator, PROMPTS, **options)
+    assert results == expected and sum(map(len, batches)) == len(PROMPTS) > len(batches)
+
+
+def test_a_pad_token_that_was_added_without_a_resize():
+    tokenizer = tokenizer_of("byte_level")
+    model = tiny_model("gpt2", vocab_size=len(tokenizer), pad_token_id=None, eos_token_id=None)
+    tokenizer.add_special_tokens({"pad_token": "<new>"})
+    generator = pipeline("text-generation", model, tokenizer=tokenizer)
+    results, batches = batched(generator, PROMPTS, **BASE)
+    assert results == generator(PROMPTS, **BASE) and len(batches) == 1
+
+
+def test_columns_arrays_and_iterators():
+    datasets = pytest.importorskip("datasets")
+    generator, options = generator_of(), {**BASE, "return_tensors": None, "max_new_tokens": 2}
+    generator.tokenizer.chat_template = "{% for message in messages %}{{ message.content }}.{% endfor %}"
+    chats = [[{"role": "user", "content": text}] for text in PROMPTS]
+    table = datasets.Dataset.from_dict({"text": PROMPTS, "chat": chats})
+    expected = generator(PROMPTS, **options)
+    for inputs in (table["text"], tuple(PROMPTS), np.array(PROMPTS), iter(PROMPTS)):
+        results, batches = batched(generator, inputs, **options, batch_size="auto")
+        assert results == expected and len(batches) == 1
+    assert batched(generator, table["chat"], **options)[0] == generator(chats, **options)
+    assert batched(generator, table["text"], **options, batch_size=1) == (expected, [])
 
 
 def test_other_peoples_code_sees_what_stock_shows_it():
@@ -222,7 +276,15 @@ def test_batches_go_by_length_and_keep_shared_prefixes_together(monkeypatch):
     assert sum(tokens) < 2 * 100
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory (")])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA"),
+        RuntimeError("MPS backend out of memory ("),
+        RuntimeError("Invalid buffer size: 9"),
+    ],
+    ids=["cuda", "mps", "one tensor on mps"],
+)
 def test_a_batch_is_halved_when_memory_runs_out(error):
     generator, forward = generator_of(), TextGenerationPipeline.forward
     prompts = [letter * 3 for letter in "qrstuvwxyz"]

@@ -2,12 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from transformers import pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
 import hf_fastgen
+from hf_fastgen.planning import report
 from tests.support.models import tiny_model
 from tests.support.tokenizers import tokenizer_of
 
@@ -100,3 +102,55 @@ def test_options_on_text_get_the_tokenizer(generator, options, pattern):
     options = dict(options, max_new_tokens=6, return_full_text=False)
     for results in [generator(PROMPTS[0], **options), *generator(PROMPTS, **options)]:
         assert re.fullmatch(pattern, results[0]["generated_text"], re.DOTALL)
+
+
+@pytest.mark.parametrize("more", [{}, {"batch_size": 1}, {"batch_size": 2}, {"fastgen": "processors"}], ids=str)
+def test_a_result_under_a_constraint_says_why_it_ended(generator, more):
+    def reasons(**options):
+        results = generator(PROMPTS[1:3], **more, **options, max_new_tokens=6, num_return_sequences=2)
+        return {result["finish_reason"] for samples in results for result in samples}
+
+    assert reasons(json_schema={"const": "q" * 20}) == {"length"}
+    assert reasons(choices=["cat", "dog"]) == {"eos"}
+    assert reasons(regex="q{1,2}z+", stop_strings="z", pad_token_id=1) == {"stop_string"}
+
+
+def test_a_constraint_in_per_row_or_on_one_prompt_gives_the_reason_too(generator):
+    constrained, free = generator(PROMPTS[:2], per_row=[{"regex": "q{9}"}, None], max_new_tokens=3)
+    assert constrained[0]["finish_reason"] == "length" and list(free[0]) == ["generated_text"]
+    assert generator(PROMPTS[0], regex="q", max_new_tokens=3)[0]["finish_reason"] == "eos"
+
+
+@pytest.mark.parametrize("options", [{"regex": r"a , it n't \."}, {"choices": ["a , it n't ."]}], ids=str)
+def test_the_tokenizers_clean_up_spares_matched_text(generator, options):
+    generator.tokenizer.clean_up_tokenization_spaces = True
+    options = dict(options, max_new_tokens=16, return_full_text=False)
+    for results in [generator(PROMPTS[0], **options), *generator(PROMPTS[1:3], **options)]:
+        assert results[0]["generated_text"].lstrip() == "a , it n't ."
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 2])
+def test_an_empty_prompt_has_no_logprobs(generator, batch_size):
+    with pytest.raises(ValueError, match="`prompt_logprobs`: the prompt at position 1 is empty"):
+        generator(["the cat", ""], prompt_logprobs=True, max_new_tokens=1, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_lazy_results_keep_the_level_and_the_defaults_of_their_call(generator, batch_size):
+    dataset, reports = KeyDataset([{"text": text} for text in PROMPTS], "text"), []
+    hf_fastgen.install(speculate=False)
+    results = generator(dataset, choices=["cat"], return_full_text=False, batch_size=batch_size)
+    hf_fastgen.uninstall()
+    with report.observe(reports.append):
+        assert [samples[0]["generated_text"] for samples in results] == [" cat"] * 4
+    assert {one.fallback_reasons["speculate"] for one in reports} == {"`speculate` is False"}
+
+
+@pytest.mark.checkpoint
+def test_whispers_pipeline_supplies_its_tokenizer():
+    listen = pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    silence, options = np.zeros(8000, np.float32), dict(max_new_tokens=3, num_beams=1, language="en")
+    word = listen(silence, generate_kwargs=options)["text"].split()[0]
+    with hf_fastgen.install():
+        assert word not in listen(silence, generate_kwargs={**options, "bad_words": [word]})["text"].split()
+        assert listen([silence], generate_kwargs={**options, "choices": ["tea"]}) == [{"text": " tea"}]

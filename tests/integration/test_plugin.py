@@ -1,4 +1,5 @@
 import copy
+import itertools
 import subprocess
 import sys
 import warnings
@@ -12,6 +13,8 @@ from transformers.pipelines import PIPELINE_REGISTRY
 
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig, FastNoBadWordsLogitsProcessor
+from hf_fastgen.planning import report
+from hf_fastgen.planning.call import Defaults
 from hf_fastgen.utils import compat
 from tests.support.models import FAMILIES, inputs_for, tiny_model
 from tests.support.spies import calls_to
@@ -103,6 +106,54 @@ def test_uninstall_restores_everything_and_installs_nest():
     hf_fastgen.uninstall()
     hf_fastgen.uninstall()
     assert patched() == before and not is_fast(model)
+
+
+@pytest.mark.parametrize("endings", list(itertools.permutations(range(3))), ids=str)
+def test_blocks_may_end_in_any_order(endings):
+    before, levels = patched(), [True, False, "processors"]
+    blocks = {place: hf_fastgen.install(level) for place, level in enumerate(levels)}
+    for block in blocks.values():
+        block.__enter__()
+    for place in endings:
+        assert Defaults.level == levels[max(blocks)] and patched() != before
+        blocks.pop(place).__exit__(None, None, None)
+    assert patched() == before
+
+
+@pytest.mark.parametrize("moment", ["_extract_generation_mode_kwargs", "_prepare_special_tokens"])
+def test_a_call_keeps_the_level_and_the_defaults_that_it_started_with(moment):
+    model, before, reports = tiny_model("gpt2"), patched(), []
+    options = dict(inputs_for(model), num_beams=4, num_beam_groups=2, diversity_penalty=5.0, num_return_sequences=4)
+    with hf_fastgen.install():
+        expected = model.generate(**options, max_new_tokens=4)
+
+    def after_an_uninstall(*args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(hf_fastgen.uninstall).result()
+        return step(*args, **kwargs)
+
+    step = getattr(model, moment)
+    setattr(model, moment, after_an_uninstall)
+    hf_fastgen.install(speculate=False, fast_matmul=False)
+    with report.observe(reports.append):
+        assert torch.equal(model.generate(**options, max_new_tokens=4), expected)
+    for name in ("speculate", "fast_matmul"):
+        assert reports[0].fallback_reasons[name] == f"`{name}` is False"
+    assert patched() == before
+
+
+def test_a_call_within_a_call_may_have_an_install_of_its_own():
+    model, inner = tiny_model("gpt2"), []
+
+    def processor(input_ids, scores):
+        inner.append(is_fast(model))
+        with hf_fastgen.install(False):
+            inner.append(is_fast(model))
+        return scores
+
+    with hf_fastgen.install():
+        model.generate(**inputs_for(model), logits_processor=[processor], max_new_tokens=1)
+    assert inner == [True, False]
 
 
 def test_a_later_patch_by_somebody_else_survives_uninstall(monkeypatch):

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import hf_fastgen
+from hf_fastgen.utils.options import OPTIONS
 from tests.integration.released.record import DRAWS, HERE, SAVED, drawn, tokens_under
 from tests.test_docs import examples
 
@@ -48,10 +49,13 @@ def test_a_pickle_opens_whole(path):
     assert tokens_under(config) == recorded(path.stem)
 
 
-@pytest.mark.xfail(reason="`FastGenerationConfig.__new__` does not yet give the newer options their default")
 def test_a_pickle_takes_the_options_that_came_after_it():
-    config = pickle.loads((FOLDER / "plain.pickle").read_bytes())
-    assert config.json_schema is None and not config.update(top_n_sigma=1.0)
+    saved = (FOLDER / "plain.pickle").read_bytes()
+    config = pickle.loads(saved)
+    newer = [name for name in OPTIONS if name.encode() not in saved]
+    assert {"json_schema", "exact"} <= set(newer)
+    assert {name: vars(config).get(name, "missing") for name in newer} == dict.fromkeys(newer)
+    assert config.seed == SAVED["seed"] and not config.update(top_n_sigma=1.0)
 
 
 @pytest.mark.slow

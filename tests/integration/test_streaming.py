@@ -11,7 +11,7 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen import stream
-from hf_fastgen.integration import plugin
+from hf_fastgen.integration import patches
 from tests.support.compare import fast, rows_fed
 from tests.support.models import inputs_for, tiny_model
 from tests.support.scripted import scripted
@@ -41,7 +41,7 @@ def test_holds_back_half_a_character_and_what_may_become_a_stop_string(device):
     model, options = scripted(tokenizer_of("byte_level"), "Q:", ["q🙂xyqxyzq", "qx"], device)
     pieces = list(stream(model, **options, stop_strings="xyz"))
     assert pieces == [(0, "q"), (1, "q"), (1, "x"), (0, "🙂"), (0, "xyq"), (0, "")]
-    assert not plugin.is_attached()
+    assert not patches.is_attached()
 
 
 def test_an_error_reaches_the_reader_after_the_text_before_it():
@@ -129,7 +129,7 @@ def test_dropping_a_stream_stops_the_generation():
     threads = threading.active_count()
     for _ in stream(model, **options):
         break
-    assert threading.active_count() == threads and not plugin.is_attached()
+    assert threading.active_count() == threads and not patches.is_attached()
 
 
 class Gate:
@@ -223,7 +223,7 @@ def test_a_pipelines_rows_are_numbered_by_the_whole_list(generator, batch_size):
     for rows in (by_row(pieces), by_row(stream(generator, (text for text in prompts), **options))):
         ids = [sum((piece.token_ids for piece in row), []) for row in rows]
         assert ids == [result["generated_token_ids"][-5:] for results in expected for result in results]
-    assert pieces.output == expected and not plugin.is_attached()
+    assert pieces.output == expected and not patches.is_attached()
 
 
 def test_a_pipeline_streams_a_chat_and_may_keep_special_tokens(generator):

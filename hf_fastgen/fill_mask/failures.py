@@ -1,0 +1,52 @@
+"""An item's error travels in its place in the list, so that it costs no other item its result.
+
+A generator ends for good with its first exception. So errors pass through ours as values, and `raised` raises them.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+_NAMED = re.compile(r"(prompt|text|input)s? at position")
+
+
+@dataclass(frozen=True, eq=False)
+class Failure:
+    error: Exception
+
+
+def attempts(items: Iterator[T]) -> Iterator[T | Failure]:
+    """Each item, or the error of getting it."""
+    while True:
+        try:
+            item: T | Failure = next(items)
+        except StopIteration:
+            return
+        except Exception as error:
+            item = Failure(error)
+        yield item
+
+
+def _result_of(outcome: T | Failure) -> T:
+    if isinstance(outcome, Failure):
+        raise outcome.error
+    return outcome
+
+
+def raised(outcomes: Iterable[T | Failure]) -> Iterator[T]:
+    """Raises each failure in its turn, and can be read on afterwards."""
+    return map(_result_of, outcomes)
+
+
+def name_in(error: Exception, noun: str, position: int, detail: str = "") -> Exception:
+    """Adds the item's position to an error that lacks it. The error keeps its type and traceback."""
+    if any(map(_NAMED.search, [str(error), *vars(error).get("__notes__", ())])):
+        return error
+    subject, arguments = f"The {noun} at position {position}{detail}", error.args
+    error.args = (f"{subject}: {error}",)
+    if subject not in str(error):  # an OSError or a UnicodeError makes its message from its fields
+        error.args = arguments
+        vars(error).setdefault("__notes__", []).append(subject)
+    return error
