@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers import pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
@@ -154,3 +155,11 @@ def test_whispers_pipeline_supplies_its_tokenizer():
     with hf_fastgen.install():
         assert word not in listen(silence, generate_kwargs={**options, "bad_words": [word]})["text"].split()
         assert listen([silence], generate_kwargs={**options, "choices": ["tea"]}) == [{"text": " tea"}]
+
+
+@pytest.mark.skipif(not hasattr(transformers, "Text2TextGenerationPipeline"), reason="transformers 5 has dropped it")
+def test_the_text_to_text_pipeline_supplies_its_tokenizer_and_gives_the_reason():
+    hf_fastgen.install()
+    model, tokenizer = tiny_model("t5", vocab_size=300), tokenizer_of("byte_level")
+    rewrite = pipeline("text2text-generation", model, tokenizer=tokenizer, num_beams=1)
+    assert rewrite(PROMPTS[1:3], regex=r"a \.") == [{"generated_text": "a .", "finish_reason": "eos"}] * 2
