@@ -12,15 +12,17 @@ from hf_fastgen.constraints.choice_tokens import wants_space_after
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor, RowChoices
 from hf_fastgen.constraints.constraint import Constraint
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor, RowGrammars
-from hf_fastgen.constraints.thinking import ENDLESS, TAGS, ThinkingBudgetLogitsProcessor
+from hf_fastgen.constraints.thinking import ENDLESS, ThinkingBudgetLogitsProcessor
 from hf_fastgen.processors.controls import RowOptions, add_controls
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.processors.rows import first_warper
 from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.text.entries import can_spell
+from hf_fastgen.text.thoughts import TAGS
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.utils.options import PerRow, answer_forms
+from hf_fastgen.text.turns import begun_answers, reply_header
+from hf_fastgen.utils.options import TURN_END, PerRow, answer_forms, thinking_rows
 
 
 def add_constraints(
@@ -45,7 +47,7 @@ def add_constraints(
         processors.insert(place, ban)
     while place and any(processors[place - 1] is other for other in own):
         place -= 1
-    processors[place:place] = _Answers(processors, arguments, rows, model, tokenizer).build()
+    processors[place:place] = _Answers(processors, arguments, rows, model, tokenizer, "eos_token_id" in given).build()
 
 
 def _stop_strings(own: list, config: GenerationConfig, per_row: PerRow) -> list[str]:
@@ -64,6 +66,7 @@ class _Answers:
     rows: RowOptions
     model: PreTrainedModel
     tokenizer: Any
+    has_own_eos: bool
 
     def __post_init__(self) -> None:
         config, self.length = self.arguments["generation_config"], self.arguments["input_ids_seq_length"]
@@ -72,7 +75,23 @@ class _Answers:
         self.forms = answer_forms(self.rows.options, self.rows.per_row)
         self.limits = self.rows.each("max_new_tokens", config.max_length - self.length)
         self.budgets = self.rows.each("thinking_budget")
-        self.thinks = [budget is not None or "thinking_tags" in self.rows.options for budget in self.budgets]
+        self.thinks = thinking_rows(self.rows.options, self.rows.per_row)
+        self.waits = list(self.thinks)  # whether a row's answer may come after a thought
+        self.tags = tuple(self.rows.options.get("thinking_tags", TAGS))
+        self.turn_end = self._add_turn_end(config) if any(self.forms) and not self.has_own_eos else None
+
+    def _add_turn_end(self, config: GenerationConfig) -> int | None:
+        """A chat model may end its turn with the tokenizer's EOS, though its config names another."""
+        token = getattr(self.tokenizer, "eos_token_id", None)
+        size = getattr(self.model.config.get_text_config(decoder=True), "vocab_size", 0)
+        if token is None or token >= size or not len(self.eos) or token in self.eos.tolist():
+            return None
+        self.eos = torch.cat([self.eos, self.eos.new_tensor([token])])
+        if all(self.forms):
+            config._eos_token_tensor = self.eos
+        else:  # a free row goes on past it, as it would alone
+            setattr(config, TURN_END, token)
+        return token
 
     def build(self) -> list:
         answer = [item for item in (self._choices(), self._grammars()) if item is not None]
@@ -84,9 +103,8 @@ class _Answers:
             self.rows.warn_unused("thinking_tags", "`thinking_budget`, `choices` or a grammar")
             return []
         budget = self.rows.value("thinking_budget", ENDLESS, torch.long) if has_budget else None
-        waits = None if all(self.thinks) else self.rows.column(self.thinks, torch.bool)
-        tags = self.rows.options.get("thinking_tags", TAGS)
-        return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, tags, answer, waits)]
+        waits = None if all(self.waits) else self.rows.column(self.waits, torch.bool)
+        return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, self.tags, answer, waits)]
 
     def _numbered(self, is_choices: bool) -> tuple[list[tuple[str, Any]], list[int]]:
         """The distinct forms of one kind, and each row's place among them or -1."""
@@ -99,9 +117,34 @@ class _Answers:
         forms, numbers = self._numbered(is_choices=False)
         if not forms:
             return None
-        if not any(numbers):
-            return GrammarLogitsProcessor(self.tokenizer, self.start, self.eos, **dict(forms))
-        return RowGrammars(forms, self.rows.column(numbers, torch.long), self.tokenizer, self.start, self.eos)
+        begun = self._begun_answers()
+        count = max(len(numbers), len(begun))
+        numbers, begun = numbers * (count // len(numbers)), begun * (count // len(begun))
+        pairs = list(zip(numbers, begun, strict=True))
+        places = {pair: place for place, pair in enumerate(dict.fromkeys(pair for pair in pairs if pair[0] >= 0))}
+        numbers, forms = [places.get(pair, -1) for pair in pairs], [forms[number] for number, _ in places]
+        rest = self.tokenizer, self.start, self.eos
+        if any(numbers):
+            processor: GrammarLogitsProcessor = RowGrammars(forms, self.rows.column(numbers, torch.long), *rest)
+        else:
+            processor = GrammarLogitsProcessor(*rest, **dict(forms))
+        processor.turn_end = self.turn_end
+        resumed = {place for (_, text), place in places.items() if text and processor.resume(place, text)}
+        if resumed:
+            waits = self.waits * (count // len(self.waits))
+            self.waits = [one and number not in resumed for one, number in zip(waits, numbers, strict=True)]
+        return processor
+
+    def _begun_answers(self) -> list[str]:
+        """For each row, or once for all: what a chat's prompt holds of the answer."""
+        prompts: Any = self.arguments.get("encoder_input_ids")
+        has_prompts = not self.model.config.is_encoder_decoder and are_token_ids(prompts)
+        if not has_prompts or not (header := reply_header(self.tokenizer, self.tags[0])):
+            return [""]
+        answers = begun_answers(self.tokenizer, prompts.tolist(), header, self.tags)
+        config = self.arguments["generation_config"]
+        copies = max(config.num_beams, config.num_return_sequences)
+        return [answer for answer in answers for _ in range(copies)] if any(answers) else [""]
 
     def _spare_from_forced_eos(self) -> None:
         """Where an answer may not fit, a forced EOS would pass it off as a whole one."""

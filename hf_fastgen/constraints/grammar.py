@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
-from hf_fastgen.constraints.grammar_source import explained, matcher_of, source_of
+from hf_fastgen.constraints.grammar_source import explained, matcher_of, source_of, vocabulary_of
 from hf_fastgen.processors.columns import writable
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.token_text import TokenText
@@ -35,6 +35,8 @@ class GrammarLogitsProcessor(Constraint):
 
     Give one of `json_schema`, `regex` and `grammar` (Lark or GBNF). Matching runs on the host.
     """
+
+    turn_end: int | None = None  # an EOS that the processors before this one do not know as one
 
     def __init__(
         self,
@@ -62,15 +64,27 @@ class GrammarLogitsProcessor(Constraint):
         self._drops_space = token_text[word].startswith(b" ") and token_text.shown(word, True) != token_text[word]
         self._sources = [(name, source_of(name, value)) for name, value in grammars]
         self._firsts = _Memo()
+        self._begun: list[list[int]] = [[] for _ in grammars]
         for number in range(len(grammars)):
             self._first(number, False)
         # The last step's matchers. One is taken out before it moves on, so threads may share them.
         self._known = _Memo()
 
+    def resume(self, number: int, text: str) -> bool:
+        """Lets a grammar go on from `text`, with which its prompts end, if a match can begin with that."""
+        tokens = vocabulary_of(self._token_text.tokenizer).greedy_tokenize(text)
+        is_spelled = b"".join(map(self._token_text.__getitem__, tokens)) == text.encode()
+        if is_spelled and self._takes(self._first(number, False), tuple(tokens)):
+            self._begun[number] = tokens
+        return bool(self._begun[number])
+
     def _first(self, number: int, has_space: bool) -> "LLMatcher":
         if (number, has_space) not in self._firsts:
             self._firsts[number, has_space] = matcher_of(*self._sources[number], self._token_text.tokenizer, has_space)
-        return self._firsts[number, has_space].deep_copy()
+        matcher = self._firsts[number, has_space].deep_copy()
+        if self._begun[number]:
+            matcher.consume_tokens(self._begun[number])
+        return matcher
 
     def constrain(self, input_ids: torch.Tensor, scores: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
         if max(self.eos_ids) >= scores.shape[1]:
@@ -80,8 +94,19 @@ class GrammarLogitsProcessor(Constraint):
         masks = {state: self._banned(state, matcher, scores.shape[1]) for state, matcher in matchers.items()}
         self._known = _Memo(matchers)
         free = np.zeros(scores.shape[1], bool)
-        banned = torch.from_numpy(np.stack([masks[state] if state else free for state in states]))
-        return writable(scores).masked_fill_(banned.to(scores.device), -torch.inf)
+        table = np.stack([masks[state] if state else free for state in states])
+        banned = torch.from_numpy(table).to(scores.device)
+        eos, scores = self.eos_ids[0], writable(scores)
+        if self.turn_end is not None:  # a minimum length holds for it too
+            is_held = torch.from_numpy(np.array(list(map(bool, states)))).to(scores.device)
+            scores[:, self.turn_end].masked_fill_(is_held & (scores[:, eos] == -torch.inf), -torch.inf)
+        scores.masked_fill_(banned, -torch.inf)
+        # A match that nothing can follow ends, whatever bans its EOS.
+        is_finished = ~table[:, eos] & (table.shape[1] - table.sum(1) == len(self.eos_ids))
+        if is_finished.any():
+            is_stuck = torch.from_numpy(is_finished).to(scores.device) & (scores.amax(1) == -torch.inf)
+            scores[:, eos].masked_fill_(is_stuck, 0)
+        return scores
 
     def _states(self, input_ids: torch.Tensor, starts: torch.Tensor | None) -> list[_State | None]:
         """None for a row that is free."""

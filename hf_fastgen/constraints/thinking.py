@@ -9,12 +9,12 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.constraint import Constraint
 from hf_fastgen.processors.rows import RowProcessor, checked
+from hf_fastgen.text.characters import byte_counts, finishers
 from hf_fastgen.text.entries import require_tokenizer
-from hf_fastgen.text.finder import finder_of
+from hf_fastgen.text.thoughts import TAGS, Thoughts, through_first, through_last
 from hf_fastgen.text.token_text import TokenText
 from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 
-TAGS = ("<think>", "</think>")
 ENDLESS = 2**23  # tokens
 
 
@@ -23,16 +23,6 @@ def _spelled(tag: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if not b"".join(map(TokenText(tokenizer).__getitem__, ids)).endswith(tag.encode()):
         raise ValueError(f"The tokenizer cannot write the tag {tag!r}. Set `thinking_tags` to the model's own.")
     return ids
-
-
-def _last(is_end: torch.Tensor) -> torch.Tensor:
-    """[rows, 1] how many tokens there are up to the last True, which is 0 if there is none."""
-    return (pad(is_end, (1, 0)) * torch.arange(is_end.shape[1] + 1, device=is_end.device)).amax(1, keepdim=True)
-
-
-def _first(is_end: torch.Tensor) -> torch.Tensor:
-    """[rows, 1] how many tokens there are up to the first True, which is one more than all if there is none."""
-    return is_end.shape[1] + 1 - _last(is_end.flip(1))
 
 
 class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
@@ -61,36 +51,40 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
             raise ValueError("`answer` has to be a list of ChoicesLogitsProcessor or GrammarLogitsProcessor.")
         self.budget = ENDLESS if budget is None else checked("thinking_budget", budget)
         self.prompt_length, self.answer, self.waits = prompt_length, list(answer), waits
-        self._opener, self._closer = (finder_of(tokenizer, [tag]) for tag in tags)
+        self._thoughts = Thoughts(tokenizer, tags, prompt_length)
         self._opening, self._closing = (_spelled(tag, tokenizer) for tag in tags)
         self._on_device: dict[torch.device, list[torch.Tensor]] = {}
 
     def _tables(self, device: torch.device) -> list[torch.Tensor]:
-        """The closing tag's tokens, its first 0, 1, 2, ... tokens after -1, and the EOS ids of the answers."""
+        """The closing tag's tokens, its first 0, 1, 2, ... tokens after -1, the answers' EOS ids, and `byte_counts`."""
         if device not in self._on_device:
             ids = self._closing
             heads = [[-1] * (len(ids) - count) + ids[:count] for count in range(len(ids))]
             arrays = ids, heads, [token for item in self.answer for token in item.eos_ids]
             self._on_device[device] = [torch.from_numpy(np.array(array, np.int64)).to(device) for array in arrays]
+            self._on_device[device].append(byte_counts(self._thoughts.token_text.tokenizer, device))
         return self._on_device[device]
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         length, start = input_ids.shape[1], self.prompt_length
         if length < start:
             return scores.clone()
-        closing, heads, eos_ids = self._tables(scores.device)
-        opens, closes = self._opener.ends(input_ids), self._closer.ends(input_ids)
+        closing, heads, eos_ids, counts = self._tables(scores.device)
+        opens, closes = self._thoughts.ends(input_ids)
         # Another opening tag inside a thought does not renew the budget.
-        opened = _first(opens & (torch.arange(length, device=opens.device) >= _last(closes)))
+        opened = through_first(opens & (torch.arange(length, device=opens.device) >= through_last(closes)))
         is_due = length - opened.clamp(min=start) >= self.budget
         # A tag that the model has begun by itself is completed.
-        is_begun = ((pad(input_ids, (len(closing), 0), value=-2)[:, None, -len(closing) :] == heads) | (heads < 0)).all(
-            2
-        )
-        forced = torch.where(is_due, closing[_last(is_begun) - 1], -1)
+        recent = pad(input_ids, (len(closing), 0), value=-2)[:, None, -len(closing) :]
+        written = through_last(((recent == heads) | (heads < 0)).all(2)) - 1
+        # A character that it has begun comes before the tag.
+        finishes = finishers(counts, input_ids, scores.shape[1]) & (scores > -torch.inf)
+        is_finishing = is_due & (written == 0) & finishes.any(1, keepdim=True)
+        forced = torch.where(is_due, closing[written], -1)
         if self.answer:
             scores, forced = self._answered(input_ids, scores, forced, opens, closes, eos_ids)
         only = torch.full_like(scores, -torch.inf).scatter_(1, forced.clamp(min=0), 0)
+        only = torch.where(is_finishing, scores.masked_fill(~finishes, -torch.inf), only)
         return torch.where(forced >= 0, only, scores)
 
     def _answered(
@@ -104,13 +98,13 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The scores and the forced tokens, with each constrained row held to one thought and then its answer."""
         start, step, opener = self.prompt_length, input_ids.shape[1] - self.prompt_length, self._opening[0]
-        is_open = _last(opens[:, :start]) > _last(closes[:, :start])  # by the prompt
+        is_open = through_last(opens[:, :start]) > through_last(closes[:, :start])  # by the prompt
         is_held = torch.zeros_like(is_open)
         for item in self.answer:
             is_held |= True if item.numbers is None else item.numbers >= 0
         waits = is_held if self.waits is None else is_held & self.waits
         has_opened = ~is_open & (input_ids[:, start : start + 1] == opener).any(1, keepdim=True)
-        closed = start + _first(closes[:, start:])  # not the last, since the answer may hold tags too
+        closed = start + through_first(closes[:, start:])  # not the last, since the answer may hold tags too
         starts = torch.where(waits & (is_open | has_opened), closed, start)
         is_thinking = starts > input_ids.shape[1]
 
@@ -118,7 +112,7 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         if 0 < step < len(self._opening):
             forced = forced.masked_fill(waits & has_opened, self._opening[step])
         # A thought cannot end the row, and its last token cannot begin the answer.
-        banned = self._closer.overruns(input_ids)
+        banned = self._thoughts.closer.overruns(input_ids)
         banned = pad(banned, (0, scores.shape[1] - banned.shape[1])).index_fill(1, eos_ids, True)
         result = scores.masked_fill(banned & is_thinking, -torch.inf)
         for item in self.answer:

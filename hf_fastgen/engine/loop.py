@@ -44,7 +44,7 @@ class SamplingLoop:
         self._rng = RowRNG(job.seed(), row_seeds, is_sampled, job.places, device)
         self._criteria = list(job.criteria)
         if job.has_row_limits:
-            max_lengths = index_of(job.limits, device) + job.input_ids.shape[1]
+            max_lengths = index_of([min(limit, 2**62) for limit in job.limits], device) + job.input_ids.shape[1]
             self._criteria = [RowMaxLength(max_lengths), *job.criteria_but_length()]
         pad = pad_token_of(config, job.tokenizer)
         self._pad = None if pad is None else torch.as_tensor(pad).to(device)

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase, StopStringCriteria
 from hf_fastgen.stopping.stop_set import StopSet
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 from hf_fastgen.text.entries import as_entries
+from hf_fastgen.text.thoughts import RowThoughts
 from hf_fastgen.text.token_text import TokenText
 from hf_fastgen.utils.options import GRAMMARS, PerRow, answer_forms
 
@@ -19,16 +20,21 @@ class RowText:
     def __init__(
         self,
         token_text: TokenText,
-        stop_sets: list[tuple[StopSet, bool]],
+        stop_sets: list[tuple[StopSet, bool, RowThoughts | None]],
         prompt: list[int],
         is_choice: bool,
         is_constrained: bool = False,
     ) -> None:
-        """Each stop set comes with whether its strings may begin in the prompt."""
+        """Each stop set comes with whether its strings may begin in the prompt, and the thoughts that it skips."""
         self._token_text, self._skips_space = token_text, is_choice
-        reach = max((stops.longest for stops, _ in stop_sets), default=0)
+        reach = max((stops.longest for stops, _, _ in stop_sets), default=0)
         self._bytes = bytearray(b"".join(map(token_text.__getitem__, prompt[max(len(prompt) - reach, 0) :])))
-        self._stop_sets = [(stops, 0 if reads_prompt else len(self._bytes)) for stops, reads_prompt in stop_sets]
+        self._stop_sets = [(stops, thoughts) for stops, _, thoughts in stop_sets]
+        self._floors = []  # for each set, the place in `_bytes` from which its strings may begin
+        for _, reads_prompt, thoughts in stop_sets:
+            first = max(len(prompt) - reach, 0 if thoughts is None else thoughts.hidden_prompt)
+            readable = prompt[first:] if reads_prompt else []
+            self._floors.append(len(self._bytes) - sum(len(token_text[token]) for token in readable))
         self._decoder = codecs.getincrementaldecoder("utf-8")(token_text.errors)
 
         # The text goes on from the prompt's. A prompt without ids was given as embeddings.
@@ -57,8 +63,11 @@ class RowText:
             self._held_places += [max(place, start) for place in range(end - len(shown), end)]
 
         certain = end
-        for stops, floor in self._stop_sets:
-            offset = max(floor, start - stops.longest)
+        for number, (stops, thoughts) in enumerate(self._stop_sets):
+            if thoughts is not None and thoughts.hides(token):
+                self._floors[number] = end
+                continue
+            offset = max(self._floors[number], start - stops.longest)
             tail = bytes(self._bytes[offset:])
             found = stops.find(tail, start - offset) if is_last else stops.find_opening(tail)
             if found is not None:
@@ -101,17 +110,19 @@ class TextReader:
     def has_stop_strings(self) -> bool:
         return bool(self._criteria)
 
+    def _stop_set(self, criterion: Any, row: int, prompt: list[int]) -> tuple[StopSet, bool, RowThoughts | None]:
+        if not isinstance(criterion, FastStopStringCriteria):
+            return StopSet(criterion.stop_strings), True, None
+        thoughts = criterion.thoughts_of(row)
+        reads_prompt = criterion.prompt_length < self._prompt_length
+        return criterion.set_of(row), reads_prompt, None if thoughts is None else RowThoughts(thoughts, prompt)
+
     def row(self, row: int, prompt: list[int]) -> RowText:
         if not self.can_read:
             raise ValueError("The generated text needs the model's tokenizer. Pass `tokenizer=` to `generate`.")
         if self._token_text is None:
             self._token_text = TokenText(self._tokenizer, self._skips_special)
-        stop_sets = [
-            (criterion.set_of(row), criterion.prompt_length < self._prompt_length)
-            if isinstance(criterion, FastStopStringCriteria)
-            else (StopSet(criterion.stop_strings), True)
-            for criterion in self._criteria
-        ]
+        stop_sets = [self._stop_set(criterion, row, prompt) for criterion in self._criteria]
         name, value = self._forms[row % len(self._forms)] or ("", ())
         if name == "choices" and id(value) not in self._has_strings:
             self._has_strings[id(value)] = any(isinstance(entry, str) for entry in as_entries(name, value))

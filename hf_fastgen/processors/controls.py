@@ -34,7 +34,9 @@ class RowOptions:
     def value(self, name: str, default: Any, dtype: torch.dtype = torch.float32) -> Any:
         """A number, or a tensor [rows, 1] if rows differ."""
         values = self.each(name, default)
-        return values[0] if len(set(values)) == 1 else self.column(values, dtype)
+        if len(set(values)) > 1:
+            return self.column(values, dtype)
+        return float(values[0]) if dtype.is_floating_point else values[0]  # torch takes no int beyond int64
 
     def warn_unused(self, name: str, needed: str) -> None:
         if any(value is not None for value in self.each(name)):

@@ -4,13 +4,15 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import EosTokenCriteria, StopStringCriteria
 
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.loops import LoopCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria, RowStopStrings
-from hf_fastgen.utils.options import PROMPT_END, PerRow, entries_of
+from hf_fastgen.text.thoughts import TAGS, Thoughts
+from hf_fastgen.utils.options import PROMPT_END, TURN_END, PerRow, answer_forms, entries_of, thinking_rows
 
 
 def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row: PerRow, unread_length: int) -> list:
@@ -43,7 +45,14 @@ def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row
         criteria.append(RowStopStrings(tokenizer, [as_strings(strings) for strings in row_strings], unread_length))
     elif stop_strings is not None:
         criteria.append(FastStopStringCriteria(tokenizer, stop_strings, unread_length))
-    stops_loops = entries_of(config).get("stop_on_loop", False)
+    options = entries_of(config)
+    if (row_strings or stop_strings is not None) and any(thinks := thinking_rows(options, per_row)):
+        tags = options.get("thinking_tags", TAGS)
+        criteria[-1].skip_thoughts(Thoughts(tokenizer, tags, getattr(config, PROMPT_END, 0)), thinks)
+    if (turn_end := getattr(config, TURN_END, None)) is not None:
+        criteria.append(FastEosTokenCriteria(turn_end))
+        criteria[-1].rows = torch.tensor([form is not None for form in answer_forms(options, per_row)], device="cpu")
+    stops_loops = options.get("stop_on_loop", False)
     rows = per_row.values("stop_on_loop", stops_loops)
     if any(rows or [stops_loops]) and not config.is_assistant:
         criteria.append(LoopCriteria(getattr(config, PROMPT_END, 0), rows=rows))

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
 from hf_fastgen.stopping.stop_set import DeviceStopSets, StopSet, as_strings
+from hf_fastgen.text.thoughts import Thoughts
 from hf_fastgen.text.token_text import TokenText
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.options import PROMPT_LENGTH
@@ -17,6 +18,10 @@ class FastStopStringCriteria(StopStringCriteria):
 
     A row stops when a stop string ends inside its last token. No match may begin in the first `prompt_length` tokens.
     """
+
+    # With thinking options: where the thoughts are, and whether each row, or all, has those options.
+    thoughts: Thoughts | None = None
+    thinks: tuple[bool, ...] = ()
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, stop_strings: str | list[str], prompt_length: int = 0
@@ -47,8 +52,8 @@ class FastStopStringCriteria(StopStringCriteria):
         strings = self._sets[0].strings
 
         def can_end(texts: list[bytes], string: bytes) -> bool:
-            endings = tuple(string[start:] for start in range(len(string)))
-            return any(string in text or text.startswith(endings) for text in texts)
+            heads = (text[:end] for text in texts for end in range(1, len(text) + 1))
+            return any(string in text for text in texts) or any(map(string.endswith, heads))
 
         # A string's own tokens nearly always settle it.
         tokenizer = self.token_text.tokenizer
@@ -62,8 +67,19 @@ class FastStopStringCriteria(StopStringCriteria):
     def set_of(self, row: int) -> StopSet:
         return self._sets[row % len(self._sets)]
 
+    def skip_thoughts(self, thoughts: Thoughts, thinks: list[bool]) -> None:
+        self.thoughts, self.thinks = thoughts, tuple(thinks)
+        self._thinks = torch.tensor(thinks, device="cpu")[:, None]
+
+    def thoughts_of(self, row: int) -> Thoughts | None:
+        return self.thoughts if self.thinks and self.thinks[row % len(self.thinks)] else None
+
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         device = input_ids.device
+        if self.thoughts is not None:  # nothing matches in an unknown token, or across one
+            self._thinks = self._thinks.to(device)
+            is_hidden = torch.arange(input_ids.shape[1], device=device) < self.thoughts.hidden(input_ids)
+            input_ids = input_ids.masked_fill(is_hidden & self._thinks, -1)
         recent = input_ids[:, max(self.prompt_length, input_ids.shape[1] - max(self.maximum_token_len, 1)) :]
         if recent.shape[1] == 0:
             return torch.zeros(len(input_ids), dtype=torch.bool, device=device)

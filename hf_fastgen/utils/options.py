@@ -1,6 +1,5 @@
 """The `fastgen` level and each new option: declared, checked and resolved once."""
 
-import math
 import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
@@ -18,6 +17,9 @@ LEVEL = "fastgen"
 FORMAT, CURRENT_FORMAT = "fastgen_format", 1
 # The prompts' length, on a call's own config: `generate` tells it to the builder of processors, and not of criteria.
 PROMPT_END = "_fastgen_prompt_length"
+# In the same way: the tokenizer's EOS, where it ends some rows' answers and is no EOS of the call.
+TURN_END = "_fastgen_turn_end"
+_LARGEST_NUMBER, _LARGEST_INTEGER = torch.finfo(torch.float32).max, torch.iinfo(torch.int64).max
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,15 @@ def _one_of(*choices: str, needs: Any) -> Option:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= _LARGEST_NUMBER  # type: ignore[operator]
 
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return _is_integer(value) and least <= value <= _LARGEST_INTEGER
 
 
 def _is_list(value: Any) -> bool:
@@ -70,11 +76,11 @@ def _are_tags(value: Any) -> bool:
     return is_pair and all(isinstance(tag, str) and 0 < len(tag) <= 100 for tag in value) and value[1] not in value[0]
 
 
-_NATURAL = Option("a non-negative integer", lambda value: _is_integer(value) and value >= 0)
-_POSITIVE = Option("a number above 0", lambda value: _is_number(value) and value > 0)
+_NATURAL = Option("a non-negative integer that fits int64", lambda value: _is_count(value, 0))
+_POSITIVE = Option("a number above 0 that fits float32", lambda value: _is_number(value) and value > 0)
 _FRACTION = Option("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
 _PENALTY = Option("a number from -2 to 2", lambda value: _is_number(value) and -2 <= value <= 2)
-COUNT = Option("an integer above 0", lambda value: _is_integer(value) and value > 0)
+COUNT = Option("an integer above 0 that fits int64", lambda value: _is_count(value, 1))
 FLAG = Option("True or False", lambda value: isinstance(value, bool))
 PROMPT_LENGTH = _NATURAL
 
@@ -93,11 +99,11 @@ OPTIONS: dict[str, Option] = {
     "thinking_budget": _NATURAL,
     "thinking_tags": Option("two different strings of up to 100 characters: the opening and closing tag", _are_tags),
     "stop_on_loop": FLAG,
-    "top_n_sigma": Option("a number, 0 or less for no cut", _is_number),
+    "top_n_sigma": Option("a number that fits float32, 0 or less for no cut", _is_number),
     "xtc_probability": _FRACTION,
     "xtc_threshold": _FRACTION,
-    "dry_multiplier": Option("a number from 0 up", lambda value: _is_number(value) and value >= 0),
-    "dry_base": Option("a number from 1 up", lambda value: _is_number(value) and value >= 1),
+    "dry_multiplier": Option("a number from 0 up that fits float32", lambda value: _is_number(value) and value >= 0),
+    "dry_base": Option("a number from 1 up that fits float32", lambda value: _is_number(value) and value >= 1),
     "dry_allowed_length": Option("an integer from 1 to 256", lambda value: _is_integer(value) and 0 < value <= 256),
     "dry_sequence_breakers": Option("a string or a list of strings", _is_list),
     "skip_special_tokens": Option(FLAG.expected, FLAG.is_valid, "loop"),
@@ -138,8 +144,10 @@ OPTIONS: dict[str, Option] = {
 # What an entry of `per_row` may override.
 ROW_OPTIONS: dict[str, Option] = {
     "do_sample": FLAG,
-    "temperature": Option("a number above 0 (for greedy search, set `do_sample` to False)", _POSITIVE.is_valid),
-    "top_k": Option("an integer, 0 for no cut", lambda value: _is_integer(value) and value >= 0),
+    "temperature": Option(
+        "a number that fits float32, 0 for greedy search", lambda value: _is_number(value) and value >= 0
+    ),
+    "top_k": Option("an integer that fits int64, 0 for no cut", _NATURAL.is_valid),
     "top_p": _FRACTION,
     "min_p": _FRACTION,
     "repetition_penalty": _POSITIVE,
@@ -240,7 +248,9 @@ class PerRow:
         if entries is None:
             return cls([])
         cls.require_prompts(entries, prompts, "batch")
-        return cls([entry or {} for entry in entries for _ in range(samples)])
+        greedy = {"do_sample": False, "temperature": None}
+        rows = [{**entry, **greedy} if entry and entry.get("temperature") == 0 else entry or {} for entry in entries]
+        return cls([row for row in rows for _ in range(samples)])
 
     @staticmethod
     def require_prompts(entries: Collection[Any], prompts: int, owner: str) -> None:
@@ -253,6 +263,12 @@ class PerRow:
         if all(row.get(name) is None for row in self.rows):
             return None
         return [default if row.get(name) is None else row[name] for row in self.rows]
+
+
+def thinking_rows(options: Mapping[str, Any], per_row: PerRow) -> list[bool]:
+    """For each row, or once for all: whether it has a thinking option."""
+    is_common = "thinking_budget" in options or "thinking_tags" in options
+    return [is_common or row.get("thinking_budget") is not None for row in per_row.rows] or [is_common]
 
 
 def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[tuple[str, Any] | None]:

@@ -48,3 +48,48 @@ def _part(pick, depth):
 def random_schema(pick):
     chain = {"type": "array", "items": {"$ref": "#/$defs/chain"}, "maxItems": 1}
     return {**_part(pick, 2), "$defs": {"chain": chain}}
+
+
+KEYS = ["a", "b", "é"]
+SCALARS = [None, True, False, 0, 1, -3, 6, 2**53 + 1, 0.5, -2.25, 1e-07, 1.5e-30, "", "a", "ab", "b/", "é", "😀\n"]
+
+
+def random_value(pick, depth=2):
+    kind = pick.random() if depth else 1
+    if kind < 0.2:
+        return [random_value(pick, depth - 1) for _ in range(pick.randint(0, 3))]
+    if kind < 0.55:
+        return {key: random_value(pick, depth - 1) for key in pick.sample(KEYS, pick.randint(0, 3))}
+    return pick.choice(SCALARS)
+
+
+def tangled_schema(pick, depth=2):
+    """Keywords of all kinds side by side, whether or not anything fits them."""
+
+    def inner():
+        return tangled_schema(pick, depth - 1) if pick.random() < 0.9 else pick.random() < 0.5
+
+    def keys():
+        return pick.sample(KEYS, pick.randint(1, 2))
+
+    plain = {
+        "type": lambda: pick.sample(["null", "boolean", "integer", "number", "string", "array", "object"], 3),
+        "enum": lambda: [random_value(pick, 1) for _ in range(4)],
+        "required": keys,
+        "pattern": lambda: pick.choice(["^a", "b$", "é|^$", "^[^a]+$", "(^|a)b", "^.{2}$"]),
+        "dependentRequired": lambda: {pick.choice(KEYS): keys()},
+        **dict.fromkeys(["minimum", "maximum"], lambda: pick.choice([0, 1, -2.25, 0.5, 1e-07, 100])),
+        **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], lambda: pick.choice([0, 1, -3, 0.5])),
+        **dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems"], lambda: pick.randint(0, 2)),
+        **dict.fromkeys(["minProperties", "maxProperties"], lambda: pick.randint(0, 2)),
+    }
+    nested = {
+        **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], lambda: [inner(), inner()]),
+        **dict.fromkeys(["not", "items", "contains", "additionalProperties", "propertyNames"], inner),
+        **dict.fromkeys(["properties", "dependentSchemas"], lambda: {key: inner() for key in keys()}),
+        "patternProperties": lambda: {pattern: inner() for pattern in pick.sample(["^a", "b", "."], 2)},
+        "if": inner,
+    }
+    schema = {name: plain[name]() for name in pick.sample(sorted(plain), pick.randint(1, 2))}
+    schema |= {name: nested[name]() for name in pick.sample(sorted(nested), depth)}
+    return schema | ({"then": inner(), "else": inner()} if "if" in schema else {})

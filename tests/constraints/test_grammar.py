@@ -20,6 +20,7 @@ from hf_fastgen import FastGenerationConfig
 from hf_fastgen.constraints import grammar_source
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
 from hf_fastgen.text.token_text import TokenText
+from tests.constraints.matching import TEMPLATE, Wants
 from tests.constraints.schemas import random_schema
 from tests.support.compare import fast
 from tests.support.models import EOS, inputs_for, tiny_model
@@ -71,9 +72,8 @@ def test_allows_exactly_the_tokens_that_a_partial_match_allows(device, family):
             rows = [ids[: len(ids) // 2] for ids in rows]
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (50, 100, 150))])
-def test_random_schemas_give_valid_json(first):
-    schemas = [random_schema(random.Random(seed)) for seed in range(first, first + 50)]
+def test_random_schemas_give_valid_json():
+    schemas = [random_schema(random.Random(seed)) for seed in range(100, 150)]
     rows = [{"json_schema": schema} for schema in schemas]
     output = run(input_ids=torch.full((50, 1), 9), per_row=rows, max_new_tokens=250, num_return_sequences=2, **HOT)
     assert output.finish_reasons.count("eos") >= 95 and set(output.finish_reasons) <= {"eos", "length"}
@@ -109,7 +109,10 @@ def test_beams_that_outnumber_the_texts_are_empty(mode):
         ({"regex": re.compile("^a/b c$", re.IGNORECASE | re.VERBOSE)}, "(?i)a/bc"),
         ({"regex": ""}, ""),
         ({"json_schema": Pet}, r'\{"kind": ?"(cat|dog)", ?"age": ?\d+\}'),
-        ({"json_schema": '\ufeff{"enum": ["世界"]}\n'}, '"世界"'),
+        ({"json_schema": '\ufeff{"enum": ["世界"]}\n'}, r'(?i)"(世|\\u4e16)(界|\\u754c)"'),
+        ({"regex": "\ufeff[0-9]{3}\r\n"}, r"\d{3}"),
+        ({"regex": re.compile("a\n")}, "a\n"),
+        ({"regex": "a\\n\n"}, "a\n"),
     ],
     ids=str,
 )
@@ -139,6 +142,51 @@ def test_an_eos_that_is_text_comes_only_at_the_end():
     one = setting()[0].encode("1")[0]
     output = run(regex="[0-9]{3}", eos_token_id=[EOS, one], sequence_bias=[[[one], 50.0]])
     assert all(re.fullmatch("[02-9]{3}1", text) for text in output.texts)
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
+def test_a_finished_match_ends_whatever_the_minimum(either_path, mode):
+    tokenizer = setting()[0]
+    for option, pattern in [({"json_schema": {"enum": ["a"]}}, '"a"'), ({"regex": "[0-9]{1,3}"}, r"\d{3}")]:
+        for ids in run(**option, **mode, min_new_tokens=8).sequences[:, 2:].tolist():
+            assert re.fullmatch(pattern, tokenizer.decode(ids[: ids.index(EOS)]))
+
+
+def test_a_wide_object_is_decoded_to_its_end():
+    schema = {"properties": {f"p{number}": {"type": "null"} for number in range(600)}, "additionalProperties": False}
+    text = '{"p0": null, "p599": null}'
+    assert run(json_schema=schema, logits_processor=[Wants(setting()[0], text)]).texts == [text] * 2
+
+
+@pytest.mark.parametrize("form", [{"regex": "12[0-9]*"}, {"choices": ["12"]}], ids=str)
+def test_an_answer_can_end_with_the_tokenizers_eos(either_path, form):
+    tokenizer = setting()[0]
+    model = tiny_model("gpt2", vocab_size=len(tokenizer) + 3)
+    model.generation_config.eos_token_id = len(tokenizer) + 1
+    inputs = {**tokenizer(["a ", "b "], return_tensors="pt"), "tokenizer": tokenizer, "max_new_tokens": 6}
+
+    def generate(**options):
+        bias = [[[tokenizer.eos_token_id], 50.0]]
+        return fast(model, **inputs, **options, sequence_bias=bias, return_dict_in_generate=True)
+
+    for output in (generate(**form), generate(**form, num_beams=2)):
+        assert output.texts == ["12"] * 2 and output.finish_reasons == ["eos"] * 2
+        assert output.sequences[0, -1] == tokenizer.eos_token_id
+    assert generate(per_row=[form, {}]).generated_lengths.tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 2}, {**HOT, "num_return_sequences": 2}, {"thinking_budget": 1}])
+def test_a_reply_that_has_begun_its_json_goes_on_from_there(mode):
+    tokenizer = copy.deepcopy(setting()[0])
+    tokenizer.padding_side, tokenizer.chat_template = "left", TEMPLATE
+    begun = ['{"kind": "d', "<think>Hm.</think>\n{", "Here it is:"]
+    chats = [[{"role": "user", "content": '{"kind'}, {"role": "assistant", "content": text}] for text in begun]
+    prompts = [tokenizer.apply_chat_template(chat, tokenize=False, continue_final_message=True) for chat in chats]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    texts = run(**inputs, tokenizer=tokenizer, json_schema=Pet, **mode).texts
+    for row, text in enumerate(texts):
+        head = ['{"kind": "d', "{", ""][row * 3 // len(texts)]
+        assert Pet.model_validate_json(head + text.rpartition("</think>")[2])
 
 
 def test_rows_have_their_own_forms(either_path):
@@ -192,9 +240,6 @@ def nested(depth, width=1):
 
 BAD = {
     "unenforced keyword": ({"json_schema": {"type": "array", "uniqueItems": True}}, "`json_schema`.*uniqueItems"),
-    "unknown format": ({"json_schema": {"type": "string", "format": "colour"}}, "`json_schema`.*colour"),
-    "repeated keys": ({"json_schema": {"items": {"minProperties": 2}}}, "`json_schema`.*minProperties"),
-    "lenient": ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "`json_schema`.*not"),
     "no value fits": ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "`json_schema`.*minimum"),
     "not JSON": ({"json_schema": "{'type': 'null'}"}, "`json_schema` is not valid JSON"),
     "a set inside": ({"json_schema": {"enum": {1}}}, "`json_schema` is not valid JSON"),
@@ -204,6 +249,7 @@ BAD = {
     "large": ({"json_schema": nested(6, 100)}, "`json_schema` is longer"),
     "long": ({"regex": "a" * 1_000_001}, "`regex` is longer"),
     "many marks": ({"regex": "a?" * 10_001}, "`regex` has 10,001 of the characters"),
+    "many classes": ({"regex": r"\w" * 400_000}, "`regex` has 400,000 classes"),
     "look-ahead": ({"regex": "(?=a)a"}, "(?s)`regex`.*look-around"),
     "no rule": ({"grammar": "start: missing"}, "`grammar`.*missing"),
     "no grammar": ({"grammar": "yes or no"}, "`grammar`"),

@@ -1,3 +1,4 @@
+import copy
 import functools
 import re
 
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig
 from hf_fastgen.constraints.thinking import ThinkingBudgetLogitsProcessor
+from hf_fastgen.text.token_text import TokenText
+from tests.constraints.matching import TEMPLATE, Wants
 from tests.support.compare import fast
 from tests.support.models import EOS, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -69,7 +72,9 @@ def test_equals_a_plain_reference(device, either_path, has_tag_tokens, parts, pr
 @pytest.mark.parametrize("has_tag_tokens", [False, True])
 def test_the_tag_is_forced_after_the_budget(either_path, has_tag_tokens, mode):
     tag = setting(has_tag_tokens)[0].encode("</think>")
-    options = dict(suppress_tokens=[EOS, tag[0]], max_new_tokens=5 + len(tag), **mode)
+    texts = TokenText(setting(has_tag_tokens)[0]).of_all_tokens()
+    halves = [token for token, text in enumerate(texts) if not text.isascii()]
+    options = dict(suppress_tokens=[EOS, tag[0], *halves], max_new_tokens=5 + len(tag), **mode)
     output = run(["Q: <think>\n", "<think></think> A:"], has_tag_tokens, thinking_budget=5, **options)
     assert output.sequences[0, -len(tag) :].tolist() == tag and "</think>" not in output.texts[1]
 
@@ -117,6 +122,48 @@ def test_rows_have_their_own_budgets_and_answers(either_path):
     assert together[0] == "</think>cat" and together[4] == "xxx"
 
 
+@pytest.mark.parametrize("has_tag_tokens", [False, True])
+def test_only_a_tag_in_the_replys_own_turn_opens_a_thought(either_path, has_tag_tokens):
+    tokenizer = copy.deepcopy(setting(has_tag_tokens)[0])
+    tokenizer.chat_template = TEMPLATE
+    asked = ["[user] What is <think>?\n[assistant] ", f"What is <think>?{tokenizer.eos_token}A: "]
+    prompts = [*asked, *(f"{prompt}<think>" for prompt in asked)]
+    options = dict(thinking_budget=0, choices=["cat"], suppress_tokens=tokenizer.encode("<think>")[:1] * has_tag_tokens)
+    wants = [Wants(tokenizer, "cat")]
+    output = run(prompts, has_tag_tokens, tokenizer=tokenizer, logits_processor=wants, **options)
+    assert output.texts == ["cat", "cat", "</think>cat", "</think>cat"]
+
+
+@pytest.mark.parametrize("has_tag_tokens", [False, True])
+def test_stop_strings_apply_to_the_answer(either_path, has_tag_tokens):
+    tokenizer, model = setting(has_tag_tokens)
+    text = "One.\nTwo.</think>Three.\nFour."
+
+    def options(**more):
+        return dict(stop_strings=["\n", ">T"], logits_processor=[Wants(tokenizer, tokenizer.encode(text))], **more)
+
+    for more in (
+        {"thinking_budget": 40},
+        {"thinking_tags": ["<think>", "</think>"]},
+        {"thinking_budget": 40, "num_beams": 2},
+    ):
+        output = run(["Q <think>", "Q"], has_tag_tokens, **options(**more))
+        assert output.texts == ["One.\nTwo.</think>Three.", "One."] and set(output.finish_reasons) == {"stop_string"}
+    output = run(["Q <think>"] * 2, has_tag_tokens, **options(per_row=[{"thinking_budget": 40}, {}]))
+    assert output.texts == ["One.\nTwo.</think>Three.", "One."]
+    inputs = {**tokenizer("Q <think>", return_tensors="pt"), "tokenizer": tokenizer, "max_new_tokens": 40}
+    pieces = hf_fastgen.stream(model, **inputs, **options(thinking_budget=40))
+    assert "".join(piece for _, piece in pieces) == output.texts[0]
+
+
+def test_a_character_is_finished_before_the_tag(either_path):
+    tokenizer = setting(True)[0]
+    for budget in (1, 2, 3, 4):
+        wants = [Wants(tokenizer, "😀😀")]
+        output = run(["<think>"], True, thinking_budget=budget, regex="a", logits_processor=wants)
+        assert output.texts == ["😀</think>a"]
+
+
 def test_other_tags_are_saved_and_streamed(tmp_path):
     tokenizer, model = setting(False)
     options = dict(thinking_budget=0, thinking_tags=("[", "]]"), choices=["cat"], eos_token_id=EOS, max_new_tokens=9)
@@ -132,6 +179,7 @@ def test_other_tags_are_saved_and_streamed(tmp_path):
     ("options", "message"),
     [
         ({"thinking_budget": -1}, "`thinking_budget` has to be"),
+        ({"thinking_budget": 10**30}, "`thinking_budget` has to be"),
         ({"thinking_tags": "<think>"}, "`thinking_tags` has to be"),
         ({"thinking_tags": ["|", "|"]}, "`thinking_tags` has to be"),
         ({"tokenizer": None}, "`thinking_budget`.*`tokenizer=`"),

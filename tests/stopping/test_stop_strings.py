@@ -1,4 +1,5 @@
 import functools
+import tracemalloc
 
 import pytest
 import torch
@@ -103,3 +104,16 @@ def test_real_tokenizers(either_path, name, use_fast):
     strings = ["stop", "wplo", "d. t", " the end"]
     expected = stops_at(StopStringCriteria(tokenizer, strings), ids)
     assert len(expected) >= 4 and stops_at(FastStopStringCriteria(tokenizer, strings), ids) == expected
+
+
+def test_a_long_stop_string_takes_memory_in_proportion():
+    tokenizer, string = shared_tokenizer("byte_level"), "the cat " * 6_000
+    tracemalloc.start()
+    try:
+        criterion = FastStopStringCriteria(tokenizer, [string])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 * len(string)
+    ids = torch.tensor([tokenizer.encode(string)])
+    assert criterion(ids, None).item() and not criterion(ids[:, 1:], None).item()

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -6,6 +7,7 @@ from transformers import GenerationConfig, StopStringCriteria, pipeline
 
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig
+from hf_fastgen.utils.options import OPTIONS, ROW_OPTIONS
 from tests.support.compare import EVERYTHING, assert_close, fast
 from tests.support.models import PAD, inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -40,6 +42,28 @@ def test_identical_rows_differ_under_the_calls_seed_but_not_under_their_own():
     assert len({tuple(row) for row in fast(model, **options, seed=1).tolist()}) == 4
     rows = fast(model, **options, per_row=[{"seed": 1}] * 2).tolist()
     assert rows[:2] == rows[2:] and rows[0] != rows[1]
+
+
+def test_a_row_with_a_temperature_of_0_is_greedy():
+    model = tiny_model("gpt2")
+    options = {"input_ids": torch.tensor([[9, 10]] * 2), "max_new_tokens": 10, "min_new_tokens": 10}
+    rows = fast(model, **options, do_sample=True, seed=0, per_row=[{"temperature": 0}, {"temperature": 5.0}])
+    assert rows[0].tolist() == fast(model, **options)[0].tolist() != rows[1].tolist()
+
+
+def test_a_huge_number_works_or_is_named():
+    model = tiny_model("gpt2", vocab_size=300)
+    common = {**SAMPLING, "tokenizer": tokenizer_of("byte_level"), "return_dict_in_generate": True}
+    common |= {"input_ids": torch.tensor([[9, 10]] * 2), "dry_multiplier": 1.0, "repetition_penalty": 1.1}
+    names = [
+        name for name, option in (OPTIONS | ROW_OPTIONS).items() if option.is_valid(2) and name != "max_new_tokens"
+    ]
+    for name, value in itertools.product(names, [2**63 - 1, 10**30, 10**400, 1e300]):
+        for options in [{name: value}] * (name in OPTIONS) + [{"per_row": [{name: value}, {}]}] * (name in ROW_OPTIONS):
+            try:
+                assert fast(model, **common | options).generated_lengths.tolist() == [10, 10]
+            except ValueError as error:
+                assert name in str(error)
 
 
 ROWS = [

@@ -1,0 +1,77 @@
+"""Regular expressions for the ways in which a JSON string can spell a character."""
+
+import functools
+from collections.abc import Iterable
+
+Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends
+
+_ALL: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+_UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
+_SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\x2f", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+NOTHING = r"[^\x00-\x{10ffff}]"
+
+
+def either(parts: Iterable[str]) -> str:
+    return f"(?:{'|'.join(parts) or NOTHING})"
+
+
+def _within(ranges: Ranges, bounds: Ranges) -> list[tuple[int, int]]:
+    overlaps = ((max(low, first), min(high, last)) for low, high in ranges for first, last in bounds)
+    return [(low, high) for low, high in overlaps if low <= high]
+
+
+def _split(low: int, high: int, base: int) -> list[tuple[int, int, int, int]]:
+    """A range as blocks, each a range of quotients by `base` and a range of remainders."""
+    (first, start), (last, end) = divmod(low, base), divmod(high, base)
+    if first == last:
+        return [(first, last, start, end)]
+    blocks = [(first, first, start, base - 1)] if start else []
+    whole_first, whole_last = first + bool(start), last - (end < base - 1)
+    if whole_first <= whole_last:
+        blocks.append((whole_first, whole_last, 0, base - 1))
+    return blocks if whole_last == last else [*blocks, (last, last, 0, end)]
+
+
+def _hexadecimal(low: int, high: int, width: int = 4) -> str:
+    if not width:
+        return ""
+    parts = []
+    for first, last, start, end in _split(low, high, 16 ** (width - 1)):
+        digits = {letter for digit in range(first, last + 1) for letter in f"{digit:x}{digit:X}"}
+        parts.append(f"[{''.join(sorted(digits))}]{_hexadecimal(start, end, width - 1)}")
+    return either(parts) if len(parts) > 1 else parts[0]
+
+
+def _unicode_escapes(ranges: Ranges) -> list[str]:
+    escapes = [f"u{_hexadecimal(*pair)}" for pair in _within(ranges, ((0, 0xD7FF), (0xE000, 0xFFFF)))]
+    for low, high in _within(ranges, ((0x10000, 0x10FFFF),)):
+        for first, last, start, end in _split(low - 0x10000, high - 0x10000, 0x400):
+            leading, trailing = _hexadecimal(0xD800 + first, 0xD800 + last), _hexadecimal(0xDC00 + start, 0xDC00 + end)
+            escapes.append(rf"u{leading}\\u{trailing}")
+    return escapes
+
+
+@functools.lru_cache(4096)
+def one_of(ranges: Ranges, in_any_spelling: bool = False) -> str:
+    """One character. Where only printable ASCII can come, a needless escape is left out unless it is asked for."""
+    plain = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in _within(ranges, _UNESCAPED))
+    is_printable = all(low >= 0x20 and high < 0x7F for low, high in ranges) and not in_any_spelling
+    escapes = [] if is_printable else _unicode_escapes(ranges)
+    for character, escape in _SHORT_ESCAPES.items():
+        is_member = any(low <= ord(character) <= high for low, high in ranges)
+        if is_member and not (character == "/" and is_printable):
+            escapes.append(escape)
+    parts = [f"[{plain}]"] if plain else []
+    return either([*parts, rf"\\{either(escapes)}"] if escapes else parts)
+
+
+def literal(text: str, in_any_spelling: bool = False) -> str:
+    """A string's content."""
+    parts = []
+    for character in text:
+        is_plain = character.isascii() and character.isalnum() and not in_any_spelling
+        parts.append(character if is_plain else one_of(((ord(character), ord(character)),), in_any_spelling))
+    return "".join(parts)
+
+
+ANY = one_of(_ALL)

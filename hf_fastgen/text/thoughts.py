@@ -1,0 +1,76 @@
+"""Finds a model's thoughts in its tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+from transformers import PreTrainedTokenizerBase
+
+from hf_fastgen.text.finder import finder_of
+from hf_fastgen.text.token_text import TokenText
+from hf_fastgen.text.turns import reply_header
+
+TAGS = ("<think>", "</think>")
+
+
+def through_last(is_end: torch.Tensor) -> torch.Tensor:
+    """[rows, 1] how many tokens there are up to the last True, which is 0 if there is none."""
+    return (pad(is_end, (1, 0)) * torch.arange(is_end.shape[1] + 1, device=is_end.device)).amax(1, keepdim=True)
+
+
+def through_first(is_end: torch.Tensor) -> torch.Tensor:
+    """[rows, 1] how many tokens there are up to the first True, which is one more than all if there is none."""
+    return is_end.shape[1] + 1 - through_last(is_end.flip(1))
+
+
+class Thoughts:
+    """An opening tag in the prompt counts only in the reply's own turn: after the last special token or header."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: Sequence[str], prompt_length: int) -> None:
+        self.tags, self.prompt_length, self.token_text = tuple(tags), prompt_length, TokenText(tokenizer)
+        self.opener, self.closer = (finder_of(tokenizer, [tag]) for tag in tags)
+        header = reply_header(tokenizer, tags[0])
+        self._header = finder_of(tokenizer, [header]) if header else None
+        in_tags = {token for tag in tags for token in tokenizer.encode(tag, add_special_tokens=False)}
+        unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}  # GPT-2 has one token for both
+        marks = list(self.token_text.special_ids - in_tags - unknown)
+        self._is_mark = np.zeros(max(marks, default=0) + 2, bool)  # the last stands for all other ids
+        self._is_mark[marks] = True
+        self._on_device: dict[torch.device, torch.Tensor] = {}
+
+    def ends(self, input_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """[rows, length] whether an opening tag ends inside each token, and whether a closing one does."""
+        device, prompts = input_ids.device, input_ids[:, : self.prompt_length]
+        if device not in self._on_device:
+            self._on_device[device] = torch.from_numpy(self._is_mark).to(device)
+        ends_turn = self._on_device[device][prompts.clamp(-1, len(self._is_mark) - 1)]
+        if self._header is not None:
+            ends_turn = ends_turn | self._header.ends(prompts)
+        is_own = torch.arange(1, input_ids.shape[1] + 1, device=device) >= through_last(ends_turn)
+        return self.opener.ends(input_ids) & is_own, self.closer.ends(input_ids)
+
+    def hidden(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """[rows, 1] how many tokens there are up to the end of the last thought, which may still be open."""
+        opened, closed = map(through_last, self.ends(input_ids))
+        return closed.masked_fill(opened > closed, input_ids.shape[1])
+
+
+class RowThoughts:
+    """The same for one row on the host, token by token."""
+
+    def __init__(self, thoughts: Thoughts, prompt: list[int]) -> None:
+        self._token_text, self._tags = thoughts.token_text, [tag.encode() for tag in thoughts.tags]
+        opened, closed = map(through_last, thoughts.ends(torch.tensor([prompt], dtype=torch.long, device="cpu")))
+        self._is_open = bool(opened > closed)
+        self.hidden_prompt = len(prompt) if self._is_open else int(closed)
+        self._reach = max(map(len, self._tags))
+        self._text = b"".join(map(self._token_text.__getitem__, prompt[-self._reach :]))
+
+    def hides(self, token: int) -> bool:
+        """Whether the row's next token belongs to a thought."""
+        before = self._text[-self._reach :]
+        self._text = before + self._token_text[token]
+        opens, closes = (tag in self._text[max(len(before) - len(tag) + 1, 0) :] for tag in self._tags)
+        self._is_open = (self._is_open or opens) and not closes
+        return self._is_open or closes

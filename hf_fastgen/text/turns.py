@@ -1,0 +1,35 @@
+"""Where the reply's own turn begins in a chat's prompt."""
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_fastgen.text.token_text import TokenText
+
+_MESSAGE = "Zq7message"
+
+
+def reply_header(tokenizer: PreTrainedTokenizerBase, opening_tag: str) -> str:
+    """What the chat template writes between a user's message and the reply or its thought. Empty if it is unknown."""
+    if not getattr(tokenizer, "chat_template", None):
+        return ""
+    from jinja2 import TemplateError  # which only chat templates need
+
+    try:
+        chat = [{"role": "user", "content": _MESSAGE}]
+        prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    except (TemplateError, TypeError, ValueError):  # it wants other roles or other content
+        return ""
+    return str(prompt).partition(_MESSAGE)[2].partition(opening_tag)[0].strip()
+
+
+def begun_answers(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], header: str, tags: tuple) -> list[str]:
+    """For each prompt, what it holds of the reply's answer, as after `continue_final_message`."""
+    token_text, answers = TokenText(tokenizer), []
+    for prompt in prompts:
+        text = b"".join(map(token_text.__getitem__, prompt)).decode(errors="replace")
+        _, found, reply = text.rpartition(header)
+        if reply.lstrip().startswith(tags[0]) or tags[1] in reply:
+            reply = reply.partition(tags[1])[2]
+        marks = filter(None, map(token_text.__getitem__, token_text.special_ids.intersection(prompt)))
+        is_over = any(mark in reply.encode() for mark in marks)
+        answers.append(reply.lstrip() if found and not is_over else "")
+    return answers
