@@ -71,7 +71,7 @@ class _Answers:
     def __post_init__(self) -> None:
         config, self.length = self.arguments["generation_config"], self.arguments["input_ids_seq_length"]
         self.start = self.length + int(config.forced_bos_token_id is not None and self.length == 1)
-        self.eos = [] if config._eos_token_tensor is None else config._eos_token_tensor
+        self.eos: Any = [] if config._eos_token_tensor is None else config._eos_token_tensor
         self.forms = answer_forms(self.rows.options, self.rows.per_row)
         self.limits = self.rows.each("max_new_tokens", config.max_length - self.length)
         self.budgets = self.rows.each("thinking_budget")

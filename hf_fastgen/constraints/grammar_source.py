@@ -20,9 +20,13 @@ from hf_fastgen.utils.options import OPTIONS
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_MARKS, MAX_CLASSES = 10_000, 2_000
-# Each of these stands for hundreds of ranges of Unicode, which are compiled anew wherever it is written.
-_WIDE_CLASS = re.compile(r"\\[wWdDpP]")
+MAX_MARKS = 10_000
+# A class of Unicode is compiled anew wherever it is written. For each kind: its name, its pattern and its limit.
+_CLASSES = (
+    (r"classes such as \w", re.compile(r"\\[wWdDpP]"), 10_000),
+    (r"classes such as . or \s", re.compile(r"\\[sS]|(?<!\\)\."), 100_000),
+)
+_IGNORES_CASE, _MAX_CASELESS = re.compile(r"\(\?[a-z]{0,5}i"), 100_000
 # llguidance recurses along references, and a full stack ends the process. Each level takes one of these marks at least.
 _MARKS, _STACK_BYTES = "([{:?*+", 2**27
 _STACK_LOCK = threading.Lock()
@@ -49,15 +53,14 @@ def _regex_text(value: str | re.Pattern) -> str:
 def source_of(name: str, value: Any) -> str:
     """An option's value as the text that a saved config holds."""
     OPTIONS[name].require(name, value)
-    if name == "json_schema":
-        value = schema_text(value)
-    elif name == "regex":
-        value = _regex_text(value)
+    if name != "grammar":
+        value = schema_text(value) if name == "json_schema" else _regex_text(value)
     require_size(name, len(value))
-    if (classes := len(_WIDE_CLASS.findall(value))) > MAX_CLASSES:
-        raise ValueError(
-            f"`{name}` has {classes:,} classes such as \\w, but the limit is {MAX_CLASSES:,}. Repeat one with {{n}}."
-        )
+    for kind, pattern, limit in () if name == "json_schema" else _CLASSES:  # a schema's compiler has its own limits
+        if (count := len(pattern.findall(value))) > limit:
+            raise ValueError(f"`{name}` has {count:,} {kind}, but the limit is {limit:,}. Repeat one with {{n}}.")
+    if name == "regex" and len(value) > _MAX_CASELESS and _IGNORES_CASE.search(value):  # each letter is a class then
+        raise ValueError(f"`regex` ignores case, so its limit is {_MAX_CASELESS:,} characters.")
     if (marks := sum(map(value.count, _MARKS))) > MAX_MARKS:
         raise ValueError(f"`{name}` has {marks:,} of the characters {_MARKS}, but the limit is {MAX_MARKS:,}.")
     return value

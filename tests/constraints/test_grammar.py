@@ -250,6 +250,8 @@ BAD = {
     "long": ({"regex": "a" * 1_000_001}, "`regex` is longer"),
     "many marks": ({"regex": "a?" * 10_001}, "`regex` has 10,001 of the characters"),
     "many classes": ({"regex": r"\w" * 400_000}, "`regex` has 400,000 classes"),
+    "many dots": ({"regex": "." * 400_000}, "`regex` has 400,000 classes"),
+    "caseless": ({"regex": "(?i)" + "k" * 400_000}, "`regex` ignores case"),
     "look-ahead": ({"regex": "(?=a)a"}, "(?s)`regex`.*look-around"),
     "no rule": ({"grammar": "start: missing"}, "`grammar`.*missing"),
     "no grammar": ({"grammar": "yes or no"}, "`grammar`"),

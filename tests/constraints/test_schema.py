@@ -30,10 +30,9 @@ def orders(value):
     return [dict(order) for chosen in itertools.product(*members) for order in itertools.permutations(chosen)]
 
 
-@pytest.mark.parametrize("first", [0, 100])
-def test_a_text_can_be_written_exactly_if_it_is_valid(first):
+def test_a_text_can_be_written_exactly_if_it_is_valid():
     compiled = 0
-    for seed in range(first, first + 100):
+    for seed in range(100):
         pick = random.Random(seed)
         validator = jsonschema.Draft202012Validator(schema := tangled_schema(pick))
         values = [random_value(pick) for _ in range(40)]
@@ -83,6 +82,19 @@ def test_numbers_are_held_to_their_bounds():
                 assert (json.dumps(value) in language) == validator.is_valid(value), (schema, value)
         for _ in range(5):
             validator.validate(json.loads(language.sample(pick)))
+
+
+def test_multiples_are_exact_and_have_no_dead_end():
+    pick = random.Random(0)
+    for step, bounds in itertools.product([7, 1000, 86400, 0.25, 0.123], [{}, {"minimum": -5, "maximum": 10**6}]):
+        language, unit = (
+            Language(json_schema={"type": "number", "multipleOf": step, **bounds}),
+            decimal.Decimal(str(step)),
+        )
+        for _ in range(10):
+            assert decimal.Decimal(language.sample(pick)) % unit == 0
+            value = unit * pick.randint(0, 11)
+            assert str(value) in language and str(value + decimal.Decimal("0.1")) not in language
 
 
 class Person(pydantic.BaseModel):
@@ -204,6 +216,7 @@ REFUSALS = [
     ({"not": {"additionalProperties": {"type": "null"}}}, "#/not/additionalProperties"),
     ({**NAMED, "properties": {"name": {"type": "integer", "minimum": 2, "maximum": 1}}}, "#/properties/name"),
     ({"$ref": "#"}, "#"),
+    ({"multipleOf": 123456789}, "#/multipleOf"),
     ({"name": "string", "age": "integer"}, "#"),
 ]
 

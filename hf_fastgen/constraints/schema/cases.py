@@ -1,8 +1,10 @@
 """A case is one way for a value to fit a schema: a JSON type, and facts that all hold."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import regex
@@ -49,8 +51,15 @@ class Case:
             return replace(self, least=max(self.least, fact.value))
         return replace(self, most=fact.value - 1 if self.most is None else min(self.most, fact.value - 1))
 
+    @cached_property
+    def _by_kind(self) -> dict[tuple[str, bool], list[Formula]]:
+        facts = defaultdict(list)
+        for fact, is_true in self.facts:
+            facts[fact.kind, is_true].append(fact)
+        return facts
+
     def all(self, kind: str, is_true: bool = True) -> list[Formula]:
-        return [fact for fact, truth in self.facts if fact.kind == kind and truth == is_true]
+        return self._by_kind.get((kind, is_true), [])
 
     @property
     def is_integer(self) -> bool | None:
@@ -77,15 +86,20 @@ class Case:
         """Whether it can have no key but those."""
         return any(fact.value[1:] == ((), FALSE) for fact in self.all("others"))
 
+    @cached_property
+    def _member_facts(self) -> tuple[dict[str, list[Formula]], list[Formula]]:
+        """What each named key has to fit, and the facts that speak of many keys."""
+        named = defaultdict(list)
+        for fact in self.all("member"):
+            named[fact.value[0]].append(fact.value[1])
+        for fact in self.all("has", False):
+            named[fact.value].append(FALSE)
+        return named, self.all("matching") + self.all("others")
+
     def member(self, key: str) -> tuple[Formula, ...]:
         """What the value of that key has to fit."""
-        parts = []
-        for fact, is_true in self.facts:
-            if fact.kind == "has" and not is_true and fact.value == key:
-                parts.append(FALSE)
-            elif is_true and speaks_of(fact, key):
-                parts.append(fact.value[-1])
-        return distinct(parts)
+        named, general = self._member_facts
+        return distinct([*named.get(key, ()), *(fact.value[-1] for fact in general if speaks_of(fact, key))])
 
     def item(self, place: int) -> tuple[Formula, ...]:
         own = [fact.value[1] for fact in self.all("item") if fact.value[0] == place]
@@ -109,8 +123,6 @@ def distinct(parts: list[Formula]) -> tuple[Formula, ...]:
 
 def speaks_of(fact: Formula, key: str) -> bool:
     """Whether a fact says what the value of that key has to fit."""
-    if fact.kind == "member":
-        return fact.value[0] == key
     if fact.kind == "matching":
         return is_found(fact.value[0], key, fact.pointer)
     if fact.kind == "others" and key not in fact.value[0]:

@@ -9,6 +9,7 @@ from hf_fastgen.constraints.schema.cases import Case, distinct
 from hf_fastgen.constraints.schema.characters import ANY
 from hf_fastgen.constraints.schema.document import Document, SchemaError, below
 from hf_fastgen.constraints.schema.formulas import KEYWORDS, Formula
+from hf_fastgen.constraints.schema.multiples import multiples_of
 from hf_fastgen.constraints.schema.rules import Rules, Sequences
 from hf_fastgen.constraints.schema.solver import Solver
 
@@ -82,10 +83,14 @@ class _Compiler:
             return [[self._open_array, self._array(case)]]
         if case.type == "object":
             return [[self._open_object, self._object(case, pointer)]]
-        body = scalars.multiples_of(case) if case.all("multiple") else scalars.terminal_of(case)
-        if body is None or (case.facts and not self._can_match(body, pointer)):
-            return []
-        return [[self._rules.leaf(body)]]
+        body, terminals = scalars.terminal_of(case), dict[str, str]()
+        if case.all("multiple"):
+            multiples, terminals = multiples_of(case)
+            body = f"({body}) & {multiples}"
+            self._rules.size += len(terminals.keys() - self._rules.terminals.keys())
+            self._rules.terminals |= terminals
+        definitions = "\n".join(map(": ".join, terminals.items()))
+        return [[self._rules.leaf(body)]] if not case.facts or self._can_match(body, pointer, definitions) else []
 
     def _repeated(self, entry: list[str], least: int, most: int | None, close: str) -> Sequences:
         """The end of an array or object, after its first entry."""

@@ -31,7 +31,8 @@ def _above(whole: str) -> str:
 def _plain_from(bound: Decimal, is_strict: bool) -> str:
     """Numbers without sign or exponent that reach `bound`."""
     whole, _, fraction = f"{bound:f}".partition(".")
-    fraction = fraction.rstrip("0")
+    if len(fraction := fraction.rstrip("0")) > DIGITS:  # no number that we allow lies in between
+        fraction, is_strict = fraction[:DIGITS].rstrip("0"), True
     if not (fraction or is_strict):
         return either([_above(whole), whole]) + _TAIL
     rest = f"{fraction}0*[1-9][0-9]*" if is_strict else f"{fraction}[0-9]*"

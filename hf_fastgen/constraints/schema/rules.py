@@ -12,11 +12,12 @@ class Rules:
         self._leaves: dict[str, str] = {}  # names by body
         self._pending: deque[tuple[str, Callable[[], Sequences]]] = deque()
         self._rules: dict[str, Sequences] = {}
+        self.terminals: dict[str, str] = {}  # those that only leaves refer to, by name
         self.size = 0
 
     def leaf(self, body: str) -> str:
         if body not in self._leaves:
-            self._leaves[body] = f"{'j' if body.startswith('%json') else 'T'}{len(self._leaves)}"
+            self._leaves[body] = f"T{len(self._leaves)}"
             self.size += len(body) // 50
         return self._leaves[body]
 
@@ -32,7 +33,9 @@ class Rules:
             return False
         name, build = self._pending.popleft()
         self._rules[name] = build()
-        self.size += 1 + len(self._rules[name])
+        # llguidance spells out a count with an upper limit in many rules.
+        counts = sum(symbol[-2:-1].isdigit() and symbol.endswith("}") for one in self._rules[name] for symbol in one)
+        self.size += 1 + len(self._rules[name]) + 30 * counts
         return True
 
     def _productive(self) -> set[str]:
@@ -59,6 +62,7 @@ class Rules:
         if start not in productive:
             return None
         lines = [f"start: {start}", *(f"{name}: {body}" for body, name in self._leaves.items())]
+        lines += [f"{name}: {body}" for name, body in self.terminals.items()]
         for name, sequences in self._rules.items():
             kept = [" ".join(one) or '""' for one in sequences if productive.issuperset(map(_name_of, one))]
             lines += [f"{name}: {' | '.join(kept)}"] if kept else []

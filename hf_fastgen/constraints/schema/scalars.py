@@ -2,8 +2,6 @@
 
 import functools
 import json
-import math
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from hf_fastgen.constraints.schema.cases import Case
@@ -16,7 +14,6 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _LONGEST = 2**31 - 1
-_LARGEST_MULTIPLE = 92 * 10**17  # llguidance cannot bound a number at the very end of int64
 
 
 def quoted(content: str) -> str:
@@ -57,23 +54,6 @@ def terminal_of(case: Case) -> str:
     return " & ".join([*parts, *(none_of(fact.value) for fact in case.all("among", False))])
 
 
-def multiples_of(case: Case) -> str | None:
-    """A rule's body, or None if there is no such number. Only llguidance's own compiler can match multiples."""
-    steps = [Fraction(repr(fact.value)) for fact in case.all("multiple")] + [Fraction(1)] * bool(case.is_integer)
-    step = Fraction(math.lcm(*(one.numerator for one in steps)), math.gcd(*(one.denominator for one in steps)))
-    if case.is_integer is False:
-        raise SchemaError(case.all("multiple")[0].pointer, "a multiple that is no integer cannot be enforced")
-    low, high = case.bounds
-    low = -_LARGEST_MULTIPLE if low is None else max(low, -_LARGEST_MULTIPLE)
-    high = _LARGEST_MULTIPLE if high is None else min(high, _LARGEST_MULTIPLE)
-    first, last = math.ceil(Fraction(repr(low)) / step) * step, math.floor(Fraction(repr(high)) / step) * step
-    if first > last:
-        return None
-    kind = "integer" if case.is_integer else "number"
-    schema = {"type": kind, "minimum": float(first), "maximum": float(last), "multipleOf": float(step)}
-    return f"%json {json.dumps({**schema, 'x-guidance': {'whitespace_flexible': False}})}"
-
-
 class _Bytes:
     tokens = [*(bytes([byte]) for byte in range(256)), b"<end>"]
     bos_token_id, eos_token_id, special_token_ids = None, 256, [256]
@@ -89,11 +69,11 @@ def _byte_vocabulary() -> "LLTokenizer":
     return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes()))
 
 
-def can_match(body: str, pointer: str) -> bool:
+def can_match(body: str, pointer: str, definitions: str = "") -> bool:
     """Whether any text matches a terminal. One that none does would lead a row into a dead end."""
     import llguidance
 
-    rules = f"start: {body}" if body.startswith("%json") else f"start: TEXT\nTEXT: {body}"
+    rules = f"start: TEXT\nTEXT: {body}\n{definitions}"
     grammar = llguidance.LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\n{rules}')
     limits = llguidance.LLParserLimits(initial_lexer_fuel=10**7, step_lexer_fuel=10**7, verbose_errors=False)
     matcher = llguidance.LLMatcher(_byte_vocabulary(), grammar, log_level=0, limits=limits)

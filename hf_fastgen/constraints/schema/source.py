@@ -15,7 +15,8 @@ _WRAPPER_TYPES, _WRAPPED = (
     ("json_schema", "function", "schema", "parameters", "input_schema"),
 )
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "x-guidance"}
-_STRUCTURE = {"$schema", "$id", "$comment", "$defs", "definitions"}
+_ANNOTATIONS |= {"contentEncoding", "contentMediaType", "contentSchema"}
+_STRUCTURE = {"$schema", "$id", "$comment", "$defs", "definitions", "then", "else", "minContains", "maxContains"}
 _DECIMAL_LIMITS = {"gt", "ge", "lt", "le", "multiple_of", "max_digits", "decimal_places"}
 _KEY_PATTERNS = {
     "int": "0|-?[1-9][0-9]{0,18}",
