@@ -21,6 +21,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
+_JOINT = "~"  # between the characters of a string, until it is known whether they are one terminal
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
 
 
@@ -53,8 +54,9 @@ def _set(text: str) -> str:
 
 
 def _string(text: str) -> str:
-    codes = map(_code, re.findall(_CHARACTER, text, re.DOTALL))
-    return f"({' '.join(_one_of([(code, code)]) for code in codes)})" if text else '""'
+    characters = (chr(_code(character)) for character in re.findall(_CHARACTER, text, re.DOTALL))
+    escaped = (one if one.isalnum() or ord(one) > 0xFFFF else rf"\u{ord(one):04x}" for one in characters)
+    return f'("{_JOINT.join(escaped)}")'
 
 
 class _Rule:
@@ -115,8 +117,8 @@ def lark_of(source: str) -> str:
             pending += sorted(used[name])
     try:
         graphlib.TopologicalSorter(used).prepare()
-        prefix = "R"
+        prefix, joint = "R", ""
     except graphlib.CycleError:
-        prefix = "r"
+        prefix, joint = "r", '" "'
     lines = [f"@{numbers[name]}: {_either(rules[name].groups[0])}" for name in used]
-    return "\n".join(["start: @0", *lines]).replace("@", prefix)
+    return "\n".join(["start: @0", *lines]).replace("@", prefix).replace(_JOINT, joint)
