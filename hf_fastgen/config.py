@@ -44,6 +44,10 @@ class FastGenerationConfig(GenerationConfig):
         # While this is true, transformers drops every entry that it does not know when it loads the saved config.
         self._from_model_config = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An option that is newer than the pickle is unset."""
+        vars(self).update(dict.fromkeys(OPTIONS), **state)
+
     def validate(self, *args: Any, **kwargs: Any) -> None:
         check(vars(self))
         if isinstance(vars(self).get("per_row"), list | tuple):

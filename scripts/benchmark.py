@@ -27,7 +27,7 @@ from bench.context import DEFAULT_TEXT, Context
 from bench.measure import measure
 from tqdm import tqdm
 
-from hf_fastgen.kernels.matmul import cpu_make
+from hf_fastgen.kernels.onednn import cpu_make
 
 _GROUPS = steps, generation, prompts, lists, replies, families, controls, words, fill_mask
 WORKLOADS = {name: build for group in _GROUPS for name, build in group.WORKLOADS.items()}

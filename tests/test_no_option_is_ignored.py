@@ -124,7 +124,6 @@ def test_every_option_has_a_case():
 @pytest.mark.parametrize("is_alone", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["in use", "alone"])
 @pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
 @pytest.mark.parametrize("case", ALL_CASES)
-@pytest.mark.whole
 def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
     (option, context), name = ALL_CASES[case], case.removeprefix("row ")
     has_context = not is_alone or name in ("choices", *GRAMMARS, *NEED_THEIR_TEXT)

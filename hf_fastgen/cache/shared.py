@@ -11,7 +11,7 @@ from hf_fastgen.cache.attention import GroupLayout
 from hf_fastgen.cache.kv_cache import Entries, KVCache
 from hf_fastgen.cache.layers import POOLED_KINDS, Access, CacheAccess, PooledLayer
 from hf_fastgen.cache.prefix_cache import Run, Segment
-from hf_fastgen.cache.slots import PADDING, SlotTable
+from hf_fastgen.cache.slots import PADDING, SEATS_PER_READ, SlotTable
 from hf_fastgen.cache.states import State
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.rows import index_of
@@ -44,7 +44,7 @@ class SharedCache(KVCache):
         self.pads, self.ends = pads, np.zeros_like(pads)  # `ends` counts each row's columns
         self.margin = 1  # the tokens that `trim` may take back
         self._last_length, self._beams, self._is_folded = length + new_tokens, beams, is_folded
-        self._keeps_windows, self._prompt_beams = keeps_windows, 1
+        self._keeps_windows, self._has_forked = keeps_windows, False
         cache.layers = [POOLED_KINDS[type(one)](one) if type(one) in POOLED_KINDS else one for one in cache.layers]
         self._layers = [layer for layer in cache.layers if isinstance(layer, PooledLayer)]
         size = length + min(_RESERVE, new_tokens) if prompt_slots is None else prompt_slots
@@ -137,7 +137,9 @@ class SharedCache(KVCache):
             local = slots - table.groups[rows, None] * table.size
             extent = int(local.max()) + 1
             extent = extent if is_host(self.device) else min(-(-extent // _ROUND_SLOTS) * _ROUND_SLOTS, table.size)
-            if width <= _FEW_TOKENS or (len(rows) > 1 and extent <= 2 * seen):  # or the masked work outweighs a copy
+            # A step's pools were laid out for it. For a prompt, the masked work must not outweigh a copy.
+            is_narrow = width <= _FEW_TOKENS and (self._has_forked or width * extent <= (SEATS_PER_READ + width) * seen)
+            if is_narrow or (len(rows) > 1 and extent <= 2 * seen):
                 return replace(
                     access, read=slice(extent), layout=self._layout(table, rows, slots, local, extent, width)
                 )
@@ -173,7 +175,8 @@ class SharedCache(KVCache):
         left = self._last_length - int((self.ends + self.pads).min())
         reserve = max(min(_RESERVE if table.window else max(_RESERVE, int(self.ends.max()) // 16), left), least_reserve)
         margin = 2**31 if self._keeps_windows else self.margin
-        sources = self.upload(table.rearrange(self.ends, self._prompt_beams, reserve, margin, self._is_folded))
+        beams = self._beams if self._has_forked else 1
+        sources = self.upload(table.rearrange(self.ends, beams, reserve, margin, self._is_folded))
         for layer in self._layers:
             if layer.stores and layer.window == table.window:
                 layer.set_stores(table.count, table.size, layer.gather(sources))
@@ -211,7 +214,7 @@ class SharedCache(KVCache):
         return [part for layer in self._layers for part in layer.gather(slots[layer.window]) or nothing]
 
     def fork(self, groups: list[int]) -> None:
-        self._prompt_beams = self._beams
+        self._has_forked = True
         if groups != list(range(len(self.ends))):
             self.reorder(groups)
         for table in self._tables.values():

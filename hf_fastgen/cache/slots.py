@@ -4,7 +4,7 @@ import numpy as np
 
 PADDING, FORGOTTEN = -1, -2  # in place of a slot
 _ROUND_SIZE = 256
-_SEATS_PER_READ = 24  # so many rows attending over a slot cost as much as holding it and reading it once
+SEATS_PER_READ = 24  # so many rows attending over a slot cost as much as holding it and reading it once
 
 
 class SlotTable:
@@ -110,7 +110,7 @@ def _best_groups(slots: np.ndarray, held: int, beams: int, reserve: int, is_fold
     lengths, natural = (slots >= 0).sum(1), np.arange(rows)
     # Sorting brings together the rows that share a prefix. The beams of an input stay together.
     inputs = sorted(range(0, rows, beams), key=lambda row: slots[row].tobytes())
-    best, least = None, np.inf if beams > 1 else rows * (held + reserve) * (1 + is_folded / _SEATS_PER_READ) * 0.8
+    best, least = None, np.inf if beams > 1 else rows * (held + reserve) * (1 + is_folded / SEATS_PER_READ) * 0.8
     divisors = [seats for seats in range(2, min(rows, 64)) if rows % seats == 0]
     choices = sorted({rows, *divisors, *(beams << shift for shift in range(8))}) if is_folded else [rows]
     for order in natural, (np.array(inputs)[:, None] + np.arange(beams)).ravel():
@@ -119,7 +119,7 @@ def _best_groups(slots: np.ndarray, held: int, beams: int, reserve: int, is_fold
         for seats in (seats for seats in choices if 1 < seats <= rows and seats % beams == 0):
             firsts = natural[::seats]
             size = (np.add.reduceat(own, firsts) - own[firsts] + lengths[order[firsts]]).max() + seats * reserve
-            cost = len(firsts) * size * (1 + is_folded * seats / _SEATS_PER_READ)
+            cost = len(firsts) * size * (1 + is_folded * seats / SEATS_PER_READ)
             if order is not natural or rows % seats:  # queries and results have to be moved
                 cost *= 1.2
             if cost < least:

@@ -43,15 +43,20 @@ def _load(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedM
     return model.to(target), tokenizer, auto is transformers.AutoModelForMaskedLM
 
 
-def _timed(work: Callable[[], list], is_fast: bool) -> tuple[list, float]:
+def _timed(work: Callable[[], list], is_fast: bool, exact: bool) -> tuple[list, float]:
     """The answers are lists on the host, so the device has finished."""
-    with hf_fastgen.install() if is_fast else contextlib.nullcontext():
+    with hf_fastgen.install(exact=exact) if is_fast else contextlib.nullcontext():
         start = time.perf_counter()
         return work(), time.perf_counter() - start
 
 
 def compare(
-    name: str, device: str | None = None, dtype: str | None = None, runs: int = 3, max_new_tokens: int = 16
+    name: str,
+    device: str | None = None,
+    dtype: str | None = None,
+    runs: int = 3,
+    max_new_tokens: int = 16,
+    exact: bool = True,
 ) -> int:
     """The exit code: 1 if an answer differs in float32."""
     transformers.logging.set_verbosity_error()
@@ -65,8 +70,8 @@ def compare(
     )
     differences = 0
     for title, work in jobs.items():
-        expected, found = (_timed(work, is_fast)[0] for is_fast in (False, True))  # also warms up
-        pairs = [[_timed(work, is_fast)[1] for is_fast in (False, True)] for _ in range(runs)]
+        expected, found = (_timed(work, is_fast, exact)[0] for is_fast in (False, True))  # also warms up
+        pairs = [[_timed(work, is_fast, exact)[1] for is_fast in (False, True)] for _ in range(runs)]
         stock, fast = map(statistics.median, zip(*pairs, strict=True))
         unequal = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
         verdict = f"{unequal} of {len(expected)} differ" if unequal else "same"

@@ -1,12 +1,11 @@
 """Sets up a call's drafts."""
 
-from collections.abc import Callable
 
 from transformers import GenerationConfig
 
+from hf_fastgen.drafts.costs import pass_costs
 from hf_fastgen.drafts.ngrams import NgramIndex, NgramProposer
 from hf_fastgen.drafts.verifier import DraftRow, Verifier
-from hf_fastgen.drafts.costs import pass_costs
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import DRAFTS, Plan
 from hf_fastgen.processors.replacements import are_token_ids

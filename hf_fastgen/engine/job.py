@@ -16,6 +16,7 @@ from hf_fastgen.planning.call import Prompts
 from hf_fastgen.planning.plan import DROPPING, Plan
 from hf_fastgen.processors.rows import is_ours
 from hf_fastgen.runner.model_runner import ModelRunner
+from hf_fastgen.runner.rowwise import RowwiseRunner
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.options import PerRow
 from hf_fastgen.utils.rows import index_of
@@ -51,7 +52,7 @@ class Job:
     own_processors: list  # those among them that the caller passed
     criteria: list
     own_criteria: list
-    runner: ModelRunner | BucketedRunner
+    runner: ModelRunner | BucketedRunner | RowwiseRunner
     plan: Plan
     tokenizer: Any = None
     streamer: Any = None
@@ -103,10 +104,7 @@ class Job:
             item.max_length - length for item in self.criteria_but_length() if isinstance(item, MaxLengthCriteria)
         ]
         timers = [item for item in self.criteria if isinstance(item, MaxTimeCriteria)]
-        repeats, prefill = max(self.config.num_beams, self.config.num_return_sequences), self.plan.prefill
-        cached = [
-            prefill.hits[group].length if prefill and prefill.hits else 0 for group in self.plan.groups[::repeats]
-        ]
+        repeats = max(self.config.num_beams, self.config.num_return_sequences)
         prompt_logprobs = self.runner.prompt_logprobs
         record = Record(
             sequences,
@@ -118,7 +116,7 @@ class Job:
             reader=self.reader(),
             named_criteria=[item for item in self.criteria if is_ours(item) and hasattr(item, "finish_reason")],
             prompt_logprobs=None if prompt_logprobs is None else prompt_logprobs[::repeats],
-            cached_tokens=index_of(cached, sequences.device),
+            cached_tokens=index_of(self.runner.cached_tokens[::repeats], sequences.device),
             **more,
         )
         if self.pipeline is not None:

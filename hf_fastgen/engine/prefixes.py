@@ -111,6 +111,7 @@ class BucketedRunner:
             if self._cache is not None:
                 kwargs[compat.CACHE] = copy.deepcopy(self._cache)  # it is still empty
             self._runners.append(make(part.prefixes, take(kwargs, part.index)))
+        self.cached_tokens = [0] * sum(len(part.rows) for part in parts)
         self._batches = [Batch(part.prefixes) for part in parts]
         self._place(list(range(sum(len(part.rows) for part in parts))))
 

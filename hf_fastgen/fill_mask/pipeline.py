@@ -14,10 +14,10 @@ from hf_fastgen.fill_mask.corpora import Answers, is_indexed
 from hf_fastgen.fill_mask.heads import limits_of
 from hf_fastgen.fill_mask.job_runner import JobRunner
 from hf_fastgen.fill_mask.likelihood import likelihoods
-from hf_fastgen.fill_mask.precision import half_precision_of
 from hf_fastgen.fill_mask.reader import Reader, matmul_fallback
 from hf_fastgen.fill_mask.targets import TargetLists, target_ids
 from hf_fastgen.planning.call import installed
+from hf_fastgen.planning.precision import half_precision_of
 from hf_fastgen.text.entries import listed, plain
 from hf_fastgen.utils.device import is_host
 

@@ -51,6 +51,7 @@ def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
 
 def matmul_fallback(model: Any, option: bool | None) -> str | None:
     is_module = isinstance(model, torch.nn.Module)
+    option = installed().speed.get("fast_matmul") if option is None else option
     return matmul.fallback_reason(model, option) if is_module else "the model is not a PyTorch module"
 
 
@@ -65,14 +66,13 @@ class Reader:
         self._limits = limits_of(pipeline.model).closed(stock_shapes)
         self._batch_size = batch_size
         self.keeps_order = bool(self._limits.batching)  # dynamic RoPE remembers earlier texts
+        self._keeps_bits = bool(stock_shapes)
         self.ranks_on_cpu = bool(stock_shapes)  # as stock does: ties are common in half precision
         self._has_warned = False
         self._pad_id = self._choose_pad()
         if fast_matmul and (reason := matmul_fallback(pipeline.model, fast_matmul)):
             raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
-        if fast_matmul is None:
-            fast_matmul = installed().speed.get("fast_matmul")
-        self._fast_matmul = fast_matmul if isinstance(pipeline.model, torch.nn.Module) else False
+        self._fast_matmul = matmul_fallback(pipeline.model, fast_matmul) is None
 
     def _choose_pad(self) -> int:
         config = self._pipeline.model.config
@@ -110,7 +110,7 @@ class Reader:
         with (
             pipeline.device_placement(),
             pipeline.get_inference_context()(),
-            matmul.products(pipeline.model, self._fast_matmul, spared_outputs=vocabulary),
+            matmul.products(pipeline.model, self._fast_matmul, self._keeps_bits, spared_outputs=vocabulary),
         ):
             while True:
                 try:

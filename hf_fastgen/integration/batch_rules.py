@@ -9,12 +9,12 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, TextGenerationPipeline
 
 from hf_fastgen.engine.loop import pad_token_of
-from hf_fastgen.fill_mask.precision import half_precision_of
 from hf_fastgen.integration.early_exit import dry_run
 from hf_fastgen.integration.stages import Stages, setting
 from hf_fastgen.planning import plan
-from hf_fastgen.planning.call import Call, installed, settings_of
+from hf_fastgen.planning.call import Call, settings_of
 from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
+from hf_fastgen.planning.precision import half_precision_of, keeps_bits, rowwise_fallback
 from hf_fastgen.processors.rows import is_ours, is_warper
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_set import as_strings
@@ -39,6 +39,7 @@ class BatchRules:
     config: GenerationConfig  # as `generate` prepares it for a prompt of one token
     changes: dict[str, Any]  # keywords that hide the padding from processors
     padding_fallback: str | None
+    is_rowwise: bool  # each prompt keeps the bits that it has alone
     limit_counts_prompt: bool
     positions: float  # that the model has
     # Bans and stop strings look back this far, so they would see the padding of a shorter prompt.
@@ -60,7 +61,7 @@ class BatchRules:
 def batch_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> BatchRules | str:
     """The rules for a call with those forward parameters, or why its prompts run one by one."""
     pipeline = stages.pipeline
-    if reason := _pipeline_fallback(pipeline, params) or (None if is_asked else _precision_fallback(pipeline, params)):
+    if reason := _pipeline_fallback(pipeline, params):
         return reason
     try:
         call = _probe(stages, params, next(iter(stages.per_row or ()), None))
@@ -74,7 +75,16 @@ def batch_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> Ba
         return reason
     config = call.processor_arguments["generation_config"]
     options = settings_of(config).options
-    return _call_fallback(config, options) or model_fallback(call.model, config) or _rules(call, stages)
+    if reason := _call_fallback(config, options) or model_fallback(call.model, config):
+        return reason
+    may_round = (
+        is_asked
+        or call.speed_option("speculate")
+        or call.speed_option("exact") is False
+        or not half_precision_of(call.model)
+    )
+    reason = None if may_round else _precision_fallback(call, config)
+    return reason or _rules(call, stages, is_rowwise=not may_round)
 
 
 def _probe(stages: Stages, params: Mapping[str, Any], entry: Any) -> Call | None:
@@ -111,13 +121,10 @@ def _pipeline_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, An
     return f"the caller passed a {type(others[0]).__name__}" if others else None
 
 
-def _precision_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, Any]) -> str | None:
-    exact = setting(pipeline, params, "exact")
-    if exact is None:
-        exact = installed().speed.get("exact")
-    if exact is not False and (dtype := half_precision_of(pipeline.model)):
-        return f'a batch rounds differently in {dtype}, so it needs `batch_size="auto"` or `exact=False`'
-    return None
+def _precision_fallback(call: Call, config: GenerationConfig) -> str | None:
+    if not keeps_bits(call, config):
+        return "in half precision, the beams or samples of several prompts round differently in one batch"
+    return rowwise_fallback(call, call.paths[plan.REPLAY])
 
 
 def _call_fallback(config: GenerationConfig, options: dict[str, Any]) -> str | None:
@@ -163,7 +170,7 @@ def _strings(call: Call, config: GenerationConfig, per_row: Any) -> Iterator[str
         yield from map(str, [words] if isinstance(words, str) else as_entries("bad_words", words))
 
 
-def _rules(call: Call, stages: Stages) -> BatchRules:
+def _rules(call: Call, stages: Stages, is_rowwise: bool) -> BatchRules:
     model, config = call.model, call.processor_arguments["generation_config"]
     options = settings_of(config).options
     readers = [f"`{name}`" for name, off in _READ_PADDING.items() if _is_on(config, name, off)]
@@ -177,7 +184,8 @@ def _rules(call: Call, stages: Stages) -> BatchRules:
         config,
         # With a scope, padding is no repetition.
         changes={"repetition_scope": options.get("repetition_scope", "all")} if repeats else {},
-        padding_fallback=reader or _length_fallback(call, config) or padding_fallback(model),
+        padding_fallback=reader or _length_fallback(call, config) or (None if is_rowwise else padding_fallback(model)),
+        is_rowwise=is_rowwise,
         limit_counts_prompt=config.max_new_tokens is None and config.max_length == call.given_max_length,
         positions=getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or float("inf"),
         reach_in_tokens=max(*shortest, max(map(len, _token_lists(config)), default=0)),

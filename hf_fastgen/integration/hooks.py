@@ -15,7 +15,7 @@ from hf_fastgen.integration import early_exit, loops, patches, preparation
 from hf_fastgen.integration.finish_reasons import finish_reasons
 from hf_fastgen.integration.preparation import requested
 from hf_fastgen.kernels import matmul
-from hf_fastgen.planning import conflicts, fallbacks, plan, report, tested
+from hf_fastgen.planning import conflicts, fallbacks, plan, precision, report, tested
 from hf_fastgen.planning.call import CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
@@ -89,22 +89,20 @@ def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs
     config, model_kwargs = preparation.prepare_config(stock, model, *args, **kwargs)
     if (call := call_on(model)) is not None:
         call.settings = settings_of(config)
-        _choose_products(call)
+        _choose_products(call, config)
         _take_prompt_lookup(call, config)
     return config, model_kwargs
 
 
-def _choose_products(call: Call) -> None:
+def _choose_products(call: Call, config: GenerationConfig) -> None:
     """For the rest of the call, its encoder included."""
-    option, choice = call.settings.options.get(plan.MATMUL), call.speed_option(plan.MATMUL)
     if not call.settings.level:
         return
-    is_off = call.settings.level is not True and not option
-    reason = f"`fastgen` is {call.settings.level!r}" if is_off else matmul.fallback_reason(call.model, choice)
-    reason = call.paths[plan.MATMUL] = reason or call.foreign_code
-    if reason and option:
+    reason, is_closed = precision.products_fallback(call, config)
+    call.paths[plan.MATMUL] = reason
+    if reason and call.settings.options.get(plan.MATMUL):
         raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
-    call.exits.enter_context(matmul.products(call.model, False if reason else choice))
+    call.exits.enter_context(matmul.products(call.model, not is_closed, precision.keeps_bits(call, config)))
 
 
 def _take_prompt_lookup(call: Call, config: GenerationConfig) -> None:

@@ -17,7 +17,9 @@ from hf_fastgen.integration.early_exit import end_dry_run
 from hf_fastgen.planning import fallbacks, plan, report, tested
 from hf_fastgen.planning.call import Call
 from hf_fastgen.processors.suppression import RowForcedEos
+from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.model_runner import ModelRunner
+from hf_fastgen.runner.rowwise import RowwiseRunner
 from hf_fastgen.sampling.sampler import narrowing_cut, split_warpers
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of
@@ -75,7 +77,10 @@ def run(
             lambda part: _processors_for_part(call, config, part, row_limits or limits),
         )
     else:
-        runner = ModelRunner(call, config, call_plan, model_kwargs, with_drafts)
+        if call_plan.is_rowwise and rows > 1:
+            runner = RowwiseRunner(runner_of, Forward(call, call_plan, input_ids.device), model_kwargs)
+        else:
+            runner = ModelRunner(call, config, call_plan, model_kwargs, with_drafts)
         processors = _with_limits(processors, own, length, row_limits, input_ids.device)
     job = Job(
         model=model,

@@ -12,10 +12,10 @@ from transformers.pipelines.base import ChunkPipeline
 from hf_fastgen.cache.prefix_cache import PrefixCache
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.integration import hooks, pipelines
-from hf_fastgen.kernels import matmul
-from hf_fastgen.utils import compat
 from hf_fastgen.integration.patches import Patch, State, attach, detach_if_unused
 from hf_fastgen.planning.call import HELD, Defaults, Installed
+from hf_fastgen.replay.store import forget_recordings
+from hf_fastgen.utils import compat
 from hf_fastgen.utils.options import Level, check, check_level
 
 
@@ -77,7 +77,7 @@ def _set_default(level: Level | None, speed: dict[str, Any]) -> None:
     with State.lock:
         if level is not None:
             attach()
-        Defaults.level, Defaults.speed, matmul.Default.fast_matmul = level, speed, speed.get("fast_matmul")
+        Defaults.level, Defaults.speed = level, speed
         State.set_within = HELD.get()
         detach_if_unused()
         # Not `register_pipeline`: that drops the default model, and saved pipelines would ask for remote code.
@@ -141,5 +141,6 @@ def install(
 
 
 def uninstall() -> None:
-    """Undo `install`. A `FastGenerationConfig`, and a pipeline that is already made, keep working."""
+    """Undo `install`, and free the recordings. A `FastGenerationConfig`, and a pipeline that is already made, keep working."""
     _set_default(None, {})
+    forget_recordings()

@@ -135,7 +135,8 @@ class Scheduler:
             row["seed"] = as_integer(row["seed"])
         limit = row.get("max_new_tokens") or rules.limit(len(ids))
         kind: Any = None
-        if not ids or mask is None or rules.limit(len(ids)) < 1 or len(ids) + limit > rules.positions:
+        has_holes = rules.is_rowwise and mask is not None and not mask.all()
+        if not ids or mask is None or has_holes or rules.limit(len(ids)) < 1 or len(ids) + limit > rules.positions:
             kind = "alone", place
         elif rules.padding_fallback or len(ids) < rules.reach_in_tokens or self._is_short_text(ids) or not mask.all():
             kind = len(ids), bool(mask.all())
@@ -198,7 +199,7 @@ class Scheduler:
         if rules.limit_counts_prompt and len({len(prompt.ids) for prompt in batch}) > 1:
             params["per_row"] = [{**prompt.row, "max_new_tokens": prompt.limit} for prompt in batch]
         mask = inputs["attention_mask"]
-        outputs, prompts = stages.run(inputs, [prompt.place for prompt in batch], params)
+        outputs, prompts = stages.run(inputs, [prompt.place for prompt in batch], params, rules.is_rowwise)
         if call_mode().is_over:
             return []
 

@@ -124,9 +124,11 @@ class Stages:
             outputs[EXTRAS] = extras if is_batched else extras[0]
         return outputs
 
-    def run(self, model_inputs: Any, places: list[int], params: Mapping[str, Any]) -> tuple[Any, Prompts]:
+    def run(
+        self, model_inputs: Any, places: list[int], params: Mapping[str, Any], are_separate: bool = False
+    ) -> tuple[Any, Prompts]:
         """The pipeline's `forward` on the prompts at those places."""
-        prompts = Prompts(places, self._seeds, wants_reasons=bool(self._constraints))
+        prompts = Prompts(places, self._seeds, are_separate, wants_reasons=bool(self._constraints))
         with mode_with(prompts=prompts):
             return self.pipeline.forward(model_inputs, **params), prompts
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from hf_fastgen.planning import fallbacks
+from hf_fastgen.planning import fallbacks, precision
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.prefill import Prefill, prefill_for
 from hf_fastgen.planning.replay import graphs_fallback, replay_fallback
@@ -41,6 +41,7 @@ class Plan:
     prefill: Prefill | None  # without one, the distinct prompts go through stock's first pass
     media: dict[str, Any]  # the images and audio of the distinct prompts
     store_prefix: Callable | None
+    is_rowwise: bool  # each token has a step of its own, and these share a pass
     has_graphs: bool
     has_callbacks: bool  # code of the caller's runs between the steps
     may_overrun: bool  # the model may run one step past the end, as it does in stock or where nobody can tell
@@ -91,10 +92,17 @@ def make_plan(
         reasons[PREFIX_ONCE] = unsplit or (None if is_shared else "no common prefix is worth a pass")
         if not mask.all():
             reasons[UNPADDED] = unsplit or (None if prefill else "there is too little of it to be worth a pass")
-    reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect)
+    reasons[REPLAY] = replay_fallback(call, indirect)
+    keeps_bits = precision.keeps_bits(call, config)
+    rounding = precision.rowwise_fallback(call, reasons[REPLAY]) if keeps_bits else _rounding(call)
+    is_rowwise = keeps_bits and not rounding
+    reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect, rounding)
+    if is_rowwise and rows > 1:
+        reasons[DRAFTS] = "the rows of the list fill the pass"
+        reasons |= dict.fromkeys((SHARING, PREFIX_ONCE), "each prompt keeps stock's shape, and so its bits")
+        reasons |= {UNPADDED: None} if UNPADDED in reasons else {}
     if prefix_cache is not None:
         reasons[PREFIX_CACHE] = unsplit
-    reasons[REPLAY] = replay_fallback(call, indirect)
     if call.speed_option(REPLAY) == "graphs":
         reasons[GRAPHS] = reasons[REPLAY] or graphs_fallback(model)
         if call.settings.options.get(REPLAY) and reasons[GRAPHS]:
@@ -115,6 +123,7 @@ def make_plan(
         prefill=prefill,
         media=media,
         store_prefix=store_prefix,
+        is_rowwise=is_rowwise,
         has_graphs=reasons.get(GRAPHS, "") is None,
         has_callbacks=any(call.arguments.get(name) is not None for name in (*_CALLBACKS, "streamer")),
         may_overrun=_may_overrun(call, config, cache),
@@ -170,6 +179,7 @@ def _drafts_fallback(
     has_ids: bool,
     is_recurrent: bool,
     indirect: str | None,
+    rounding: str | None,
 ) -> str | None:
     option = call.speed_option(DRAFTS)
     if option is False:
@@ -184,11 +194,18 @@ def _drafts_fallback(
         return "there is no pad or EOS token, so finished rows run on"
     if option or call.lookup_tokens:
         return None
+    if rounding:
+        return rounding
     device = call.model.device
-    is_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    if is_autocast or call.model.dtype.itemsize < 4:
-        return "in half precision a wider pass rounds differently, so it needs `speculate=True`"
+    if not is_host(device) and any(map(call.arguments.get, _CALLBACKS)):
+        return "the caller's code has to see each token, which takes a read from the device for each"
     return "the batch is too large to gain" if rows > (4 if is_host(device) else 8) else None
+
+
+def _rounding(call: Call) -> str | None:
+    if call.speed_option("exact") is False or not precision.half_precision_of(call.model):
+        return None
+    return "in half precision a wider pass rounds differently"
 
 
 def _may_overrun(call: Call, config: GenerationConfig, cache: Any) -> bool:

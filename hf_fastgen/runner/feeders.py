@@ -6,7 +6,7 @@ from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.planning.call import Call
 from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.forward import Forward
-from hf_fastgen.runner.inputs import InputBuilder
+from hf_fastgen.runner.inputs import InputBuilder, StepInputs
 from hf_fastgen.runner.stock_forward import StockForward
 from hf_fastgen.utils.rows import index_of, take
 
@@ -46,9 +46,11 @@ class DirectFeeder(Feeder):
     def __init__(self, build: InputBuilder, forward: Forward) -> None:
         self.build, self.forward, self.cache = build, forward, build.cache
 
+    def inputs(self, batch: Batch) -> StepInputs:
+        return self.build(batch.fed(batch.input_ids[:, -1:]), self.cache.ends + 1, kept=1)
+
     def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
-        inputs = self.build(batch.fed(batch.input_ids[:, -1:]), self.cache.ends + 1, kept=1)
-        return self.forward.decode(inputs, steps_left)[:, 0]
+        return self.forward.decode(self.inputs(batch), steps_left)[:, 0]
 
     def filter(self, batch: Batch, places: list[int]) -> None:
         self.build.filter(places)

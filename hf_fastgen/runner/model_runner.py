@@ -25,7 +25,7 @@ from hf_fastgen.planning.plan import Plan
 from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.feeders import DirectFeeder, Feeder, StockFeeder
 from hf_fastgen.runner.forward import Forward
-from hf_fastgen.runner.inputs import InputBuilder
+from hf_fastgen.runner.inputs import InputBuilder, StepInputs
 from hf_fastgen.runner.prefill import run_prefill, slots_for
 from hf_fastgen.runner.stock_forward import StockForward
 from hf_fastgen.utils import compat
@@ -49,18 +49,29 @@ class ModelRunner:
         self._departed: list[list[CacheSlice]] = [[], []]
         self._shared: SharedCache | None = None
         self._length = 0  # the columns of stock's cache
-        self._steps_left = plan.max_new_tokens
+        self.steps_left = plan.max_new_tokens - 1
+        hits = plan.prefill.hits if plan.prefill else []
+        self.cached_tokens = [hits[group].length if hits else 0 for group in plan.groups]
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """[fed rows, vocabulary] for the next token."""
-        self._steps_left -= 1
         if not self._length:
             return self._prefill(batch)
+        self._count_step(batch)
+        return self.feeder.logits(batch, self.steps_left)
+
+    def next_inputs(self, batch: Batch) -> StepInputs:
+        """In place of `logits`, for whoever runs this pass together with others."""
+        assert isinstance(self.feeder, DirectFeeder)
+        self._count_step(batch)
+        return self.feeder.inputs(batch)
+
+    def _count_step(self, batch: Batch) -> None:
+        self.steps_left -= 1
         self._length += 1
         self._call.stock_tokens += batch.size
         if self._shared is not None:
             self._shared.forget_uploads()
-        return self.feeder.logits(batch, self._steps_left)
 
     def _prefill(self, batch: Batch) -> torch.Tensor:
         plan, device = self._plan, batch.device

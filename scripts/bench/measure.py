@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from hf_fastgen.kernels import matmul
+from hf_fastgen.kernels import matmul, onednn
 from hf_fastgen.planning.report import Report, observe
 
 NO_MATMUL, NO_DRAFTS = "no fast_matmul", "no speculate"
@@ -24,7 +24,7 @@ _NEEDS_NO_WARMING = 4  # seconds; a longer first call counts as a run
 
 def by_make(amd: float, other: float) -> float:
     """Stock's matrix product is slow on AMD, so more is within reach there."""
-    return amd if matmul.cpu_make() == "AMD" else other
+    return amd if onednn.cpu_make() == "AMD" else other
 
 
 def tokens_fed(call: Callable[[], Any]) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from unittest import mock
 from hf_fastgen.drafts.ngrams import NgramIndex
 from hf_fastgen.drafts.proposer import Draft
 from hf_fastgen.drafts.verifier import Verifier
-from hf_fastgen.kernels import matmul
+from hf_fastgen.kernels import matmul, onednn
 from hf_fastgen.planning import prefill
 from hf_fastgen.replay import replayer
 
@@ -24,9 +24,12 @@ def early_recordings():
     return mock.patch.object(replayer, "is_due", lambda *_: True)
 
 
+@contextlib.contextmanager
 def small_products():
-    """AMD's rule, for weights of any size."""
-    return mock.patch.multiple(matmul, cpu_make=lambda: "AMD", _SMALLEST_WEIGHT=1)
+    """Our product and AMD's rule, for weights of any size."""
+    with mock.patch.multiple(onednn, cpu_make=lambda: "AMD", SMALLEST_WEIGHT=1):
+        with mock.patch.object(matmul, "SMALLEST_WEIGHT", 1):
+            yield
 
 
 @contextlib.contextmanager

@@ -81,7 +81,6 @@ def test_the_rule(products, make, rows, is_served):
         assert len(products) == count
 
 
-@pytest.mark.whole
 @pytest.mark.parametrize("kind", [torch.nn.Linear, Conv1D])
 @pytest.mark.parametrize(
     ("leading", "features", "outputs", "expected"),
