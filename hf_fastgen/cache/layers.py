@@ -63,13 +63,14 @@ class PooledLayer(DynamicLayer):
             self.make_stores(access.count, access.size, [key_states[0], value_states[0]])
         for store, pools, new in zip(self.stores, self._pools, (key_states, value_states), strict=True):
             if isinstance(write, slice):
-                pools[:, :, write] = new
+                pools.narrow(2, write.start, new.shape[2]).copy_(new)
             else:
                 store[:, write.to(store.device)] = new.transpose(0, 1).to(store.dtype)
         if read is None:
             return key_states, value_states
         if isinstance(read, slice):
-            keys, values = self._pools[0][:, :, read], self._pools[1][:, :, read]
+            start = read.start or 0
+            keys, values = (pools.narrow(2, start, read.stop - start) for pools in self._pools)
         else:
             flat = read.to(key_states.device).flatten()
             keys, values = (one.index_select(1, flat).unflatten(1, read.shape).transpose(0, 1) for one in self.stores)

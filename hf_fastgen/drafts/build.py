@@ -1,6 +1,5 @@
 """Sets up a call's drafts."""
 
-
 from transformers import GenerationConfig
 
 from hf_fastgen.drafts.costs import pass_costs

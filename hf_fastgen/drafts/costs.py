@@ -12,7 +12,7 @@ from hf_fastgen.kernels.library import library
 from hf_fastgen.utils.device import is_host
 
 _TOKENS = 1, 2, 3, 4, 6, 8, 16, 32, 64, 256
-_WITH_OUR_PRODUCT = 1, 1.2, 1.3, 1.45, 1.7, 2.0, 3.0, 5.0, 9, 32
+_WITH_OUR_PRODUCT = 1, 1.15, 1.2, 1.25, 1.35, 1.5, 2.2, 3.8, 7, 26
 _TOKEN_BY_TOKEN = 1, 1.3, 1.55, 1.85, 2.4, 3.0, 5.3, 10, 20, 80  # attention runs for each token
 _WITH_TORCHS_PRODUCT = 1, 1.5, 1.8, 1.8, 1.9, 2.2, 3.0, 3.5, 4.2, 11
 _ON_AN_ACCELERATOR = 1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.15, 1.2, 1.4, 2.5  # an estimate: launches, and one mask

@@ -12,7 +12,6 @@ from hf_fastgen.drafts.proposer import Draft, Proposer
 from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.runner.inputs import last_tokens
-from hf_fastgen.utils.device import is_host
 
 _MOST_AHEAD = 32  # tokens of a row whose logits wait for the loop
 _LEAST_GAIN = 1.05
@@ -78,7 +77,8 @@ class Verifier(DirectFeeder):
     ) -> None:
         super().__init__(feeder.build, feeder.forward)
         self._proposer, self._rows, self._cost_of, self._is_ragged = proposer, rows, cost_of, is_ragged
-        widths = (1, 2, 3, 4, 6, 8, 12, 16) if is_host(self.cache.device) else (1, 2, 4, 8, 16)
+        # Each width of a whole pass needs a recording of its own.
+        widths = range(1, 17) if self.forward.is_rowwise else (1, 2, 4, 8, 16)
         self._widths = sorted({min(width, (longest or 16) + 1) for width in widths})
         self._steps = 0
 

@@ -141,6 +141,6 @@ def install(
 
 
 def uninstall() -> None:
-    """Undo `install`, and free the recordings. A `FastGenerationConfig`, and a pipeline that is already made, keep working."""
+    """Undo `install`, and free the recordings. Our configs and the pipelines that are made keep working."""
     _set_default(None, {})
     forget_recordings()

@@ -17,7 +17,8 @@ from hf_fastgen.kernels.library import library, why_missing
 from hf_fastgen.kernels.program import DTYPES
 
 SMALLEST_WEIGHT = 2**16  # below it, calling our product from Python costs more than it saves
-_MOST_ROWS_IF_BETTER = 16  # where another product is known to use this CPU better
+_LARGEST_WIDENED = 2**26  # values, of a weight that is copied to float32 for one product
+_FEW_ROWS = 16  # up to which reading the weights is the limit, and no other product can do much better
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,9 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
     if rows * size < SMALLEST_WEIGHT or not _is_plain(inputs, layer):
         return None
     has_ours = library() is not None and size >= SMALLEST_WEIGHT
+    rows_for_ours = products.rule.rows_for_ours if products.rule else _FEW_ROWS
     if weight.dtype == torch.float32:
-        if has_ours and rows <= _MOST_ROWS_IF_BETTER:
+        if has_ours and rows <= rows_for_ours:
             return product.linear
         is_spared = weight.shape[is_conv1d] == products.spared_outputs
         return (
@@ -119,7 +121,9 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
         return (
             product.linear if is_checkable and checks.has_torchs_bits(inputs, weight, layer.bias, is_conv1d) else None
         )
-    return None if rows > _MOST_ROWS_IF_BETTER and _has_half_instructions(weight.dtype) else product.linear
+    if rows > _FEW_ROWS and _has_half_instructions(weight.dtype):
+        return None
+    return _widened if rows >= 4 * rows_for_ours and size <= _LARGEST_WIDENED else product.linear
 
 
 def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
@@ -148,7 +152,7 @@ def _swap(old: dict[Any, Callable], new: dict[Any, Callable]) -> None:
 def products(
     model: torch.nn.Module, option: bool | None, keeps_bits: bool, spared_outputs: int | None = None
 ) -> Iterator[None]:
-    """Within it, this thread's linear layers choose their product. The classes are patched only while a call needs it."""
+    """Within it, this thread's linear layers choose their product. The classes are patched only for so long."""
     is_open, user = fallback_reason(model, option) is None, object()
     token = _PRODUCTS.set(Products(keeps_bits, onednn.rule(), spared_outputs) if is_open else None)
     try:

@@ -20,6 +20,7 @@ class Rule:
     linear: Rows
     large_linear: Rows  # such as an output head
     conv1d: Rows
+    rows_for_ours: int  # up to so many, our own product comes first
     least_work: float = math.inf  # from so many multiplications on, a small weight is served too
 
     def serves(self, rows: int, size: int, is_conv1d: bool) -> bool:
@@ -30,7 +31,7 @@ class Rule:
 
 _ALWAYS, _NEVER = (1, math.inf), (1, 0)
 # torch's default is MKL, which is slow on AMD throughout, and on Intel between its kernels for few and many rows.
-RULES = {"AMD": Rule(_ALWAYS, _ALWAYS, _ALWAYS, least_work=2**21), "Intel": Rule((7, 56), (4, 64), _NEVER)}
+RULES = {"AMD": Rule(_ALWAYS, _ALWAYS, _ALWAYS, 64, least_work=2**21), "Intel": Rule((7, 56), (4, 64), _NEVER, 16)}
 
 
 @functools.cache

@@ -31,7 +31,7 @@ def keeps_bits(call: Call, config: GenerationConfig) -> bool:
 
 
 def rowwise_fallback(call: Call, against_replay: str | None) -> str | None:
-    """Against giving several tokens one pass in which each has the bits of its own. That takes replay and our product."""
+    """Against giving several tokens one pass in which each has the bits that it has alone."""
     if call.model.device.type != "cpu":
         return "a wider pass rounds differently in half precision on this device"
     if reason := call.paths.get("fast_matmul") or against_replay:

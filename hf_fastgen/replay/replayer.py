@@ -155,7 +155,7 @@ class Replayer:
             return executable.run(self._bound[executable], [[step.length, *step.inputs] for step in steps])
 
     def _check(self, executable: Executable, steps: list[Step]) -> list[torch.Tensor]:
-        """Compares with the model, on one or two steps. They are later than the recorded one, so a frozen value shows."""
+        """Compares with the model, on a step or two after the recorded one, so that a frozen value shows."""
         steps, replayed = steps[:2], []
         restore = [step.checkpoint() for step in steps]
         for _ in range(1 + self._has_graphs):  # the first run captures them

@@ -27,9 +27,9 @@ def early_recordings():
 @contextlib.contextmanager
 def small_products():
     """Our product and AMD's rule, for weights of any size."""
-    with mock.patch.multiple(onednn, cpu_make=lambda: "AMD", SMALLEST_WEIGHT=1):
-        with mock.patch.object(matmul, "SMALLEST_WEIGHT", 1):
-            yield
+    any_size = mock.patch.object(matmul, "SMALLEST_WEIGHT", 1)
+    with any_size, mock.patch.multiple(onednn, cpu_make=lambda: "AMD", SMALLEST_WEIGHT=1):
+        yield
 
 
 @contextlib.contextmanager

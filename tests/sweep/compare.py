@@ -97,9 +97,9 @@ def _generation(model, variant, search):
         forget_recordings()
         with hf_fastgen.install(replay=False, speculate=False):
             eager = run()
-        with hf_fastgen.install(speculate=False), early_recordings(), replays() as served:
-            with calls_to(hooks.report, "publish") as reports:
-                output = run()
+        published = calls_to(hooks.report, "publish")
+        with hf_fastgen.install(speculate=False), early_recordings(), replays() as served, published as reports:
+            output = run()
         assert torch.equal(numbers(output), numbers(eager)), "a replay has other bits"
         reason = reports[-1][0].fallback_reasons.get(plan.REPLAY, "") if reports else ""
         if reason is None and not served:
@@ -107,9 +107,9 @@ def _generation(model, variant, search):
         return {plan.REPLAY: reason} if reason != "" else {}
 
     def check():
-        with hf_fastgen.install(), cheap_passes(), small_products(), guesses(expected.sequences, 0.7):
-            with early_recordings():
-                yield agree()
+        drafts = guesses(expected.sequences, 0.7)
+        with hf_fastgen.install(), cheap_passes(), small_products(), drafts, early_recordings():
+            yield agree()
         if search != "no cache":
             yield check_replay()
         if search == "greedy":  # with stock's first pass, and no cache to return

@@ -28,23 +28,28 @@ INLINE void sum_groups(float *to, vector partial[GROUPS][TILE_OUTPUTS]) {
   STORE_SUMS(to, sums);
 }
 
-// One row. Memory is the limit, so it reads the weight from end to end.
-INLINE void single_row(float *sums, const float *x, const char *const *weights, int64_t steps, int dtype) {
-  vector partial[GROUPS][TILE_OUTPUTS];
-  for (int output = 0; output < TILE_OUTPUTS; output++) {
-    vector own[GROUPS] = {0};
-    for (int64_t step = 0; step < steps; step++) {
-      const char *part = weights[output] + step * PARTIAL_SUMS * size_of(dtype);
-      UNROLLED for (int line = 0; line < PARTIAL_SUMS * size_of(dtype); line += 64)
-        __builtin_prefetch(part + PREFETCH_BYTES + line);
-      UNROLLED for (int group = 0; group < GROUPS; group++) {
-        vector weight = load(part + group * WIDTH * size_of(dtype), dtype);
-        own[group] = multiply_add(weight, load(x + (group * steps + step) * WIDTH, FLOAT32), own[group]);
+// On a few rows memory is the limit, so this reads the weight as it lies. Several rows take half of the groups at a time.
+INLINE void few_rows(float *sums, const float *x, const char *const *weights, int64_t steps, int rows, int dtype) {
+  const int some = rows == 1 ? GROUPS : GROUPS / 2;
+  vector partial[TILE_ROWS][GROUPS][TILE_OUTPUTS];
+  for (int output = 0; output < TILE_OUTPUTS; output++)
+    for (int first = 0; first < GROUPS; first += some) {
+      vector own[TILE_ROWS][GROUPS] = {0};
+      for (int64_t step = 0; step < steps; step++) {
+        const char *part = weights[output] + (step * PARTIAL_SUMS + first * WIDTH) * size_of(dtype);
+        UNROLLED for (int line = 0; line < some * WIDTH * size_of(dtype); line += 64)
+          __builtin_prefetch(part + PREFETCH_BYTES + line);
+        UNROLLED for (int group = 0; group < some; group++) {
+          vector weight = load(part + group * WIDTH * size_of(dtype), dtype);
+          const float *inputs = x + ((first + group) * steps + step) * rows * WIDTH;
+          UNROLLED for (int row = 0; row < rows; row++)
+            own[row][group] = multiply_add(weight, load(inputs + row * WIDTH, FLOAT32), own[row][group]);
+        }
       }
+      UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int group = 0; group < some; group++) partial[row][first + group][output] = own[row][group];
     }
-    UNROLLED for (int group = 0; group < GROUPS; group++) partial[group][output] = own[group];
-  }
-  sum_groups(sums, partial);
+  UNROLLED for (int row = 0; row < rows; row++) sum_groups(sums + row * STRIP, partial[row]);
 }
 
 // Packed rows times packed weights. Meanwhile it fetches `fetch_step` bytes of the next weights in each step.
@@ -99,7 +104,7 @@ static void pack_rows(const instruction *op, const row_block *block) {
   }
 }
 
-INLINE void several_rows(const row_block *block, float *sums, const char *const *weights, int64_t stride, int dtype) {
+INLINE void many_rows(const row_block *block, float *sums, const char *const *weights, int64_t stride, int dtype) {
   int64_t steps = block->steps, whole = steps * PARTIAL_SUMS, tiles = CEIL_DIV(block->rows, TILE_ROWS);
   for (int output = 0; output < TILE_OUTPUTS; output++)
     pack(block->weights + output * WIDTH, weights[output], steps, TILE_OUTPUTS, dtype);
@@ -119,8 +124,9 @@ INLINE void strip(const instruction *op, const row_block *block, int64_t first, 
     const char *weights[TILE_OUTPUTS];  // past the end, the last output again
     for (int i = 0; i < TILE_OUTPUTS; i++)
       weights[i] = (const char *)op->b.address + (first + MIN(done + i, count - 1)) * stride;
-    if (block->rows == 1) single_row(block->sums + done, block->x, weights, block->steps, dtype);
-    else several_rows(block, block->sums + done, weights, stride, dtype);
+    UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++)
+      if (block->rows == constant) few_rows(block->sums + done, block->x, weights, block->steps, constant, dtype);
+    if (block->rows > TILE_ROWS) many_rows(block, block->sums + done, weights, stride, dtype);
     for (int64_t row = 0; block->tail && row < block->rows; row++)
       for (int i = 0; i < TILE_OUTPUTS; i++) {
         float *sum = block->sums + row * STRIP + done + i;
@@ -135,9 +141,9 @@ static void linear(product_job *job) {
   int64_t rows = op->size[0] * job->lanes, outputs = op->size[1], features = op->size[2];
   int64_t most_rows = BLOCK_FLOATS / features < 24 ? 24 : MIN(BLOCK_FLOATS / features, 192);
   int64_t blocks = CEIL_DIV(rows, most_rows), block_rows = CEIL_DIV(CEIL_DIV(rows, blocks), TILE_ROWS) * TILE_ROWS;
-  // Several tasks for each thread, so that a slow one does not hold the others up.
-  int64_t wanted = CEIL_DIV(8 * job->threads, blocks), task_outputs = CEIL_DIV(outputs, wanted * 16) * 16;
-  int64_t block_tasks = CEIL_DIV(outputs, task_outputs);
+  // Several tasks for each thread, so that a slow one does not hold the others up. Memory delivers long stretches best.
+  int64_t wanted = CEIL_DIV((rows <= 2 * TILE_ROWS ? 2 : 8) * job->threads, blocks);
+  int64_t task_outputs = CEIL_DIV(outputs, wanted * 16) * 16, block_tasks = CEIL_DIV(outputs, task_outputs);
 
   row_block block = {.first = -1, .steps = features / PARTIAL_SUMS, .tail = features % PARTIAL_SUMS};
   int64_t whole = features - block.tail, weight_floats = TILE_OUTPUTS * (whole + PARTIAL_SUMS);
