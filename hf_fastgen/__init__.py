@@ -1,6 +1,10 @@
 """Faster `generate()` and fill-mask for Hugging Face transformers. Importing this package changes nothing."""
 
+import sys
+
 from hf_fastgen import released_paths
+from hf_fastgen.api.explanation import explain
+from hf_fastgen.api.streaming import stream
 from hf_fastgen.beam.legacy import BeamSearchScorer
 from hf_fastgen.beam.merging import PrefixMerger
 from hf_fastgen.beam.scorer import FastBeamScorer
@@ -12,9 +16,7 @@ from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
 from hf_fastgen.constraints.thinking import ThinkingBudgetLogitsProcessor
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.integration.explanation import explain
 from hf_fastgen.integration.plugin import install, uninstall
-from hf_fastgen.integration.streaming import stream
 from hf_fastgen.processors.bans import FastNoBadWordsLogitsProcessor, FastSequenceBiasLogitsProcessor
 from hf_fastgen.processors.dry import DRYLogitsProcessor
 from hf_fastgen.processors.repetition import (
@@ -85,4 +87,4 @@ __all__ = [
     "uninstall",
 ]
 
-released_paths.register()
+released_paths.register(sys.modules[__name__])

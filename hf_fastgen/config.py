@@ -9,8 +9,9 @@ from transformers import GenerationConfig
 
 from hf_fastgen.constraints.grammar_source import source_of
 from hf_fastgen.integration import plugin
+from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, WORD_LISTS
+from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, check, unshared
 from hf_fastgen.text.entries import as_entries, plain
-from hf_fastgen.utils.options import CURRENT_FORMAT, FORMAT, GRAMMARS, LEVEL, OPTIONS, WORD_LISTS, check, unshared
 
 _LISTS = (*WORD_LISTS, "stop_strings", "dry_sequence_breakers", "thinking_tags")
 

@@ -10,7 +10,7 @@ from transformers import LogitsProcessor, StoppingCriteria
 
 import hf_fastgen as fast
 from hf_fastgen.constraints.constraint import Constraint
-from hf_fastgen.engine.prefixes import LengthBucket
+from hf_fastgen.runner.buckets import LengthBucket
 from tests.support.device_checks import DTYPES, check, runs_on_mps, watching
 from tests.support.tokenizers import tokenizer_of
 from tests.support.two_devices import two_devices

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import hf_fastgen
-from hf_fastgen.utils.options import OPTIONS, ROW_OPTIONS
+from hf_fastgen.options.declarations import OPTIONS, ROW_OPTIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,10 +1,14 @@
 import ast
+import graphlib
 from pathlib import Path
+
+import pytest
 
 import hf_fastgen
 
-LAYERS = """__main__ cli __init__ released_paths config integration fill_mask beam engine drafts runner planning
-    replay cache kernels sampling constraints processors stopping text utils""".split()  # noqa: SIM905
+LAYERS = """__main__ cli __init__ released_paths config api integration pipelines generation fill_mask beam drafts
+    runner engine planning replay cache kernels sampling constraints processors stopping text
+    options utils""".split()  # noqa: SIM905
 
 
 def upward_imports(layer, source):
@@ -28,3 +32,27 @@ def test_imports_point_downward():
 def test_an_upward_import_is_found():
     source = "from hf_fastgen import engine, utils\ndef f():\n    import hf_fastgen.beam.loop"
     assert list(upward_imports("cache", source)) == ["engine", "beam"]
+
+
+def imported_modules(source, modules):
+    for node in ast.walk(ast.parse(source)):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            names = f"{getattr(node, 'module', '')}.{alias.name}".strip("."), getattr(node, "module", "")
+            yield from [name for name in names if name in modules][:1]
+
+
+def check_for_circles(sources):
+    """Imports within functions count too."""
+    graphlib.TopologicalSorter({name: set(imported_modules(text, sources)) for name, text in sources.items()}).prepare()
+
+
+def test_no_imports_form_a_circle():
+    root = Path(hf_fastgen.__file__).parent
+    paths = [path for path in root.rglob("*.py") if path.name != "__init__.py"]
+    names = [".".join(path.relative_to(root.parent).with_suffix("").parts) for path in paths]
+    check_for_circles({name: path.read_text(encoding="utf-8") for name, path in zip(names, paths, strict=True)})
+
+
+def test_a_circle_within_a_folder_is_found():
+    with pytest.raises(graphlib.CycleError):
+        check_for_circles({"top.a": "from top.b import name", "top.b": "def f():\n    from top import a"})

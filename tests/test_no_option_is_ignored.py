@@ -8,9 +8,9 @@ import torch
 from transformers import pipeline
 
 import hf_fastgen
+from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, ROW_OPTIONS
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.report import observe
-from hf_fastgen.utils.options import GRAMMARS, OPTIONS, ROW_OPTIONS
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of

@@ -27,8 +27,8 @@ def scorer_for(job: Job, mode: BeamMode, scores_so_far: Callable[[], tuple | Non
         merger = TextMerger(job.tokenizer, device)
     generator = None
     if config.do_sample and (seed := job.seed()) is not None:
-        generator = torch.Generator(device).manual_seed(seed_at(seed, job.places[0]))
-    own = set(map(id, job.own_criteria))
+        generator = torch.Generator(device).manual_seed(seed_at(seed, job.list_indices[0]))
+    own = set(map(id, job.custom_criteria))
     others = [item for item in job.criteria_but_length() if type(item) is not FastEosTokenCriteria or id(item) in own]
     criteria = StoppingCriteriaList(others)
     scorer = _class_for(mode, options.get("beam_scorer", FastBeamScorer))(

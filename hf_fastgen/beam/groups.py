@@ -14,7 +14,7 @@ from hf_fastgen.beam.scorer import LAST_RESORT, Candidates, FastBeamScorer
 from hf_fastgen.beam.state import BeamResult, Beams, BeamState, taken
 from hf_fastgen.engine.job import Job
 from hf_fastgen.processors.columns import largest
-from hf_fastgen.processors.rows import for_rows, is_ours, is_row_wise
+from hf_fastgen.processors.rows import for_rows, is_fastgen, is_row_wise
 from hf_fastgen.sampling.processing import Processing
 
 
@@ -53,12 +53,12 @@ class Groups:
         _, groups, beams = self._shape
         if is_row_wise(processor):
             return for_rows(processor, rows, len(job.input_ids))
-        if any(processor is own for own in job.own_processors):
+        if any(processor is own for own in job.custom_processors):
             return processor
         if type(processor) is PrefixConstrainedLogitsProcessor:
             processor = copy.copy(processor)
             vars(processor)["_num_beams"] = beams
-        elif is_ours(processor):  # it knows the inputs by their rows
+        elif is_fastgen(processor):  # it knows the inputs by their rows
             return lambda ids, scores: processor(*(part.repeat_interleave(groups, 0) for part in (ids, scores)))[
                 ::groups
             ]

@@ -10,10 +10,10 @@ from hf_fastgen.beam.logprobs import BeamLogprobs
 from hf_fastgen.beam.modes import BeamMode
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import BeamState
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.processors.columns import largest
-from hf_fastgen.runner.batch import Batch
 from hf_fastgen.sampling.faults import raise_first
 from hf_fastgen.sampling.processing import Processing
 from hf_fastgen.utils.rows import worth_keeping
@@ -25,7 +25,7 @@ class BeamLoop:
     """The scorer always has every search: an input, or a group of one. Those done leave only the model's batch."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._batch, self._mode = job, Batch(job.input_ids), BeamMode.carried_by(job.config)
+        self._job, self._batch, self._mode = job, Batch(job.input_ids, job.requests), BeamMode.carried_by(job.config)
         self._scores: list | None = [] if job.wants("output_scores") else None
         self._logits: list | None = [] if job.wants("output_logits") else None
         self._logprobs = BeamLogprobs(job.options, self._batch)
@@ -58,14 +58,14 @@ class BeamLoop:
             if any(faults):
                 by_input = [max(faults[first : first + groups]) for first in range(0, searches, groups)]
                 raise_first(by_input, state.length - length - 1)
-            runner.reorder([place - place % size + parents[row] for place, row in enumerate(batch.rows)])
+            runner.reorder([i - i % size + parents[row] for i, row in enumerate(batch.rows)])
             if all(parents[batch.size :]) or all(is_done):
                 return self._result(state)
             is_open = [not all(is_done[row // size : row // size + groups]) for row in batch.rows[::beams]]
             if job.drops_rows and (kept := worth_keeping(is_open, batch.device)):
-                places = [place * beams + beam for place in kept for beam in range(beams)]
-                runner.filter(batch, places)
-                batch.filter(places)
+                indices = [i * beams + beam for i in kept for beam in range(beams)]
+                runner.filter(batch, indices)
+                batch.filter(indices)
                 (self._groups or self._processing).restrict(batch.index)
 
     def _step(self, state: BeamState) -> BeamState:

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import GenerationConfig
 
 from hf_fastgen.beam.forced_words import ForcedWords
-from hf_fastgen.utils.options import COUNT, Option, unshared
+from hf_fastgen.options.declarations import COUNT, Option
+from hf_fastgen.options.settings import unshared
 from hf_fastgen.utils.warning import warn
 
 MODE = "_fastgen_beam_mode"  # where a call's config carries its `BeamMode`

@@ -9,10 +9,10 @@ import torch
 
 from hf_fastgen.beam.merging import PrefixMerger, merged
 from hf_fastgen.beam.state import BeamResult, Beams, BeamState
+from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.sampling import faults
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.options import OPTIONS
 
 # An empty place still has to hold a token. It ranks at this score, above -inf, so that it takes an allowed one:
 # a caller's constraint may fail on a sequence that it forbade. No such score is ever stored.

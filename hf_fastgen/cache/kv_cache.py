@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from hf_fastgen.cache.attention import GroupLayout, SharedKeys
+from hf_fastgen.cache.attention import PoolLayout, SharedKeys
 from hf_fastgen.utils.rows import index_of, renumbered, take
 
 Entries = list[tuple[torch.Tensor, torch.Tensor]]  # each layer's keys and values [rows, heads, length, features]
@@ -19,12 +19,12 @@ class KVCache(ABC):
     def __init__(self, cache: Cache, device: torch.device) -> None:
         self.cache, self.device = cache, device
 
-    def fork(self, groups: list[int]) -> None:
+    def fork(self, prompt_of_row: list[int]) -> None:
         """So far there is a row for each distinct prompt. Give each row of the batch that of its group."""
-        self.filter(groups)
+        self.filter(prompt_of_row)
 
     @abstractmethod
-    def filter(self, places: list[int]) -> None:
+    def filter(self, indices: list[int]) -> None:
         """Go on with these rows."""
 
     def reorder(self, parents: list[int]) -> None:
@@ -36,9 +36,9 @@ class KVCache(ABC):
         if (excess := self.cache.get_seq_length() - length) > 0:
             self.cache.crop(-excess)
 
-    def entries(self, places: list[int], length: int) -> Entries:
+    def entries(self, indices: list[int], length: int) -> Entries:
         """A copy of these rows in stock's layout, where the rectangle has `length` columns."""
-        index = index_of(places, self.device)
+        index = index_of(indices, self.device)
         return [(take(keys, index), take(values, index)) for keys, values in entries_in(self.cache)]
 
     def to_stock(self, length: int) -> Cache:
@@ -48,8 +48,8 @@ class KVCache(ABC):
 class StockCache(KVCache):
     """Each row has its own copy, in layers of any kind."""
 
-    def filter(self, places: list[int]) -> None:
-        self.cache.reorder_cache(index_of(places, self.device))
+    def filter(self, indices: list[int]) -> None:
+        self.cache.reorder_cache(index_of(indices, self.device))
 
 
 class CrossCache(StockCache):
@@ -62,23 +62,23 @@ class CrossCache(StockCache):
 class SharedCrossCache(CrossCache):
     """One copy of them for each distinct input."""
 
-    def fork(self, groups: list[int]) -> None:
-        self._groups = groups
-        layout = GroupLayout.of(groups, self.device)
+    def fork(self, prompt_of_row: list[int]) -> None:
+        self._prompt_of_row = prompt_of_row
+        layout = PoolLayout.of(prompt_of_row, self.device)
         for layer in filled_layers(self.cache):
             layer.keys = SharedKeys.of(layer.keys, layout)
 
-    def filter(self, places: list[int]) -> None:
-        groups = [self._groups[place] for place in places]
-        if (kept := list(dict.fromkeys(groups))) != list(range(max(self._groups) + 1)):
+    def filter(self, indices: list[int]) -> None:
+        prompt_of_row = [self._prompt_of_row[i] for i in indices]
+        if (kept := list(dict.fromkeys(prompt_of_row))) != list(range(max(self._prompt_of_row) + 1)):
             super().filter(kept)
-        self.fork(renumbered(groups))
+        self.fork(renumbered(prompt_of_row))
 
-    def entries(self, places: list[int], length: int) -> Entries:
-        return super().entries([self._groups[place] for place in places], length)
+    def entries(self, indices: list[int], length: int) -> Entries:
+        return super().entries([self._prompt_of_row[i] for i in indices], length)
 
     def to_stock(self, length: int) -> Cache:
-        super().filter(self._groups)
+        super().filter(self._prompt_of_row)
         return self.cache
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_fastgen.cache.attention import GroupLayout, SharedKeys
+from hf_fastgen.cache.attention import PoolLayout, SharedKeys
 from hf_fastgen.cache.states import State
 from hf_fastgen.utils.device import needs_contiguous_attention
 from hf_fastgen.utils.holes import cache_hole
@@ -22,7 +22,7 @@ class Access:
     write: slice | torch.Tensor  # the same slots in every pool, or [rows, tokens] among all
     # Likewise, or None where the pass's own tokens are all that there is to attend to.
     read: slice | torch.Tensor | None
-    layout: GroupLayout | None = None
+    layout: PoolLayout | None = None
 
 
 class PooledLayer(DynamicLayer):

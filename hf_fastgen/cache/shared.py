@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from transformers import Cache
 
-from hf_fastgen.cache.attention import GroupLayout
+from hf_fastgen.cache.attention import PoolLayout
 from hf_fastgen.cache.kv_cache import Entries, KVCache
 from hf_fastgen.cache.layers import POOLED_KINDS, Access, CacheAccess, PooledLayer
 from hf_fastgen.cache.prefix_cache import Run, Segment
-from hf_fastgen.cache.slots import PADDING, SEATS_PER_READ, SlotTable
+from hf_fastgen.cache.slots import PADDING, ROWS_PER_READ, SlotTable
 from hf_fastgen.cache.states import State
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.rows import index_of
@@ -32,7 +32,7 @@ class SharedCache(KVCache):
         length: int,
         new_tokens: int,
         beams: int,
-        is_folded: bool,
+        attends_pools: bool,
         prompt_slots: int | None = None,
         keeps_windows: bool = False,
     ) -> None:
@@ -43,7 +43,7 @@ class SharedCache(KVCache):
         super().__init__(cache, device)
         self.pads, self.ends = pads, np.zeros_like(pads)  # `ends` counts each row's columns
         self.margin = 1  # the tokens that `trim` may take back
-        self._last_length, self._beams, self._is_folded = length + new_tokens, beams, is_folded
+        self._last_length, self._beams, self._is_folded = length + new_tokens, beams, attends_pools
         self._keeps_windows, self._has_forked = keeps_windows, False
         cache.layers = [POOLED_KINDS[type(one)](one) if type(one) in POOLED_KINDS else one for one in cache.layers]
         self._layers = [layer for layer in cache.layers if isinstance(layer, PooledLayer)]
@@ -52,7 +52,7 @@ class SharedCache(KVCache):
         self._tables = {
             window: SlotTable(window, len(pads), size, prompt_slots is None, is_host(device)) for window in windows
         }
-        self._layouts: dict[tuple, GroupLayout] = {}
+        self._layouts: dict[tuple, PoolLayout] = {}
         self._uploads: list[torch.Tensor] = []
         self._old_uploads = 0
 
@@ -134,11 +134,11 @@ class SharedCache(KVCache):
         slots = table.last_columns(rows, ends, seen)
         is_view = edge is not None and edge >= seen
         if not (is_view and width == 1 and (slots >= 0).all()) and self._is_folded and self._layers:
-            local = slots - table.groups[rows, None] * table.size
+            local = slots - table.pools[rows, None] * table.size
             extent = int(local.max()) + 1
             extent = extent if is_host(self.device) else min(-(-extent // _ROUND_SLOTS) * _ROUND_SLOTS, table.size)
             # A step's pools were laid out for it. For a prompt, the masked work must not outweigh a copy.
-            is_narrow = width <= _FEW_TOKENS and (self._has_forked or width * extent <= (SEATS_PER_READ + width) * seen)
+            is_narrow = width <= _FEW_TOKENS and (self._has_forked or width * extent <= (ROWS_PER_READ + width) * seen)
             if is_narrow or (len(rows) > 1 and extent <= 2 * seen):
                 return replace(
                     access, read=slice(extent), layout=self._layout(table, rows, slots, local, extent, width)
@@ -149,25 +149,25 @@ class SharedCache(KVCache):
 
     def _layout(
         self, table: SlotTable, rows: np.ndarray, slots: np.ndarray, local: np.ndarray, extent: int, width: int
-    ) -> GroupLayout:
-        groups = tuple(table.groups[rows].tolist())
-        if groups not in self._layouts:
+    ) -> PoolLayout:
+        pools = tuple(table.pools[rows].tolist())
+        if pools not in self._layouts:
             self._layouts = {
                 **dict(list(self._layouts.items())[-3:]),
-                groups: GroupLayout.of(list(groups), self.device),
+                pools: PoolLayout.of(list(pools), self.device),
             }
-        layout, seen = self._layouts[groups], slots.shape[1]
+        layout, seen = self._layouts[pools], slots.shape[1]
         columns = np.full((len(rows), extent + 1), seen, np.int32)  # of each slot in each row's rectangle
         np.put_along_axis(columns, np.where(slots >= 0, local, extent), np.arange(seen), 1)
-        columns = columns[layout.occupants, None, :-1]
+        columns = columns[layout.row_order, None, :-1]
         queries = np.arange(seen - width, seen, dtype=np.int32)[:, None]
         sees = columns <= queries
         if table.window is not None:
             sees &= columns > queries - table.window
         return replace(
             layout,
-            sees=self.upload(sees.reshape(layout.groups, layout.seats, width, extent)),
-            columns=lambda: columns.reshape(layout.groups, -1, extent).min(1).clip(max=seen - 1).astype(np.int64),
+            sees=self.upload(sees.reshape(layout.pools, layout.pool_rows, width, extent)),
+            columns=lambda: columns.reshape(layout.pools, -1, extent).min(1).clip(max=seen - 1).astype(np.int64),
             masks={},
         )
 
@@ -213,16 +213,16 @@ class SharedCache(KVCache):
         nothing = [torch.empty(0, 0, 0, device=self.device)] * 2  # for a layer that reads another's entries
         return [part for layer in self._layers for part in layer.gather(slots[layer.window]) or nothing]
 
-    def fork(self, groups: list[int]) -> None:
+    def fork(self, prompt_of_row: list[int]) -> None:
         self._has_forked = True
-        if groups != list(range(len(self.ends))):
-            self.reorder(groups)
+        if prompt_of_row != list(range(len(self.ends))):
+            self.reorder(prompt_of_row)
         for table in self._tables.values():
             if table.base is None or (table.window or np.inf) < self.ends.max():
                 self._rearrange(table)
 
-    def filter(self, places: list[int]) -> None:
-        self.reorder(places)
+    def filter(self, indices: list[int]) -> None:
+        self.reorder(indices)
         for table in self._tables.values():
             self._rearrange(table)
 
@@ -251,13 +251,13 @@ class SharedCache(KVCache):
         keys, values = (part.unflatten(1, slots.shape).transpose(0, 1).contiguous() for part in parts)
         return keys, values
 
-    def entries(self, places: list[int], length: int) -> Entries:
-        return [self._stock_entries(layer, np.array(places), length) for layer in self._layers if layer.stores]
+    def entries(self, indices: list[int], length: int) -> Entries:
+        return [self._stock_entries(layer, np.array(indices), length) for layer in self._layers if layer.stores]
 
     def to_stock(self, length: int) -> Cache:
-        for place, layer in enumerate(self.cache.layers):
+        for i, layer in enumerate(self.cache.layers):
             if isinstance(layer, PooledLayer):
-                stock = self.cache.layers[place] = copy.copy(layer.stock)
+                stock = self.cache.layers[i] = copy.copy(layer.stock)
                 if layer.stores:
                     keys, values = self._stock_entries(layer, np.arange(len(self.ends)), length)
                     stock.update(keys[:, :, :0], values[:, :, :0])  # it notes their type and device
@@ -279,5 +279,5 @@ def _common_edge(table: SlotTable, rows: np.ndarray, ends: np.ndarray) -> int | 
     """The slot at which each row ends in a pool of its own, if that is the same for all."""
     if table.base is None or len(rows) < table.count:
         return None
-    edges = table.base + ends - table.groups * table.size
+    edges = table.base + ends - table.pools * table.size
     return int(edges[0]) if (edges == edges[0]).all() else None

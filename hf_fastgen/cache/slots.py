@@ -4,7 +4,7 @@ import numpy as np
 
 PADDING, FORGOTTEN = -1, -2  # in place of a slot
 _ROUND_SIZE = 256
-SEATS_PER_READ = 24  # so many rows attending over a slot cost as much as holding it and reading it once
+ROWS_PER_READ = 24  # so many rows attending over a slot cost as much as holding it and reading it once
 
 
 class SlotTable:
@@ -17,10 +17,10 @@ class SlotTable:
         self.window, self._has_any_size = window, has_any_size
         self.size = size = self._rounded(size)
         self.slots = np.full((rows, 0), PADDING)  # [rows, columns], counted through all pools
-        self.groups = np.arange(rows) * is_aligned  # each row's pool
+        self.pools = np.arange(rows) * is_aligned  # each row's pool
         self.count = rows if is_aligned else 1
         # Where each row has a pool of its own, in order: the slot of its column 0.
-        self.base: np.ndarray | None = self.groups * size if is_aligned else None
+        self.base: np.ndarray | None = self.pools * size if is_aligned else None
 
     @property
     def trash(self) -> int:
@@ -33,7 +33,7 @@ class SlotTable:
         return -(-size // step) * step
 
     def select(self, index: list[int]) -> None:
-        self.slots, self.groups, self.base = self.slots[index], self.groups[index], None
+        self.slots, self.pools, self.base = self.slots[index], self.pools[index], None
 
     def widen(self, columns: int) -> None:
         if columns > self.slots.shape[1]:
@@ -42,21 +42,21 @@ class SlotTable:
 
     def allocate(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
         """A slot for each of these tokens, or None if a pool is full. A slot that no row has any more is free."""
-        groups = self.groups[rows]
+        pools = self.pools[rows]
         if self.base is not None:
             slots = self.base[rows] + columns
-            if (slots >= (groups + 1) * self.size).any():
+            if (slots >= (pools + 1) * self.size).any():
                 return None
         else:
             is_unused = np.ones(self.trash + 2, bool)
             is_unused[self.slots] = False
             is_free = is_unused[:-2].reshape(self.count, self.size)
-            needed = np.bincount(groups, minlength=self.count)[:, None]
+            needed = np.bincount(pools, minlength=self.count)[:, None]
             chosen = np.flatnonzero(is_free & (is_free.cumsum(1) <= needed))
             if len(chosen) < len(rows):
                 return None
             slots = np.empty_like(chosen)
-            slots[groups.argsort(kind="stable")] = chosen
+            slots[pools.argsort(kind="stable")] = chosen
         self.slots[rows, columns] = slots
         return slots
 
@@ -65,7 +65,7 @@ class SlotTable:
         columns = ends[:, None] + np.arange(-count, 0)
         return np.where(columns >= 0, self.slots[rows[:, None], columns.clip(0)], PADDING)
 
-    def rearrange(self, ends: np.ndarray, beams: int, reserve: int, margin: int, is_folded: bool) -> np.ndarray:
+    def rearrange(self, ends: np.ndarray, beams: int, reserve: int, margin: int, attends_pools: bool) -> np.ndarray:
         """Lay the rows out anew, with room for `reserve` more tokens each. Returns each new slot's old one.
 
         A window keeps `margin` tokens more than the next pass needs.
@@ -76,21 +76,21 @@ class SlotTable:
             held = min(held, self.window - 1 + margin)
             old = np.where((old >= 0) & (columns < (ends - held)[:, None]), FORGOTTEN, old)
         is_held = old >= 0
-        groups = _best_groups(old, held, beams, reserve, is_folded)
-        if groups is None:
-            self.groups, self.count, self.size = np.arange(len(old)), len(old), self._rounded(held + reserve)
-            self.base = self.groups * self.size + held - ends
+        pools = _best_pools(old, held, beams, reserve, attends_pools)
+        if pools is None:
+            self.pools, self.count, self.size = np.arange(len(old)), len(old), self._rounded(held + reserve)
+            self.base = self.pools * self.size + held - ends
             new = (self.base[:, None] + columns)[is_held]
         else:
-            distinct, inverse = np.unique((groups[:, None] * trash + old)[is_held], return_inverse=True)
+            distinct, inverse = np.unique((pools[:, None] * trash + old)[is_held], return_inverse=True)
             owners = distinct // trash
             ranks = np.arange(len(distinct)) - np.searchsorted(owners, owners)
-            seats = np.bincount(groups)
+            pool_rows = np.bincount(pools)
             # Beams give most of their slots back.
-            room = max(seats.max() * reserve // min(beams, 2), seats.max())
-            self.groups, self.count, self.size, self.base = (
-                groups,
-                len(seats),
+            room = max(pool_rows.max() * reserve // min(beams, 2), pool_rows.max())
+            self.pools, self.count, self.size, self.base = (
+                pools,
+                len(pool_rows),
                 self._rounded(int(ranks.max() + 1 + room)),
                 None,
             )
@@ -102,7 +102,7 @@ class SlotTable:
         return sources
 
 
-def _best_groups(slots: np.ndarray, held: int, beams: int, reserve: int, is_folded: bool) -> np.ndarray | None:
+def _best_pools(slots: np.ndarray, held: int, beams: int, reserve: int, attends_pools: bool) -> np.ndarray | None:
     """Each row's pool, or None for a pool each. A row attends over its whole pool, so a large batch has several."""
     rows = len(slots)
     if rows == 1:
@@ -110,19 +110,21 @@ def _best_groups(slots: np.ndarray, held: int, beams: int, reserve: int, is_fold
     lengths, natural = (slots >= 0).sum(1), np.arange(rows)
     # Sorting brings together the rows that share a prefix. The beams of an input stay together.
     inputs = sorted(range(0, rows, beams), key=lambda row: slots[row].tobytes())
-    best, least = None, np.inf if beams > 1 else rows * (held + reserve) * (1 + is_folded / SEATS_PER_READ) * 0.8
-    divisors = [seats for seats in range(2, min(rows, 64)) if rows % seats == 0]
-    choices = sorted({rows, *divisors, *(beams << shift for shift in range(8))}) if is_folded else [rows]
+    best, least = None, np.inf if beams > 1 else rows * (held + reserve) * (1 + attends_pools / ROWS_PER_READ) * 0.8
+    divisors = [pool_rows for pool_rows in range(2, min(rows, 64)) if rows % pool_rows == 0]
+    choices = sorted({rows, *divisors, *(beams << shift for shift in range(8))}) if attends_pools else [rows]
     for order in natural, (np.array(inputs)[:, None] + np.arange(beams)).ravel():
         ordered = slots[order]
-        own = lengths[order] - np.append(0, ((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)).sum(1))
-        for seats in (seats for seats in choices if 1 < seats <= rows and seats % beams == 0):
-            firsts = natural[::seats]
-            size = (np.add.reduceat(own, firsts) - own[firsts] + lengths[order[firsts]]).max() + seats * reserve
-            cost = len(firsts) * size * (1 + is_folded * seats / SEATS_PER_READ)
-            if order is not natural or rows % seats:  # queries and results have to be moved
+        unshared = lengths[order] - np.append(0, ((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)).sum(1))
+        for pool_rows in (pool_rows for pool_rows in choices if 1 < pool_rows <= rows and pool_rows % beams == 0):
+            firsts = natural[::pool_rows]
+            size = (
+                np.add.reduceat(unshared, firsts) - unshared[firsts] + lengths[order[firsts]]
+            ).max() + pool_rows * reserve
+            cost = len(firsts) * size * (1 + attends_pools * pool_rows / ROWS_PER_READ)
+            if order is not natural or rows % pool_rows:  # queries and results have to be moved
                 cost *= 1.2
             if cost < least:
                 best, least = np.empty_like(natural), cost
-                best[order] = natural // seats
+                best[order] = natural // pool_rows
     return best

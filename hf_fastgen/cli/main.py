@@ -9,8 +9,7 @@ import sys
 import hf_fastgen
 from hf_fastgen.cli import compare, runner
 from hf_fastgen.cli.summary import Summary
-from hf_fastgen.integration.pipelines import observe_lists
-from hf_fastgen.planning.report import observe
+from hf_fastgen.planning.report import observe, observe_lists
 
 _USAGE = """%(prog)s [options] script.py [argument ...]
        %(prog)s [options] -m module [argument ...]

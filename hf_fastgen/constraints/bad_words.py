@@ -11,6 +11,7 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 from hf_fastgen.constraints.device_words import DeviceWords
 from hf_fastgen.constraints.spellings import Spellings, spellings_of
 from hf_fastgen.constraints.word_tables import BadWordTable
+from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.columns import writable
 from hf_fastgen.processors.rows import RowProcessor
 from hf_fastgen.stopping.stop_set import as_strings
@@ -19,7 +20,6 @@ from hf_fastgen.text.token_text import TokenText
 from hf_fastgen.text.trie import MAX_TOKENS
 from hf_fastgen.utils.bounded_cache import BoundedCache
 from hf_fastgen.utils.device import is_host
-from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.utils.warning import warn
 
 

@@ -13,6 +13,8 @@ from hf_fastgen.constraints.choices import ChoicesLogitsProcessor, RowChoices
 from hf_fastgen.constraints.constraint import Constraint
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor, RowGrammars
 from hf_fastgen.constraints.thinking import ENDLESS, ThinkingBudgetLogitsProcessor
+from hf_fastgen.options.per_row import PerRow, answer_forms, thinking_rows
+from hf_fastgen.options.settings import TURN_END
 from hf_fastgen.processors.controls import RowOptions, add_controls
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.processors.rows import first_warper
@@ -22,7 +24,6 @@ from hf_fastgen.text.entries import can_spell
 from hf_fastgen.text.thoughts import TAGS
 from hf_fastgen.text.token_text import TokenText
 from hf_fastgen.text.turns import begun_answers, reply_header
-from hf_fastgen.utils.options import TURN_END, PerRow, answer_forms, thinking_rows
 
 
 def add_constraints(

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from hf_fastgen.text.ragged import expand
 from hf_fastgen.text.trie import NOWHERE, ROOT, SuffixTrie
-from hf_fastgen.utils.ragged import expand
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.constraints.choice_tables import ChoiceTrie
 from hf_fastgen.constraints.choice_tokens import Bans, adds_own_space, choice_tokens, wants_space_after
 from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
+from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.text.entries import as_entries, plain, require_each, require_tokenizer
+from hf_fastgen.text.ragged import expand
 from hf_fastgen.text.token_text import TokenText, fingerprint
 from hf_fastgen.utils.bounded_cache import BoundedCache
 from hf_fastgen.utils.device import is_host
-from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
-from hf_fastgen.utils.ragged import expand
 
 _HOST = torch.device("cpu")
 CHOICE_TRIES: BoundedCache[tuple[dict[torch.device, ChoiceTrie], list[int]]] = BoundedCache(8)

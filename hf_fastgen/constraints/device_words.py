@@ -8,7 +8,7 @@ from hf_fastgen.constraints.alphabet import CODE_POINTS, code_points
 from hf_fastgen.constraints.device_text import AFTER, BEFORE, NO_BYTE
 from hf_fastgen.constraints.word_tables import BadWordTable
 from hf_fastgen.text.pieces import Joined
-from hf_fastgen.utils.ragged import expand
+from hf_fastgen.text.ragged import expand
 
 _FAR = 2**23  # bytes back, which is before any text
 

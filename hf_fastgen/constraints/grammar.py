@@ -11,10 +11,10 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.constraints.grammar_source import explained, matcher_of, source_of, vocabulary_of
+from hf_fastgen.options.declarations import GRAMMARS, PROMPT_LENGTH
 from hf_fastgen.processors.columns import writable
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.utils.options import GRAMMARS, PROMPT_LENGTH
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from hf_fastgen.constraints import gbnf
 from hf_fastgen.constraints.schema import compiler
 from hf_fastgen.constraints.schema.source import require_size, schema_text
+from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.text.token_text import UNKNOWN, TokenText, fingerprint
 from hf_fastgen.utils.bounded_cache import BoundedCache
-from hf_fastgen.utils.options import OPTIONS
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

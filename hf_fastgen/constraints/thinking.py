@@ -8,12 +8,12 @@ from torch.nn.functional import pad
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.constraint import Constraint
+from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.rows import RowProcessor, checked
 from hf_fastgen.text.characters import byte_counts, finishers
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.thoughts import TAGS, Thoughts, through_first, through_last
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 
 ENDLESS = 2**23  # tokens
 

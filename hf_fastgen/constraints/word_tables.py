@@ -12,7 +12,7 @@ import regex
 
 from hf_fastgen.constraints.alphabet import DOT
 from hf_fastgen.constraints.spellings import Spellings
-from hf_fastgen.utils.ragged import expand
+from hf_fastgen.text.ragged import expand
 
 MAX_SYMBOLS, _MAX_ORDERS = 500, 4096
 _MOST_SYMBOLS_OF_A_CHARACTER = 4

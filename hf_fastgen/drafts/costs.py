@@ -20,7 +20,7 @@ _EXPERTS_OF_A_TOKEN = "num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts
 _SHARE_OF_EXPERTS = 0.75  # an estimate of their share in the weights that one token reads
 
 
-def pass_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool) -> Callable[[int], float]:
+def draft_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool) -> Callable[[int], float]:
     costs: tuple[float, ...] = _WITH_TORCHS_PRODUCT
     if not is_host(device):
         costs = _ON_AN_ACCELERATOR

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hf_fastgen.drafts.proposer import Draft, Proposer
-from hf_fastgen.runner.batch import Batch
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.runner.inputs import last_tokens
 
@@ -63,7 +63,7 @@ class DraftRow:
 class Verifier(DirectFeeder):
     """Feeds each row's new token together with a draft, whenever some row has no logits waiting.
 
-    With `is_ragged`, rows may differ in length, and the other rows use that pass to get further ahead.
+    With `runs_ahead`, the other rows use that pass to get further. Without it, all are fed again, and keep in step.
     """
 
     def __init__(
@@ -72,14 +72,15 @@ class Verifier(DirectFeeder):
         proposer: Proposer,
         rows: list[DraftRow],
         cost_of: Callable[[int], float],
-        is_ragged: bool,
+        runs_ahead: bool,
         longest: int | None,
     ) -> None:
         super().__init__(feeder.build, feeder.forward)
-        self._proposer, self._rows, self._cost_of, self._is_ragged = proposer, rows, cost_of, is_ragged
-        # Each width of a whole pass needs a recording of its own.
+        self._proposer, self._rows, self._cost_of, self._runs_ahead = proposer, rows, cost_of, runs_ahead
+        # Each width of a whole pass needs a recording for itself.
         widths = range(1, 17) if self.forward.is_rowwise else (1, 2, 4, 8, 16)
         self._widths = sorted({min(width, (longest or 16) + 1) for width in widths})
+        self._prompt_lengths = np.array([row.known for row in rows])
         self._steps = 0
 
     def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
@@ -87,44 +88,54 @@ class Verifier(DirectFeeder):
         self._steps += 1
         rows = [self._rows[number] for number in batch.rows]
         for number, row in zip(batch.rows, rows, strict=True):
-            if len(batch.generated[number]) == self._steps:
-                row.accept(batch.generated[number][-1])
+            generated = batch.requests[number].generated
+            if len(generated) == self._steps:
+                row.accept(generated[-1])
                 self._proposer.observe(number, row.tokens[: row.known])
             elif not row.has_ended:
                 row.rewind()
                 row.has_ended = True
         if not all(row.ahead or row.has_ended for row in rows):
             self._verify(batch, rows, steps_left)
-        return self._stacked(rows, 0)
+        return self._step_ahead(rows, 0)[1]
 
-    def _stacked(self, rows: list[DraftRow], step: int) -> torch.Tensor:
+    def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
+        rows = [self._rows[number] for number in batch.rows]
+        steps = min(len(row.ahead) for row in rows if not row.has_ended)
+        return [self._step_ahead(rows, step) for step in range(1, steps)]
+
+    def _step_ahead(self, rows: list[DraftRow], step: int) -> tuple[list[int], torch.Tensor]:
+        """Each row's token before that step, and the step's logits."""
         spare = next(row for row in rows if not row.has_ended)
-        logits = [(spare if row.has_ended else row).ahead[step].logits for row in rows]
-        return logits[0][None] if len(rows) == 1 else torch.stack(logits)
+        rows = [spare if row.has_ended else row for row in rows]
+        logits = [row.ahead[step].logits for row in rows]
+        tokens = [row.tokens[row.known + step - 1] for row in rows]
+        return tokens, logits[0][None] if len(rows) == 1 else torch.stack(logits)
 
     def _verify(self, batch: Batch, rows: list[DraftRow], steps_left: int) -> None:
         """One pass."""
-        is_live = [batch.is_live[number] for number in batch.rows]
+        is_live = [batch.requests[number].is_live for number in batch.rows]
         for row, live in zip(rows, is_live, strict=True):
-            if self._is_ragged and row.ahead:
+            if self._runs_ahead and row.ahead:
                 row.run_ahead(live)
             else:
                 row.rewind()
-        longest = max(len(row.tokens) for row in rows)
-        starts = np.array([row.fed if self._is_ragged else longest - 1 for row in rows])
+        if self._runs_ahead:
+            starts = np.array([row.fed for row in rows])
+        else:
+            starts = self._prompt_lengths[batch.rows] + self._steps - 1
+        room = np.array([row.limit for row in rows]) - starts - 1
+        room = room if self._runs_ahead else room.min()
         # Without a recording, steps of one token cannot share a pass.
         most = self._widths[-1] - 1 if self.forward.is_replaying or not self.forward.is_rowwise else 0
-        # A draft follows a token that is fed in this pass.
-        room = [
-            min(row.limit - len(row.tokens), most) if live and row.fed < len(row.tokens) else 0
-            for row, live in zip(rows, is_live, strict=True)
-        ]
-        drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], room)
+        may_draft = [live and row.fed < len(row.tokens) for row, live in zip(rows, is_live, strict=True)]
+        room = np.where(may_draft, np.clip(room, 0, most), 0)
+        drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], room.tolist())
         width = self._best_width([draft for draft, live in zip(drafts, is_live, strict=True) if live])
-        for row, draft in zip(rows, drafts, strict=True):
+        for row, draft, start in zip(rows, drafts, starts, strict=True):
             row.tokens += draft.tokens[: width - 1]
-            if not self._is_ragged:
-                row.tokens += row.tokens[-1:] * (longest - 1 + width - len(row.tokens))
+            if not self._runs_ahead:
+                row.tokens += row.tokens[-1:] * (start + width - len(row.tokens))
         self._feed(rows, starts, steps_left)
 
     def _feed(self, rows: list[DraftRow], starts: np.ndarray, steps_left: int) -> None:
@@ -134,10 +145,10 @@ class Verifier(DirectFeeder):
         cache.margin = 1 + max(len(row.ahead) for row in rows) + width
         tokens = last_tokens([row.tokens for row in rows], ends, width)
         logits = self._logits_of(cache.upload(tokens), ends, steps_left)
-        best = logits.argmax(2).tolist() if self._is_ragged and len(rows) > 1 else [[None] * width] * len(rows)
-        for place, row in enumerate(rows):
-            columns = () if row.has_ended else range(width - ends[place] + starts[place], width)
-            row.ahead += [_Prefetched(logits[place, column], best[place][column]) for column in columns]
+        best = logits.argmax(2).tolist() if self._runs_ahead and len(rows) > 1 else [[None] * width] * len(rows)
+        for i, row in enumerate(rows):
+            columns = () if row.has_ended else range(width - ends[i] + starts[i], width)
+            row.ahead += [_Prefetched(logits[i, column], best[i][column]) for column in columns]
 
     def _logits_of(self, tokens: torch.Tensor, ends: np.ndarray, steps_left: int) -> torch.Tensor:
         """[rows, width, vocabulary]."""
@@ -146,7 +157,7 @@ class Verifier(DirectFeeder):
             return self.forward.decode(self.build(tokens, ends, width), steps_left)
         # Each token has the step that it would have alone, and so stock's bits.
         self.cache.reserve(width)
-        passes = [self.build(tokens[:, [place]], ends - width + place + 1, 1) for place in range(width)]
+        passes = [self.build(tokens[:, [i]], ends - width + i + 1, 1) for i in range(width)]
         return torch.cat(self.forward.decode_each(passes, steps_left), 1)
 
     def _best_width(self, drafts: list[Draft]) -> int:
@@ -154,7 +165,7 @@ class Verifier(DirectFeeder):
         chances = np.zeros((max(len(drafts), 1), self._widths[-1]))
         for line, draft in zip(chances, drafts, strict=False):
             line[: len(draft.chances) + 1] = [1, *draft.chances]
-        gains = (chances.mean(0) if self._is_ragged else chances.prod(0)).cumsum()
+        gains = (chances.mean(0) if self._runs_ahead else chances.prod(0)).cumsum()
         rows, longest = len(self.cache.ends), 1 + max((len(draft.tokens) for draft in drafts), default=0)
 
         def worth(width: int) -> float:
@@ -162,7 +173,7 @@ class Verifier(DirectFeeder):
 
         return max((width for width in self._widths if width <= longest), key=worth)
 
-    def release(self, batch: Batch, places: list[int]) -> None:
+    def release(self, batch: Batch, indices: list[int]) -> None:
         ends = self.cache.ends.copy()
-        ends[places] = [self._rows[batch.rows[place]].known for place in places]
+        ends[indices] = [self._rows[batch.rows[i]].known for i in indices]
         self.cache.trim(ends + self.cache.pads)

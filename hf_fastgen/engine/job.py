@@ -1,7 +1,6 @@
 """Everything that one run of a decoding loop works with."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -9,16 +8,15 @@ from typing import Any, Protocol
 import torch
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, MaxTimeCriteria, PreTrainedModel
 
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.outputs import Record
-from hf_fastgen.engine.prefixes import BucketedRunner
+from hf_fastgen.engine.request import Request
 from hf_fastgen.engine.text import TextReader
+from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning.call import Prompts
 from hf_fastgen.planning.plan import DROPPING, Plan
-from hf_fastgen.processors.rows import is_ours
-from hf_fastgen.runner.model_runner import ModelRunner
-from hf_fastgen.runner.rowwise import RowwiseRunner
+from hf_fastgen.processors.rows import is_fastgen
 from hf_fastgen.sampling.rng import as_integer
-from hf_fastgen.utils.options import PerRow
 from hf_fastgen.utils.rows import index_of
 
 
@@ -27,14 +25,42 @@ class Listener(Protocol):
 
     def start(self, reader: TextReader, prompts: list[list[int]]) -> None: ...
 
-    def step(
-        self,
-        tokens: list[int],
-        was_live: list[bool],
-        is_live: list[bool],
-        logprobs: list[float] | None,
-        reason_of: Callable[[int], str],
-    ) -> None: ...
+    def step(self, requests: list[Request], logprobs: list[float] | None) -> None: ...
+
+
+class Runner:
+    """All that a loop knows of the model: a batch in, logits out. `indices` count among the batch's fed rows."""
+
+    is_compiled = can_trim = False
+    prompt_logprobs: torch.Tensor | None = None  # [rows, length]
+    cached_tokens: list[int]  # of each row's prompt
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        """[fed rows, vocabulary] for the next token."""
+        raise NotImplementedError
+
+    def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
+        """For each further step that needs no pass: the token that each fed row has to choose first, and the logits."""
+        return []
+
+    def reorder(self, parents: list[int]) -> None:
+        """Each fed row takes the history of the one at its entry in `parents`, a beam of the same input."""
+        raise NotImplementedError
+
+    def filter(self, batch: Batch, indices: list[int]) -> None:
+        """Go on with these rows."""
+        raise NotImplementedError
+
+    def trim(self, steps: int) -> None:
+        """Take back the last passes, which ran past the end."""
+        raise NotImplementedError
+
+    def release(self, batch: Batch, indices: list[int]) -> None:
+        """These rows have ended."""
+
+    def outputs(self, batch: Batch) -> dict[str, Any]:
+        """The keys of stock's output that come from the model."""
+        return {}
 
 
 @dataclass
@@ -45,14 +71,14 @@ class Job:
     per_row: PerRow
     input_ids: torch.Tensor  # [rows, length] as the loop sees them, each prompt repeated for its beams or samples
     prompts: torch.Tensor  # the same, as they are returned
-    limits: list[int]  # [rows] of generated tokens
-    has_row_limits: bool  # no criterion in `criteria` stands for `limits`
+    requests: list[Request]
+    has_row_limits: bool  # no criterion in `criteria` stands for their limits
     pipeline: Prompts | None
     processors: list
-    own_processors: list  # those among them that the caller passed
+    custom_processors: list  # those among them that the caller passed
     criteria: list
-    own_criteria: list
-    runner: ModelRunner | BucketedRunner | RowwiseRunner
+    custom_criteria: list
+    runner: Runner
     plan: Plan
     tokenizer: Any = None
     streamer: Any = None
@@ -60,6 +86,10 @@ class Job:
 
     def wants(self, flag: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, flag))
+
+    @property
+    def limits(self) -> list[int]:
+        return [request.limit for request in self.requests]
 
     @property
     def drops_rows(self) -> bool:
@@ -70,9 +100,13 @@ class Job:
         return bool(self.config.return_dict_in_generate or self.pipeline or "output_logprobs" in self.options)
 
     @property
-    def places(self) -> list[int]:
+    def list_indices(self) -> list[int]:
         prompts = len(self.input_ids) // max(self.config.num_beams, self.config.num_return_sequences)
-        return self.pipeline.places if self.pipeline and len(self.pipeline.places) == prompts else list(range(prompts))
+        return (
+            self.pipeline.list_indices
+            if self.pipeline and len(self.pipeline.list_indices) == prompts
+            else list(range(prompts))
+        )
 
     def seed(self) -> int | None:
         """A generator gives one seed for a pipeline's whole list."""
@@ -83,7 +117,7 @@ class Job:
 
     def criteria_but_length(self) -> list:
         """Without the length criterion that `generate` built, which `limits` stands for."""
-        own = set(map(id, self.own_criteria))
+        own = set(map(id, self.custom_criteria))
         return [item for item in self.criteria if type(item) is not MaxLengthCriteria or id(item) in own]
 
     @cached_property
@@ -114,7 +148,7 @@ class Job:
             eos_ids=self.eos_ids,
             is_out_of_time=any(time.time() - timer.initial_timestamp > timer.max_time for timer in timers),
             reader=self.reader(),
-            named_criteria=[item for item in self.criteria if is_ours(item) and hasattr(item, "finish_reason")],
+            named_criteria=[item for item in self.criteria if is_fastgen(item) and hasattr(item, "finish_reason")],
             prompt_logprobs=None if prompt_logprobs is None else prompt_logprobs[::repeats],
             cached_tokens=index_of(self.runner.cached_tokens[::repeats], sequences.device),
             **more,

@@ -24,6 +24,9 @@ class StepLogprobs:
     def add(self, values: dict[str, torch.Tensor]) -> None:
         self._steps.append(values)
 
+    def trim(self, steps: int) -> None:
+        del self._steps[steps:]
+
     @property
     def last(self) -> torch.Tensor | None:
         return self._steps[-1].get("logprobs")

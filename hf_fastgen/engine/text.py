@@ -6,12 +6,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
+from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.options.per_row import PerRow, answer_forms
 from hf_fastgen.stopping.stop_set import StopSet
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 from hf_fastgen.text.entries import as_entries
 from hf_fastgen.text.thoughts import RowThoughts
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.utils.options import GRAMMARS, PerRow, answer_forms
 
 
 class RowText:
@@ -60,7 +61,7 @@ class RowText:
                 shown = shown.lstrip(b" ")
             self._is_first, self._skips_space = False, self._skips_space and not shown
             self._held += shown
-            self._held_places += [max(place, start) for place in range(end - len(shown), end)]
+            self._held_places += [max(i, start) for i in range(end - len(shown), end)]
 
         certain = end
         for number, (stops, thoughts) in enumerate(self._stop_sets):

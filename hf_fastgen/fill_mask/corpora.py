@@ -1,28 +1,7 @@
-"""Reads many texts a window at a time, and gives their answers lazily."""
+"""The answers for many texts, computed when they are read."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from itertools import islice
-from typing import Any, TypeVar
-
-from torch.utils.data import IterableDataset
-
-T = TypeVar("T")
-
-
-def windows(texts: Iterator[T], size: int) -> Iterator[list[T]]:
-    """Lists of up to `size` texts."""
-    while window := list(islice(texts, size)):
-        yield window
-
-
-def is_indexed(inputs: Any) -> bool:
-    can_index = hasattr(inputs, "__getitem__") and not isinstance(inputs, Mapping | IterableDataset)
-    return can_index and isinstance(inputs, Sized)
-
-
-def entries_of(inputs: Any) -> Iterator[Any]:
-    """By index where possible: a dataset need not end an iteration by itself, and may fail on one entry alone."""
-    return map(inputs.__getitem__, range(len(inputs))) if is_indexed(inputs) else iter(inputs)
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 
 class Answers(Sequence):

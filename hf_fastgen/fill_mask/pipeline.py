@@ -9,17 +9,18 @@ from torch.utils.data import Dataset
 from transformers import FillMaskPipeline
 from transformers.pipelines.pt_utils import PipelineIterator
 
-from hf_fastgen.fill_mask import modes
-from hf_fastgen.fill_mask.corpora import Answers, is_indexed
+from hf_fastgen.fill_mask.corpora import Answers
 from hf_fastgen.fill_mask.heads import limits_of
-from hf_fastgen.fill_mask.job_runner import JobRunner
-from hf_fastgen.fill_mask.likelihood import likelihoods
+from hf_fastgen.fill_mask.modes import build as modes
+from hf_fastgen.fill_mask.modes.likelihood import likelihoods
 from hf_fastgen.fill_mask.reader import Reader, matmul_fallback
 from hf_fastgen.fill_mask.targets import TargetLists, target_ids
+from hf_fastgen.fill_mask.task_runner import TaskRunner
 from hf_fastgen.planning.call import installed
 from hf_fastgen.planning.precision import half_precision_of
 from hf_fastgen.text.entries import listed, plain
 from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.iterables import is_indexed
 
 _BY_TOKEN_BUDGET = 0  # as a batch size
 
@@ -62,7 +63,7 @@ class FastFillMaskPipeline(FillMaskPipeline):
         lists, size = TargetLists(targets), self._checked_batch_size(batch_size) or None
         params = {**self._preprocess_params, **({"tokenizer_kwargs": tokenizer_kwargs} if tokenizer_kwargs else {})}
         reader = self._reader(size, fast_matmul)
-        runner = JobRunner(self, reader, modes.scoring(reader, lists, normalize), lists, params, size, is_scoring=True)
+        runner = TaskRunner(self, reader, modes.scoring(reader, lists, normalize), lists, params, size, is_scoring=True)
         runner.check(texts)
         rows = (row.astype(np.float32) for row in runner(0, texts))
         if lists.is_per_text:
@@ -187,12 +188,12 @@ class FastFillMaskPipeline(FillMaskPipeline):
 
     def _runner(
         self, inputs: Any, preprocess_params: dict, params: dict, batch_size: int, num_workers: int = 0
-    ) -> JobRunner:
+    ) -> TaskRunner:
         stock_shapes = self._precision_fallback(batch_size, params)
         reader = self._reader(batch_size or None, params.get("fast_matmul"), stock_shapes)
         params = {name: value for name, value in params.items() if name not in ("fast_matmul", "exact")}
         mode = modes.answering(reader, self.get_target_ids, **params)
-        runner = JobRunner(
+        runner = TaskRunner(
             self, reader, mode, params.get("targets"), preprocess_params, batch_size or None, num_workers
         )
         runner.check(inputs)

@@ -1,4 +1,4 @@
-"""Runs the model for jobs: generators that yield queries and are sent the replies, so that many share a batch."""
+"""Runs the model for tasks: generators that yield queries and are sent the replies, so that many share a batch."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from hf_fastgen.fill_mask.batching import Encoded, batches, collate
-from hf_fastgen.fill_mask.corpora import windows
 from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
 from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import installed
+from hf_fastgen.utils.iterables import windows
 
 # The output layer is the model's largest matrix, so it is read once for this many masks, from however many batches.
 _MASKS_PER_HEAD = 128
@@ -29,11 +29,11 @@ class Query:
 
 
 T = TypeVar("T")
-Job = Generator[list[Query], list[Any], T]
+Task = Generator[list[Query], list[Any], T]
 
 
-def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
-    running = dict(enumerate(jobs))
+def together(tasks: Iterable[Task[T]]) -> Task[list[T]]:
+    running = dict(enumerate(tasks))
     results: list[Any] = [None] * len(running)
     replies: dict[int, Any] = dict.fromkeys(running)
     while True:
@@ -102,7 +102,7 @@ class Reader:
             raise ValueError(f"A target of {span.stop} tokens does not fit the model's {self._limits.length} tokens.")
         return Query(view[0], [first + span.start - view[1]], reply, **options)
 
-    def run(self, job: Job[T]) -> T:
+    def run(self, task: Task[T]) -> T:
         replies: Any = None
         pipeline = self._pipeline
         # oneDNN rounds a sum twice as much as torch's default. In the output layer, that moves scores by over 1e-5.
@@ -114,7 +114,7 @@ class Reader:
         ):
             while True:
                 try:
-                    queries = job.send(replies)
+                    queries = task.send(replies)
                 except StopIteration as end:
                     return end.value
                 replies = [None] * len(queries)

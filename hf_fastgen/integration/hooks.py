@@ -10,18 +10,19 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hf_fastgen.cache.attention import attention
 from hf_fastgen.constraints.build import add_constraints
-from hf_fastgen.engine.encoder import encode_distinct
-from hf_fastgen.integration import early_exit, loops, patches, preparation
-from hf_fastgen.integration.finish_reasons import finish_reasons
-from hf_fastgen.integration.preparation import requested
+from hf_fastgen.generation import early_exit, jobs, preparation
+from hf_fastgen.generation.finish_reasons import finish_reasons
+from hf_fastgen.generation.preparation import requested
+from hf_fastgen.integration import patches
 from hf_fastgen.kernels import matmul
+from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning import conflicts, fallbacks, plan, precision, report, tested
 from hf_fastgen.planning.call import CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
+from hf_fastgen.runner.encoder import encode_distinct
 from hf_fastgen.stopping.replacements import fast_criteria
 from hf_fastgen.utils.holes import attention_hole
-from hf_fastgen.utils.options import PerRow
 
 _LOOPS = {"greedy_search": "_sample", "sample": "_sample", "beam_search": "_beam_search", "beam_sample": "_beam_search"}
 
@@ -112,11 +113,11 @@ def _take_prompt_lookup(call: Call, config: GenerationConfig) -> None:
     plain = copy.copy(config)
     plain.prompt_lookup_num_tokens = None
     can_draft = tested.DIRECT in tested.traits_of(call.model) and not getattr(call.model, "_is_stateful", False)
-    has_own_cache = call.has_own_cache or config.cache_implementation not in (None, "dynamic")
+    has_custom_cache = call.has_custom_cache or config.cache_implementation not in (None, "dynamic")
     reason = fallbacks.loop_fallback(call.model, call, plain, call.settings) or fallbacks.model_fallback(
         call.model, config, call
     )
-    if can_draft and not (has_own_cache or reason):
+    if can_draft and not (has_custom_cache or reason):
         call.lookup_tokens, config.prompt_lookup_num_tokens = config.prompt_lookup_num_tokens, None
 
 
@@ -223,7 +224,7 @@ def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -
         input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
         fallback_reason = fallbacks.late_loop_fallback(input_ids, rest.get("synced_gpus", False))
         if not fallback_reason:
-            return loops.run(call, input_ids, processors, criteria, config, rest)
+            return jobs.run(call, input_ids, processors, criteria, config, rest)
         conflicts.refuse_conflicts(model, call, config, call.settings, fallback_reason)
         _leave_to_stock(call, fallback_reason)
     if call is not None and call.mode.dry_run is not None:

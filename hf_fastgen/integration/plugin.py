@@ -11,12 +11,12 @@ from transformers.pipelines.base import ChunkPipeline
 
 from hf_fastgen.cache.prefix_cache import PrefixCache
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.integration import hooks, pipelines
+from hf_fastgen.integration import hooks, pipeline_hooks
 from hf_fastgen.integration.patches import Patch, State, attach, detach_if_unused
+from hf_fastgen.options.settings import Level, check, check_level
 from hf_fastgen.planning.call import HELD, Defaults, Installed
 from hf_fastgen.replay.store import forget_recordings
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.options import Level, check, check_level
 
 
 class _Kernels:
@@ -58,12 +58,14 @@ State.patches = [
         "generation_config stopping_criteria tokenizer",
     ),
     Patch(GenerationMixin, "_merge_criteria_processor_list", hooks.merge_lists, "default_list custom_list"),
-    Patch(TextGenerationPipeline, "__call__", pipelines.call, "text_inputs"),
-    Patch(TextGenerationPipeline, "_forward", pipelines.forward, "model_inputs"),
-    Patch(Pipeline, "forward", pipelines.forward, "model_inputs"),
-    Patch(ChunkPipeline, "get_iterator", pipelines.get_chunk_iterator, "inputs num_workers batch_size"),
-    Patch(Pipeline, "run_single", pipelines.run_single, "inputs preprocess_params forward_params postprocess_params"),
-    Patch(Pipeline, "get_iterator", pipelines.get_iterator, "inputs num_workers batch_size preprocess_params"),
+    Patch(TextGenerationPipeline, "__call__", pipeline_hooks.call, "text_inputs"),
+    Patch(TextGenerationPipeline, "_forward", pipeline_hooks.forward, "model_inputs"),
+    Patch(Pipeline, "forward", pipeline_hooks.forward, "model_inputs"),
+    Patch(ChunkPipeline, "get_iterator", pipeline_hooks.get_chunk_iterator, "inputs num_workers batch_size"),
+    Patch(
+        Pipeline, "run_single", pipeline_hooks.run_single, "inputs preprocess_params forward_params postprocess_params"
+    ),
+    Patch(Pipeline, "get_iterator", pipeline_hooks.get_iterator, "inputs num_workers batch_size preprocess_params"),
 ]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_fastgen.options.per_row import PerRow
+from hf_fastgen.options.settings import Level, Settings, entries_of
 from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.options import Level, PerRow, Settings, entries_of
 
 HOOK_MARK = "_is_hf_fastgen_hook"
 
@@ -44,7 +45,7 @@ def installed() -> Installed:
 class Prompts:
     """Some of a pipeline's prompts, which one call serves."""
 
-    places: list[int]  # in the pipeline's whole list
+    list_indices: list[int]  # in the pipeline's whole list
     seeds: dict[Any, int]  # what each `torch.Generator` has given for that list
     are_separate: bool = False  # each has to get the bits that it gets alone
     record: Any = None  # the loop leaves it here
@@ -105,7 +106,7 @@ class Call:
         return foreign_code(self.modules)
 
     @property
-    def has_own_cache(self) -> bool:
+    def has_custom_cache(self) -> bool:
         return any(self.arguments.get(name) is not None for name in compat.CACHE_NAMES)
 
     def speed_option(self, name: str) -> Any:

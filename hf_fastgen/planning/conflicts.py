@@ -8,8 +8,10 @@ from transformers import (
     StopStringCriteria,
 )
 
+from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.per_row import PerRow
+from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning.call import Call
-from hf_fastgen.utils.options import OPTIONS, PerRow, Settings
 from hf_fastgen.utils.warning import warn
 
 _OUTPUTS = "output_logprobs", "top_logprobs", "prompt_logprobs"

@@ -19,12 +19,12 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_fastgen.cache.layers import POOLED_KINDS
+from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning import tested
 from hf_fastgen.planning.call import HOOK_MARK, Call
 from hf_fastgen.planning.coupling import coupling_of
 from hf_fastgen.planning.known_code import foreign_code, modules_of
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.options import Settings
 from hf_fastgen.utils.rows import tensors_in
 
 _LOOP_METHODS = (
@@ -183,7 +183,7 @@ def unusual_layers(cache: Any) -> list[Any]:
 def rows_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any], rows: int) -> str | None:
     """Against dropping finished rows, and against computing equal prompts once. It closes all further paths too."""
     model, cache = call.model, model_kwargs.get(compat.CACHE)
-    if call.has_own_cache:
+    if call.has_custom_cache:
         return "the caller supplied the cache"
     if cache is None and config.use_cache or hasattr(model, "_reorder_cache"):
         return "the model has its own kind of cache"
@@ -212,13 +212,13 @@ def pool_fallback(model: PreTrainedModel, cache: Any) -> str | None:
     return untested(model, tested.POOLED, "work on another layout of its cache")
 
 
-def can_fold(model: PreTrainedModel) -> bool:
+def can_attend_pools(model: PreTrainedModel) -> bool:
     """Whether rows may attend over a whole pool under our mask. If not, each layer copies their entries out of it."""
     kernel = ALL_ATTENTION_FUNCTIONS["sdpa"]
     is_stock_sdpa = hasattr(kernel, HOOK_MARK) and inspect.unwrap(kernel) is inspect.unwrap(sdpa_attention_forward)
     # T5's decoder has a config of its own.
     config = model.get_decoder().config if model.config.is_encoder_decoder else model.config.get_text_config()
-    return is_stock_sdpa and config._attn_implementation == "sdpa" and tested.FOLDED in tested.traits_of(model)
+    return is_stock_sdpa and config._attn_implementation == "sdpa" and tested.POOL_ATTENTION in tested.traits_of(model)
 
 
 def direct_fallback(call: Call, model_kwargs: dict[str, Any], device: torch.device) -> str | None:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning import fallbacks, precision
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.prefill import Prefill, prefill_for
 from hf_fastgen.planning.replay import graphs_fallback, replay_fallback
-from hf_fastgen.processors.rows import is_ours
+from hf_fastgen.planning.splitting import Prefill, prefill_for
+from hf_fastgen.processors.rows import is_fastgen
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.device import is_host
-from hf_fastgen.utils.options import Settings
 from hf_fastgen.utils.rows import groups_of, members_of, renumbered, tensors_in
 
 LOOP, DROPPING, PROMPT_ONCE = "decoding loop", "finished rows leave the batch", "each prompt computed once"
@@ -32,10 +32,10 @@ class Plan:
     fallback_reasons: Mapping[str, str | None]  # for each path; None where it is taken
     max_new_tokens: int
     selects_rows: bool  # the model may be fed other rows than stock feeds it
-    groups: list[int]  # each row's distinct prompt
+    prompt_of_row: list[int]  # each row's distinct prompt
     ids: np.ndarray | None  # [distinct prompts, length], unless they are embeddings
     mask: np.ndarray | None  # [distinct prompts, length] for a `SharedCache`. Without one, the cache stays stock's
-    is_folded: bool  # rows may attend over a pool of it, under our mask
+    attends_pools: bool  # rows may attend over a pool of it, under our mask
     is_direct: bool  # we make the model's inputs, and not `prepare_inputs_for_generation`
     is_ragged: bool  # rows may be of different lengths
     prefill: Prefill | None  # without one, the distinct prompts go through stock's first pass
@@ -67,8 +67,8 @@ def make_plan(
         if closed
         else {name: (call.media or call.arguments)[name] for name in fallbacks.media_in(model, model_kwargs)}
     )
-    groups, ids, mask = _read_prompts(call, input_ids, model_kwargs, repeats, bool(media), closed)
-    distinct, is_recurrent = max(groups) + 1, bool(fallbacks.unusual_layers(cache))
+    prompt_of_row, ids, mask = _read_prompts(call, input_ids, model_kwargs, repeats, bool(media), closed)
+    distinct, is_recurrent = max(prompt_of_row) + 1, bool(fallbacks.unusual_layers(cache))
 
     indirect = unpooled or fallbacks.direct_fallback(call, model_kwargs, input_ids.device)
     indirect = indirect or (None if mask[:, -1].all() else "a prompt ends in padding")
@@ -114,10 +114,10 @@ def make_plan(
         MappingProxyType({**call.paths, **reasons}),
         max_new_tokens,
         selects_rows=not closed,
-        groups=groups,
+        prompt_of_row=prompt_of_row,
         ids=ids,
         mask=None if unpooled else mask,
-        is_folded=not unpooled and fallbacks.can_fold(model),
+        attends_pools=not unpooled and fallbacks.can_attend_pools(model),
         is_direct=not indirect,
         is_ragged=not (padded or is_seq2seq),
         prefill=prefill,
@@ -209,7 +209,7 @@ def _rounding(call: Call) -> str | None:
 
 
 def _may_overrun(call: Call, config: GenerationConfig, cache: Any) -> bool:
-    if call.has_own_cache or config.return_dict_in_generate:  # the step has to be taken back
+    if call.has_custom_cache or config.return_dict_in_generate:  # the step has to be taken back
         layers = [layer for part in fallbacks.caches_in(cache)[:1] for layer in getattr(part, "layers", [None])]
         if not layers or any(type(layer).__name__ != "DynamicLayer" for layer in layers):
             return False
@@ -221,7 +221,7 @@ def note_classes(call: Call | None, items: list, own: list | None, settings: Set
         return
     for item in items:
         reason: Any = None
-        if not is_ours(item):
+        if not is_fastgen(item):
             if any(item is other for other in own or ()):
                 reason = "passed by the caller, so it runs as it is"
             else:

@@ -1,6 +1,7 @@
 """Tells the logger, and whoever observes, what each call did."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,16 +18,21 @@ class Report:
 
 
 _observers: list[Callable[[Report], None]] = []
+_list_observers: list[Callable[[dict], None]] = []
 
 
 @contextlib.contextmanager
-def observe(callback: Callable[[Report], None]) -> Iterator[None]:
-    """Within it, `callback` gets a report after each call, in the thread that made it."""
-    _observers.append(callback)
+def _observing(observers: list, callback: Callable) -> Iterator[None]:
+    observers.append(callback)
     try:
         yield
     finally:
-        _observers.remove(callback)
+        observers.remove(callback)
+
+
+# Within these, a callback gets a report after each call, or the paths of each list that a pipeline is called on.
+observe = functools.partial(_observing, _observers)
+observe_lists = functools.partial(_observing, _list_observers)
 
 
 def log_plan(model: object, reasons: Mapping[str, str | None]) -> None:
@@ -38,3 +44,9 @@ def log_plan(model: object, reasons: Mapping[str, str | None]) -> None:
 def publish(report: Report) -> None:
     for callback in list(_observers):
         callback(report)
+
+
+def publish_list(pipeline: object, paths: dict[str, str | None]) -> None:
+    log_plan(pipeline, paths)
+    for callback in list(_list_observers):
+        callback(paths)

@@ -8,9 +8,10 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
+from hf_fastgen.options.per_row import PerRow
+from hf_fastgen.options.settings import PROMPT_END, Settings
 from hf_fastgen.processors import repetition, scope, truncation
 from hf_fastgen.processors.replacements import fast_processors
-from hf_fastgen.utils.options import PROMPT_END, PerRow, Settings
 
 # For each option that a row may override: its value when off, one that makes stock build its class, and that class.
 _OVERRIDABLE: dict[str, tuple[float, float, type]] = {
@@ -26,6 +27,7 @@ _PENALTIES = (
     transformers.RepetitionPenaltyLogitsProcessor,
     repetition.OccurrencePenaltyLogitsProcessor,
 )
+_ALREADY_SCOPED = (scope.ScopedRepetitionPenaltyLogitsProcessor, scope.ScopedNoRepeatNGramLogitsProcessor)
 _SCOPED = (transformers.RepetitionPenaltyLogitsProcessor, transformers.NoRepeatNGramLogitsProcessor)
 # With any of these, padding is no repetition.
 _SCOPING = {"presence_penalty", "frequency_penalty", "repetition_scope", "repetition_window", "per_row"}
@@ -100,7 +102,7 @@ def _set_scopes(processors: list, own: list, options: dict[str, Any], length: in
     is_generated, window = options.get("repetition_scope") == "generated", options.get("repetition_window")
     bounds = scope_of(options, length, mask)
     for place, item in enumerate(processors):
-        if not isinstance(item, _SCOPED) or type(item).__module__ == scope.__name__:
+        if not isinstance(item, _SCOPED) or isinstance(item, _ALREADY_SCOPED):
             continue
         if any(item is other for other in own):
             if is_generated or window:

@@ -7,11 +7,11 @@ import torch
 import transformers
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.processors import dry, xtc
 from hf_fastgen.processors.build import after_penalties, prompt_mask, scope_of
 from hf_fastgen.processors.rows import first_warper, is_warper
 from hf_fastgen.processors.sigma import TopNSigmaLogitsWarper
-from hf_fastgen.utils.options import PerRow
 from hf_fastgen.utils.warning import warn
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import pad
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
+from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.processors.columns import writable
 from hf_fastgen.processors.rows import RowProcessor, checked
 from hf_fastgen.processors.scope import HIDDEN, Scope
@@ -13,7 +14,6 @@ from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.finder import Finder, finder_of
 from hf_fastgen.utils.device import is_host
-from hf_fastgen.utils.options import OPTIONS
 
 BASE, ALLOWED_LENGTH, BREAKERS = 1.75, 2, ("\n", ":", '"', "*")
 MAX_BREAKER_BYTES = 1000

@@ -8,9 +8,9 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
 )
 
+from hf_fastgen.options.declarations import PROMPT_LENGTH
 from hf_fastgen.processors.columns import ban, rewrite
 from hf_fastgen.processors.rows import RowProcessor, checked
-from hf_fastgen.utils.options import PROMPT_LENGTH
 
 
 def ban_continuations(scores: torch.Tensor, input_ids: torch.Tensor, source: torch.Tensor, size: int) -> torch.Tensor:

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from hf_fastgen.processors import bans, repetition, suppression, truncation
-from hf_fastgen.processors.rows import is_ours
+from hf_fastgen.processors.rows import is_fastgen
 
 # These keep stock's constructor and attributes.
 _SAME_ATTRIBUTES = {
@@ -79,5 +79,5 @@ def are_token_ids(inputs: Any) -> bool:
 
 def with_own_in_place(built: list, own: list) -> list:
     """Put each of our classes that the caller passed where stock would put the class that it replaces."""
-    by_stock_class = {type(item).__base__: item for item in reversed(own) if is_ours(item)}
+    by_stock_class = {type(item).__base__: item for item in reversed(own) if is_fastgen(item)}
     return type(built)(by_stock_class.get(type(item), item) for item in built)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 import transformers
 
-from hf_fastgen.utils.options import OPTIONS
+from hf_fastgen.options.declarations import OPTIONS
 
 
 class RowProcessor:
@@ -44,13 +44,13 @@ def checked(name: str, value: Any) -> Any:
     return value
 
 
-def is_ours(item: Any) -> bool:
+def is_fastgen(item: Any) -> bool:
     """False for a caller's subclass, which may do anything."""
-    return type(item).__module__.startswith("hf_fastgen.")
+    return (item if isinstance(item, type) else type(item)).__module__.partition(".")[0] == "hf_fastgen"
 
 
 def is_row_wise(processor: Any) -> bool:
-    return type(processor) in _STOCK_ROW_WISE or (is_ours(processor) and isinstance(processor, RowProcessor))
+    return type(processor) in _STOCK_ROW_WISE or (is_fastgen(processor) and isinstance(processor, RowProcessor))
 
 
 def is_warper(processor: Any) -> bool:

@@ -2,13 +2,13 @@
 
 import torch
 
+from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.columns import rewrite
 from hf_fastgen.processors.repetition import (
     FastNoRepeatNGramLogitsProcessor,
     FastRepetitionPenaltyLogitsProcessor,
     ban_continuations,
 )
-from hf_fastgen.utils.options import OPTIONS, PROMPT_LENGTH
 
 HIDDEN = -1
 

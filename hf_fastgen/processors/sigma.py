@@ -3,10 +3,10 @@
 import torch
 from transformers import LogitsProcessor
 
+from hf_fastgen.options.declarations import COUNT
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.processors.rows import RowProcessor, checked
 from hf_fastgen.utils.device import is_host
-from hf_fastgen.utils.options import COUNT
 
 
 def _deviation(values: torch.Tensor, ban: float) -> torch.Tensor:

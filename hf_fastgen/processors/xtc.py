@@ -3,8 +3,8 @@
 import torch
 from transformers import LogitsProcessor
 
+from hf_fastgen.options.declarations import COUNT
 from hf_fastgen.processors.rows import RowProcessor, checked
-from hf_fastgen.utils.options import COUNT
 
 THRESHOLD = 0.1
 

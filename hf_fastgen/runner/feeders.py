@@ -3,8 +3,8 @@
 import torch
 
 from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.engine.batch import Batch
 from hf_fastgen.planning.call import Call
-from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.inputs import InputBuilder, StepInputs
 from hf_fastgen.runner.stock_forward import StockForward
@@ -16,11 +16,14 @@ class Feeder:
         """[fed rows, vocabulary] for the next token."""
         raise NotImplementedError
 
-    def filter(self, batch: Batch, places: list[int]) -> None:
-        """Go on with these places of the batch's fed rows."""
+    def filter(self, batch: Batch, indices: list[int]) -> None:
+        """Go on with these indices of the batch's fed rows."""
         raise NotImplementedError
 
-    def release(self, batch: Batch, places: list[int]) -> None:
+    def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
+        return []
+
+    def release(self, batch: Batch, indices: list[int]) -> None:
         """These rows have ended, and the cache has to hold their own tokens alone."""
 
 
@@ -36,8 +39,8 @@ class StockFeeder(Feeder):
         self._call.tokens_fed += len(batch.rows)
         return self._stock.next(batch.fed(batch.input_ids))
 
-    def filter(self, batch: Batch, places: list[int]) -> None:
-        self._stock.kwargs = take(self._stock.kwargs, index_of(places, batch.device))
+    def filter(self, batch: Batch, indices: list[int]) -> None:
+        self._stock.kwargs = take(self._stock.kwargs, index_of(indices, batch.device))
 
 
 class DirectFeeder(Feeder):
@@ -52,5 +55,5 @@ class DirectFeeder(Feeder):
     def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
         return self.forward.decode(self.inputs(batch), steps_left)[:, 0]
 
-    def filter(self, batch: Batch, places: list[int]) -> None:
-        self.build.filter(places)
+    def filter(self, batch: Batch, indices: list[int]) -> None:
+        self.build.filter(indices)

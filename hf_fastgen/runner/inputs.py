@@ -59,12 +59,12 @@ class InputBuilder:
             kwargs["logits_to_keep"] = kept
         return StepInputs(kwargs, access, (count, width), kept)
 
-    def fork(self, groups: list[int]) -> None:
-        self._padding = self._padding[groups]
+    def fork(self, prompt_of_row: list[int]) -> None:
+        self._padding = self._padding[prompt_of_row]
 
-    def filter(self, places: list[int]) -> None:
-        self._constant = take(self._constant, index_of(places, self.cache.device))
-        self._padding = self._padding[places]
+    def filter(self, indices: list[int]) -> None:
+        self._constant = take(self._constant, index_of(indices, self.cache.device))
+        self._padding = self._padding[indices]
 
 
 def last_tokens(rows: list[Any], ends: np.ndarray, width: int) -> np.ndarray:

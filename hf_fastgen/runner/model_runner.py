@@ -19,10 +19,11 @@ from hf_fastgen.cache.kv_cache import (
 )
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.cache.states import row_of
+from hf_fastgen.engine.batch import Batch
+from hf_fastgen.engine.job import Runner
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.fallbacks import caches_in
 from hf_fastgen.planning.plan import Plan
-from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.feeders import DirectFeeder, Feeder, StockFeeder
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.inputs import InputBuilder, StepInputs
@@ -34,8 +35,10 @@ from hf_fastgen.utils.rows import index_of, members_of
 WithDrafts = Callable[[Call, GenerationConfig, Plan, DirectFeeder], DirectFeeder]
 
 
-class ModelRunner:
+class ModelRunner(Runner):
     """Feeds each distinct prompt once, and afterwards only the rows that are kept."""
+
+    can_trim = True
 
     def __init__(
         self, call: Call, config: GenerationConfig, plan: Plan, model_kwargs: dict[str, Any], with_drafts: WithDrafts
@@ -43,7 +46,6 @@ class ModelRunner:
         self._call, self._config, self._plan, self._with_drafts = call, config, plan, with_drafts
         self._stock = StockForward(call.model, config, model_kwargs)
         self.is_compiled = self._stock.is_compiled
-        self.prompt_logprobs: torch.Tensor | None = None  # [rows, length]
         self.feeder: Feeder
         self._caches: list[KVCache] = []  # for self-attention, then for cross-attention. Empty if rows have to stay
         self._departed: list[list[CacheSlice]] = [[], []]
@@ -51,7 +53,7 @@ class ModelRunner:
         self._length = 0  # the columns of stock's cache
         self.steps_left = plan.max_new_tokens - 1
         hits = plan.prefill.hits if plan.prefill else []
-        self.cached_tokens = [hits[group].length if hits else 0 for group in plan.groups]
+        self.cached_tokens = [hits[group].length if hits else 0 for group in plan.prompt_of_row]
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """[fed rows, vocabulary] for the next token."""
@@ -59,6 +61,9 @@ class ModelRunner:
             return self._prefill(batch)
         self._count_step(batch)
         return self.feeder.logits(batch, self.steps_left)
+
+    def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
+        return self.feeder.prefetched(batch)
 
     def next_inputs(self, batch: Batch) -> StepInputs:
         """In place of `logits`, for whoever runs this pass together with others."""
@@ -75,7 +80,7 @@ class ModelRunner:
 
     def _prefill(self, batch: Batch) -> torch.Tensor:
         plan, device = self._plan, batch.device
-        firsts = [rows[0] for rows in members_of(plan.groups)]
+        firsts = [rows[0] for rows in members_of(plan.prompt_of_row)]
         has_repeats = len(firsts) < batch.size
         self._length = self._stock.length_after(batch.input_ids)
         self._call.stock_tokens += batch.size * self._length
@@ -84,11 +89,11 @@ class ModelRunner:
         logits, logprobs = self._feed_prompts(batch, firsts)
         for cache in self._caches:
             if cache is self._shared or has_repeats:
-                cache.fork(plan.groups)
+                cache.fork(plan.prompt_of_row)
         if isinstance(self.feeder, DirectFeeder):
-            self.feeder.build.fork(plan.groups)
+            self.feeder.build.fork(plan.prompt_of_row)
             self.feeder = self._with_drafts(self._call, self._config, plan, self.feeder)
-        index = index_of(plan.groups, device) if has_repeats else slice(None)
+        index = index_of(plan.prompt_of_row, device) if has_repeats else slice(None)
         self.prompt_logprobs = None if logprobs is None else logprobs[index]
         return logits[index]
 
@@ -119,13 +124,13 @@ class ModelRunner:
             pads = (~plan.mask).sum(1) * (plan.prefill is not None)
             slots = None if plan.prefill is None or len(pads) == 1 else slots_for(plan.prefill)
             self._shared = SharedCache(
-                parts[0], device, pads, self._length, plan.max_new_tokens, self._config.num_beams, plan.is_folded,
+                parts[0], device, pads, self._length, plan.max_new_tokens, self._config.num_beams, plan.attends_pools,
                 slots, keeps_windows=plan.store_prefix is not None,
             )  # fmt: skip
         self._caches = [self._shared or StockCache(parts[0], device)]
-        # A group has as many seats as the largest one, which must not waste too many.
-        seats = np.bincount(plan.groups)
-        shares = plan.is_folded and has_repeats and len(seats) * seats.max() <= 2 * len(plan.groups)
+        # Each input is padded to the most rows that any has, which must not waste too many.
+        repeats = np.bincount(plan.prompt_of_row)
+        shares = plan.attends_pools and has_repeats and len(repeats) * repeats.max() <= 2 * len(plan.prompt_of_row)
         self._caches += [(SharedCrossCache if shares else CrossCache)(part, device) for part in parts[1:]]
 
     def reorder(self, parents: list[int]) -> None:
@@ -135,39 +140,39 @@ class ModelRunner:
         if not self._caches:
             self._stock.reorder(parents)
 
-    def filter(self, batch: Batch, places: list[int]) -> None:
-        """Go on with these places of the batch's fed rows."""
-        leaving = sorted(set(range(len(batch.rows))) - set(places))
+    def filter(self, batch: Batch, indices: list[int]) -> None:
+        """Go on with these indices of the batch's fed rows."""
+        leaving = sorted(set(range(len(batch.rows))) - set(indices))
         self.release(batch, leaving)
         if self._config.return_dict_in_generate:
-            rows = index_of([batch.rows[place] for place in leaving], batch.device)
+            rows = index_of([batch.rows[i] for i in leaving], batch.device)
             for cache, departed in zip(self._caches, self._departed, strict=False):
                 length = self._length_of(cache)
                 departed.append(CacheSlice(rows, cache.entries(leaving, length), length))
-        self.feeder.filter(batch, places)
+        self.feeder.filter(batch, indices)
         for cache in self._caches:
-            cache.filter(places)
+            cache.filter(indices)
 
     def trim(self, steps: int) -> None:
         """Take back the last passes, which ran past the end."""
         self._length -= steps
-        is_seen = self._config.return_dict_in_generate or self._call.has_own_cache
+        is_seen = self._config.return_dict_in_generate or self._call.has_custom_cache
         self._stock.trim(steps, crops=is_seen and not self._caches)
         if is_seen and self._caches:
             self._caches[0].trim(self._length)
 
-    def release(self, batch: Batch, places: list[int]) -> None:
+    def release(self, batch: Batch, indices: list[int]) -> None:
         """These rows have ended. Their replies go to the prefix cache."""
-        self.feeder.release(batch, places)
+        self.feeder.release(batch, indices)
         plan, cache = self._plan, self._shared
         if plan.store_prefix is None or plan.prefill is None or cache is None or self._config.num_beams > 1:
             return
-        for place in places:
-            row, end = batch.rows[place], int(cache.ends[place])
-            tokens = np.append(plan.prefill.prompts[plan.groups[row]], batch.generated[row])[:end]
+        for i in indices:
+            row, end = batch.rows[i], int(cache.ends[i])
+            tokens = np.append(plan.prefill.prompts[plan.prompt_of_row[row]], batch.requests[row].generated)[:end]
             if len(tokens) == end or not cache.state:  # or the state has taken in padding
-                read = functools.partial(cache.run, place, end=len(tokens))
-                plan.store_prefix(tokens, read, row_of(cache.state, place))
+                read = functools.partial(cache.run, i, end=len(tokens))
+                plan.store_prefix(tokens, read, row_of(cache.state, i))
 
     def _length_of(self, cache: KVCache) -> int:
         return self._length if cache is self._shared else cache.cache.get_seq_length()
@@ -180,3 +185,6 @@ class ModelRunner:
             if departed:
                 assemble(stock, [*departed, CacheSlice(batch.index, entries_in(stock), length)], batch.size, length)
         return self._stock.outputs()
+
+
+MakeRunner = Callable[[torch.Tensor, dict], ModelRunner]  # from `input_ids` and `model_kwargs`

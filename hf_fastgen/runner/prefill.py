@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hf_fastgen.cache.states import joined, row_of
-from hf_fastgen.planning.prefill import Node, Prefill
+from hf_fastgen.planning.splitting import Node, Prefill
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.runner.inputs import last_tokens
 from hf_fastgen.runner.logprobs import logprobs_of
@@ -38,15 +38,15 @@ def run_prefill(
         tokens = torch.from_numpy(last_tokens([prompts[row] for row in rows], ends, width)).to(cache.device)
         logits = feeder.forward.prefill(feeder.build(tokens, ends, 1 if logprobs is None else width, rows))
         last = logits[:, -1].clone()  # a view would keep all positions alive
-        for place, node in enumerate(nodes):
-            first, state = node.prompts[0], row_of(cache.state, place)
+        for i, node in enumerate(nodes):
+            first, state = node.prompts[0], row_of(cache.state, i)
             cache.share(first, node.prompts[1:])
             for row in node.prompts:
                 states[row] = state
                 if len(prompts[row]) == node.end:
-                    results[row] = last[place]
+                    results[row] = last[i]
             if logprobs is not None:
-                _score(logprobs, logits[place, node.start - node.end :], node, prompts)
+                _score(logprobs, logits[i, node.start - node.end :], node, prompts)
             if store_prefix is not None:
                 store_prefix(prompts[first][: node.end], functools.partial(cache.run, first, end=node.end), state)
         del logits

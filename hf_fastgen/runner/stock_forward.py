@@ -60,7 +60,9 @@ class StockForward:
         logits = self._absorb(outputs)
         if has_repeats:
             encoded = {name: given[name] for name in ("encoder_outputs",) if name in given}
-            self.kwargs = take(self.kwargs | dict.fromkeys(encoded), index_of(plan.groups, self._device)) | encoded
+            self.kwargs = (
+                take(self.kwargs | dict.fromkeys(encoded), index_of(plan.prompt_of_row, self._device)) | encoded
+            )
         return logits, logprobs
 
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_STEPS_PER_TRANSFER = 128
+_STEPS_PER_TRANSFER, _STEPS_KEPT = 128, 32
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -37,7 +37,8 @@ class RowRNG:
     ) -> None:
         """`places` has each prompt's index in the caller's whole list."""
         samples = len(row_seeds) // len(places)
-        self._device, self._step = device, 0
+        self._device = device
+        self._drawn: dict[int, torch.Tensor | None] = {}
         prompt, sample = np.divmod(np.arange(len(row_seeds)), samples)
         is_own = np.array([seed is not None for seed in row_seeds])
         shared_seed = 0 if call_seed is None else as_integer(call_seed)
@@ -49,19 +50,22 @@ class RowRNG:
         self._uses_global_stream = bool((~is_seeded & is_sampled).any())
         self._is_seeded = torch.from_numpy(is_seeded[:, None]).to(device)
 
-    def next(self) -> torch.Tensor | None:
-        """[rows, 2] in [0, 1), or None if no row samples."""
-        uniforms = (
-            torch.rand(len(self._keys), 2, dtype=torch.float32, device=self._device)
-            if self._uses_global_stream
-            else None
-        )
+    def at(self, step: int) -> torch.Tensor | None:
+        """[rows, 2] in [0, 1), or None if no row samples. A step that was taken back gets its numbers again."""
+        if step not in self._drawn:
+            self._drawn[step] = self._draw(step)
+            self._drawn.pop(step - _STEPS_KEPT, None)
+        return self._drawn[step]
+
+    def _draw(self, step: int) -> torch.Tensor | None:
+        uniforms = None
+        if self._uses_global_stream:
+            uniforms = torch.rand(len(self._keys), 2, dtype=torch.float32, device=self._device)
         if not self._uses_seeds:
             return uniforms
-        place = self._step % _STEPS_PER_TRANSFER
-        if place == 0:
-            counters = np.arange(2 * self._step, 2 * (self._step + _STEPS_PER_TRANSFER)).reshape(-1, 1, 2)
+        offset = step % _STEPS_PER_TRANSFER
+        if offset == 0:
+            counters = np.arange(2 * step, 2 * (step + _STEPS_PER_TRANSFER)).reshape(-1, 1, 2)
             top_bits = _mix(self._keys[:, None], counters) >> np.uint64(40)
             self._block = torch.from_numpy(top_bits.astype(np.float32) / 2**24).to(self._device)
-        self._step += 1
-        return self._block[place] if uniforms is None else torch.where(self._is_seeded, self._block[place], uniforms)
+        return self._block[offset] if uniforms is None else torch.where(self._is_seeded, self._block[offset], uniforms)

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import pad
 from transformers import StoppingCriteria
 
+from hf_fastgen.options.declarations import COUNT, PROMPT_LENGTH
 from hf_fastgen.utils.device import is_host
-from hf_fastgen.utils.options import COUNT, PROMPT_LENGTH
 
 
 class LoopCriteria(StoppingCriteria):

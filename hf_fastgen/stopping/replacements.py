@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from transformers import EosTokenCriteria, StopStringCriteria
 
+from hf_fastgen.options.per_row import PerRow, answer_forms, thinking_rows
+from hf_fastgen.options.settings import PROMPT_END, TURN_END, entries_of
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.loops import LoopCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria, RowStopStrings
 from hf_fastgen.text.thoughts import TAGS, Thoughts
-from hf_fastgen.utils.options import PROMPT_END, TURN_END, PerRow, answer_forms, entries_of, thinking_rows
 
 
 def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row: PerRow, unread_length: int) -> list:

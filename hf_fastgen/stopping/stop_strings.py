@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
+from hf_fastgen.options.declarations import PROMPT_LENGTH
 from hf_fastgen.stopping.stop_set import DeviceStopSets, StopSet, as_strings
 from hf_fastgen.text.thoughts import Thoughts
 from hf_fastgen.text.token_text import TokenText
 from hf_fastgen.utils.device import is_host
-from hf_fastgen.utils.options import PROMPT_LENGTH
 
 
 class FastStopStringCriteria(StopStringCriteria):

@@ -110,9 +110,9 @@ def _own_share(call: Callable[[], Any], repeats: int) -> float:
 
     def sample(_: int, frame: Any) -> None:
         nonlocal last
-        is_ours = _is_ours(frame)
+        is_fastgen = _is_ours(frame)
         now = time.perf_counter()
-        seconds[is_ours] += now - last  # a signal waits for the running op, so samples differ in weight
+        seconds[is_fastgen] += now - last  # a signal waits for the running op, so samples differ in weight
         last = now
 
     signal.signal(signal.SIGALRM, sample)

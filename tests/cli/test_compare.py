@@ -6,7 +6,7 @@ from transformers import AutoModelForMaskedLM, BertConfig
 
 from hf_fastgen.beam.loop import BeamLoop
 from hf_fastgen.cli.main import main
-from hf_fastgen.fill_mask.job_runner import JobRunner
+from hf_fastgen.fill_mask.task_runner import TaskRunner
 from tests.support.models import tiny_model
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
@@ -34,7 +34,7 @@ def compare(tmp_path, monkeypatch, capsys, device):
 
 @pytest.mark.parametrize(("family", "jobs"), [("llama", 5), ("t5", 4), ("bert", 2)])
 def test_each_kind_of_model(compare, family, jobs):
-    with calls_to(*((JobRunner, "__call__") if family == "bert" else (BeamLoop, "run"))) as runs:
+    with calls_to(*((TaskRunner, "__call__") if family == "bert" else (BeamLoop, "run"))) as runs:
         code, out = compare(family)
     assert code == 0 and out.count("x  same\n") == jobs and "in float32" in out
     assert len(runs) == (4 if family == "bert" else 2)  # on our side alone

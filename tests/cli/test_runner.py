@@ -14,8 +14,7 @@ import hf_fastgen
 from hf_fastgen.cli.advice import advice_for
 from hf_fastgen.cli.main import main
 from hf_fastgen.cli.summary import Summary
-from hf_fastgen.integration.pipelines import observe_lists
-from hf_fastgen.planning.report import observe
+from hf_fastgen.planning.report import observe, observe_lists
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import tokens_fed
 from tests.support.tokenizers import tokenizer_of

@@ -80,8 +80,8 @@ def test_the_shared_cache_makes_no_read(monkeypatch, dtype):
     for name in ("prepare", "fork", "reorder", "filter", "to_stock"):
         watch_calls(SharedCache, name)
     watch_calls(SharedCrossCache, "filter")
-    watch_calls(PooledLayer, "update")
-    watch_calls(hf_fastgen.integration.hooks, "attend")
+    watch_calls(PooledLayer, "write_and_read")
+    watch_calls(hf_fastgen.cache.attention, "attend")
     options = dict(num_beams=2, early_stopping=True, eos_token_id=EOS_IDS, max_new_tokens=30, **EVERYTHING)
     fast(model, **inputs_for(model, (7, 4, 6, 3, 7, 5, 2, 6)), **options)
     assert len(watches) == 8 and not any(watch.reads for some in watches.values() for watch in some)

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from hf_fastgen import PrefixCache
-from hf_fastgen.planning import prefill, tested
+from hf_fastgen.planning import splitting as prefill
+from hf_fastgen.planning import tested
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import fed_to, tokens_fed

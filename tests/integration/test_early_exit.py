@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationMixin, TextGenerationPipeline
 
 import hf_fastgen
-from hf_fastgen.integration import early_exit
+from hf_fastgen.generation import early_exit
 from tests.integration.test_lists import PROMPTS, generator_of
 from tests.support.compare import lazy_generators
 from tests.support.models import inputs_for, tiny_model

@@ -2,7 +2,7 @@ import pytest
 from transformers import TemperatureLogitsWarper, TextStreamer, pipeline
 
 import hf_fastgen
-from hf_fastgen.integration.batch_rules import BATCHING, PADDING
+from hf_fastgen.pipelines.batch_rules import BATCHING, PADDING
 from tests.support.models import FAMILIES, inputs_for, tiny_model
 from tests.support.spies import calls_to, tokens_fed
 from tests.support.tokenizers import tokenizer_of

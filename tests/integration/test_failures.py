@@ -10,9 +10,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hf_fastgen
-from hf_fastgen.fill_mask import job_runner
+from hf_fastgen.fill_mask import task_runner as job_runner
 from hf_fastgen.fill_mask.reader import Reader
-from hf_fastgen.integration import scheduler
+from hf_fastgen.pipelines import batcher as scheduler
 from tests.fill_mask.test_pipeline import TEXTS, assert_same, pipelines
 from tests.integration.test_lists import BASE, PROMPTS, generator_of
 from tests.support.compare import lazy_generators
@@ -107,7 +107,7 @@ def test_fill_mask(items, window, batch_size, is_dataset):
 
 def test_the_others_still_share_batches():
     generator, _ = generating()
-    with hf_fastgen.install(), calls_to(scheduler.Scheduler, "_run") as runs:
+    with hf_fastgen.install(), calls_to(scheduler.Batcher, "_run") as runs:
         outcomes(generator(Entries([*PROMPTS, None, "q" * 40, *PROMPTS]), **OPTIONS))
     assert [len(batch) for _, batch in runs] == [16, 1]
     with calls_to(Reader, "run") as runs:

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import hf_fastgen
-from hf_fastgen.utils.options import OPTIONS
+from hf_fastgen.options.declarations import OPTIONS
 from tests.integration.released.record import DRAWS, HERE, SAVED, drawn, tokens_under
 from tests.test_docs import examples
 

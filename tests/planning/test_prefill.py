@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from hf_fastgen import PrefixCache
 from hf_fastgen.planning import tested
-from hf_fastgen.planning.prefill import plan_prefill, prefill_for
-from hf_fastgen.planning.prefill_costs import Costs, length_buckets
+from hf_fastgen.planning.split_costs import Costs, length_buckets
+from hf_fastgen.planning.splitting import plan_prefill, prefill_for
 from tests.support.compare import EVERYTHING, assert_close, fast
 from tests.support.models import left_padded, random_ids, tiny_model
 from tests.support.spies import tokens_fed

@@ -8,7 +8,7 @@ from hf_fastgen.drafts.ngrams import NgramIndex
 from hf_fastgen.drafts.proposer import Draft
 from hf_fastgen.drafts.verifier import Verifier
 from hf_fastgen.kernels import matmul, onednn
-from hf_fastgen.planning import prefill
+from hf_fastgen.planning import splitting as prefill
 from hf_fastgen.replay import replayer
 
 

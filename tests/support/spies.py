@@ -5,6 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from hf_fastgen.planning import replay
 from hf_fastgen.replay.replayer import Replayer
 
 
@@ -25,12 +26,35 @@ def calls_to(owner, name="__call__"):
 class _Products(TorchFunctionMode):
     def __init__(self, weight, record):
         super().__init__()
-        self.weight, self.record = weight, record
+        self.weight, self.record, self.is_paused = weight, record, False
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if len(args) > 1 and any(arg is self.weight for arg in args[1:3]):
+        if not self.is_paused and len(args) > 1 and any(arg is self.weight for arg in args[1:3]):
             self.record(args[1] if func is torch.addmm else args[0])
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _watching(weight, record):
+    """A replayed pass runs none of the model's Python, so it is noted by the shape of its tokens."""
+    mode, run = _Products(weight, record), Replayer._run
+
+    def spy(replayer, executable, steps):
+        mode.is_paused = True
+        try:
+            results = run(replayer, executable, steps)
+        finally:
+            mode.is_paused = False
+        if executable.is_checked and any(tensor is weight for tensor in replayer._snapshot.tensors):
+            record(torch.empty(len(results) * len(results[0]), results[0].shape[1], 1))
+        return results
+
+    with (
+        mode,
+        mock.patch.object(Replayer, "_run", spy),
+        mock.patch.object(replay, "HARMLESS_MODES", {*replay.HARMLESS_MODES, _Products}),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -38,6 +62,14 @@ def fed_to(layer, measure=lambda tensor: tensor):
     """A measure of each input of a linear layer or an embedding. A hook would close the paths that it should watch."""
     seen = []
     with _Products(layer.weight, lambda tensor: seen.append(measure(tensor))):
+        yield seen
+
+
+@contextlib.contextmanager
+def _passes_through(layer, measure):
+    """Of the decoder, where replay stays open. The head may share its weight with the embedding, which takes ids."""
+    seen = []
+    with _watching(layer.weight, lambda tensor: seen.extend([measure(tensor)] * tensor.is_floating_point())):
         yield seen
 
 
@@ -51,20 +83,14 @@ def rows_fed(model):
     head = model.get_output_embeddings()
     if head is None:
         return fed_to(_first_linear(model), len)
-    return _only_states(head)
-
-
-@contextlib.contextmanager
-def _only_states(head):
-    sizes = []  # the head may share its weight with the embedding, which takes ids
-    with _Products(head.weight, lambda tensor: sizes.extend([len(tensor)] * tensor.is_floating_point())):
-        yield sizes
+    return _passes_through(head, len)
 
 
 def tokens_fed(model):
     """The tokens of each pass through the first layer of a model's decoder, or of an encoder."""
     stack = model.get_decoder() if model.config.is_encoder_decoder and model.can_generate() else model
-    return fed_to(_first_linear(stack), lambda states: states.shape[:-1].numel())
+    watch = _passes_through if model.can_generate() else fed_to
+    return watch(_first_linear(stack), lambda states: states.shape[:-1].numel())
 
 
 @contextlib.contextmanager

@@ -9,11 +9,13 @@ import torch
 from transformers import FillMaskPipeline, GenerationConfig
 
 import hf_fastgen
+from hf_fastgen.cache import attention
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.integration import hooks
-from hf_fastgen.planning import plan, prefill, tested
-from hf_fastgen.planning.tested import DIRECT, FOLDED, POOLED, REPLAY, ROWS, UNPADDED
+from hf_fastgen.planning import plan, tested
+from hf_fastgen.planning import splitting as prefill
+from hf_fastgen.planning.tested import DIRECT, POOL_ATTENTION, POOLED, REPLAY, ROWS, UNPADDED
 from hf_fastgen.replay.store import forget_recordings
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
 from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products
@@ -168,7 +170,7 @@ def _run(checks, outcome, traits=None):
     forced = contextlib.nullcontext() if traits is None else mock.patch.object(tested, "traits_of", lambda _: traits)
     with (
         forced,
-        calls_to(hooks, "attend") as folds,
+        calls_to(attention, "attend") as folds,
         calls_to(SharedCache, "prepare") as passes,
         calls_to(PooledLayer, "make_stores") as stores,
     ):
@@ -190,7 +192,7 @@ def _run(checks, outcome, traits=None):
     ran = {
         ROWS: plan.PROMPT_ONCE in outcome.fast,
         POOLED: passes,
-        FOLDED: folds,
+        POOL_ATTENTION: folds,
         UNPADDED: plan.UNPADDED in outcome.fast,
         REPLAY: plan.REPLAY in outcome.fast,
     }
@@ -208,7 +210,7 @@ def compare(kind, model_type, device="cpu", measures=False):
         _run(checks, outcome)
     elif checks:
         traits = next((traits for traits in _LADDER if _run(checks, outcome, traits)), set())
-        for extra, needed in ((FOLDED, POOLED), (REPLAY, DIRECT)):
+        for extra, needed in ((POOL_ATTENTION, POOLED), (REPLAY, DIRECT)):
             trial = copy.copy(outcome)
             if needed in outcome.traits and _run(checks, trial, traits | {extra}):
                 outcome, traits = trial, traits | {extra}

@@ -7,7 +7,7 @@ from transformers import GenerationConfig, StopStringCriteria, pipeline
 
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig
-from hf_fastgen.utils.options import OPTIONS, ROW_OPTIONS
+from hf_fastgen.options.declarations import OPTIONS, ROW_OPTIONS
 from tests.support.compare import EVERYTHING, assert_close, fast
 from tests.support.models import PAD, inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of

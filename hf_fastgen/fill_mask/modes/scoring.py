@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from hf_fastgen.fill_mask.reader import Job, Reader
+from hf_fastgen.fill_mask.modes.whole_targets import WholeTargets
+from hf_fastgen.fill_mask.reader import Reader, Task
 from hf_fastgen.fill_mask.texts import Text
-from hf_fastgen.fill_mask.whole_targets import WholeTargets
 
 # Forward passes in a round. The first rounds are small, so that the bar for the best targets rises early.
 _FIRST_ROUND, _LARGEST_ROUND = 4, 128
@@ -19,7 +19,7 @@ def _log_probs(tokens: np.ndarray, logits: torch.Tensor) -> np.ndarray:
 
 def log_scores(
     reader: Reader, text: Text, mask: int, targets: WholeTargets, top_k: int | None = None, by_mean: bool = False
-) -> Job[np.ndarray]:
+) -> Task[np.ndarray]:
     """With `top_k`, a target that cannot be among the best is left at -inf: further tokens only lower a score."""
     count, lengths, mask_id = len(targets.lengths), targets.lengths, reader.tokenizer.mask_token_id
     totals, depths = np.zeros(count), np.zeros(count, np.int64)
@@ -45,7 +45,7 @@ def log_scores(
         size = min(2 * size, _LARGEST_ROUND)
 
 
-def relative_log_scores(reader: Reader, text: Text, targets: WholeTargets) -> Job[np.ndarray]:
+def relative_log_scores(reader: Reader, text: Text, targets: WholeTargets) -> Task[np.ndarray]:
     """Normalised over the targets. Single tokens need no other logit."""
     if (targets.lengths == 1).all():
         tokens = targets.tokens[targets.starts]

@@ -1,26 +1,28 @@
 """Which of a pipeline's prompts may share a `generate` call, so that each gets the answer that it gets alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, TextGenerationPipeline
+from transformers import GenerationConfig, GenerationMixin, Pipeline, PreTrainedModel, TextGenerationPipeline
 
 from hf_fastgen.engine.loop import pad_token_of
-from hf_fastgen.integration.early_exit import dry_run
-from hf_fastgen.integration.stages import Stages, setting
-from hf_fastgen.planning import plan
+from hf_fastgen.generation.early_exit import dry_run
+from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.settings import LEVEL
+from hf_fastgen.pipelines.settings import is_requested, setting
+from hf_fastgen.pipelines.stages import Stages
+from hf_fastgen.planning import plan, report
 from hf_fastgen.planning.call import Call, settings_of
 from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
 from hf_fastgen.planning.precision import half_precision_of, keeps_bits, rowwise_fallback
-from hf_fastgen.processors.rows import is_ours, is_warper
+from hf_fastgen.processors.rows import is_fastgen, is_warper
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 from hf_fastgen.text.entries import as_entries
-from hf_fastgen.utils.options import LEVEL, OPTIONS
 
 BATCHING, PADDING = "prompts in batches", "unequal prompts in one batch"
 
@@ -58,11 +60,29 @@ class BatchRules:
         return int(min(self.config.max_length - (length if self.limit_counts_prompt else 1), 2**23))
 
 
-def batch_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> BatchRules | str:
+def rules_for(
+    pipeline: TextGenerationPipeline, inputs: Any, batch_size: Any, params: Mapping[str, Any]
+) -> BatchRules | None:
+    """None if the prompts are left to stock. `batch_size` is None where the call names none."""
+    rules = _input_fallback(pipeline, inputs, batch_size, params) or _pipeline_fallback(pipeline, params)
+    rules = rules or _probed_rules(Stages(pipeline, params), params, is_asked=batch_size == "auto")
+    is_open = isinstance(rules, BatchRules)
+    report.publish_list(pipeline, {BATCHING: None, PADDING: rules.padding_fallback} if is_open else {BATCHING: rules})
+    return rules if is_open else None
+
+
+def _input_fallback(pipeline: Pipeline, inputs: Any, batch_size: Any, params: Mapping[str, Any]) -> str | None:
+    if batch_size not in (None, "auto"):
+        return f"`batch_size` is {batch_size}"
+    if isinstance(inputs, Sized) and len(inputs) < 2:
+        return "there is one input"
+    if batch_size is None and not isinstance(inputs, Sized):
+        return 'a generator may wait for earlier answers, so reading ahead needs `batch_size="auto"`'
+    return None if is_requested(pipeline, params) else "hf_fastgen is not installed"
+
+
+def _probed_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> BatchRules | str:
     """The rules for a call with those forward parameters, or why its prompts run one by one."""
-    pipeline = stages.pipeline
-    if reason := _pipeline_fallback(pipeline, params):
-        return reason
     try:
         call = _probe(stages, params, next(iter(stages.per_row or ()), None))
     except ValueError:
@@ -117,7 +137,7 @@ def _pipeline_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, An
         return f"the call has `{unknown[0]}`"
     if setting(pipeline, params, "token_healing"):
         return "`token_healing` is set"
-    others = [item for item in _by_hand(params) if not is_ours(item)]
+    others = [item for item in _by_hand(params) if not is_fastgen(item)]
     return f"the caller passed a {type(others[0]).__name__}" if others else None
 
 
@@ -135,7 +155,7 @@ def _call_fallback(config: GenerationConfig, options: dict[str, Any]) -> str | N
     if config.num_beams > 1 and config.do_sample and "seed" in options:
         return "beam sampling draws for a whole batch from one stream"
     scorer, merger = options.get("beam_scorer"), options.get("beam_merge", "text")
-    if (scorer and not scorer.__module__.startswith("hf_fastgen.")) or not (merger == "text" or is_ours(merger)):
+    if (scorer and not is_fastgen(scorer)) or not (merger == "text" or is_fastgen(merger)):
         return "the caller passed a scorer or a merger of their own"
     return None
 

@@ -14,13 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers.utils import logging
 
-from hf_fastgen.fill_mask.corpora import entries_of, windows
-from hf_fastgen.fill_mask.failures import Failure, attempts, name_in, raised
-from hf_fastgen.integration.batch_rules import BatchRules
-from hf_fastgen.integration.stages import EXTRAS, Stages
+from hf_fastgen.options.settings import LEVEL
+from hf_fastgen.pipelines.batch_rules import BatchRules
+from hf_fastgen.pipelines.stages import EXTRAS, Stages
 from hf_fastgen.planning.call import call_mode
 from hf_fastgen.sampling.rng import as_integer
-from hf_fastgen.utils.options import LEVEL
+from hf_fastgen.utils.failures import Failure, attempts, name_in, raised
+from hf_fastgen.utils.iterables import entries_of, windows
 
 # Prompts that are sorted together. A list has its whole answer at once; a dataset should yield soon.
 _LIST_WINDOW, _LAZY_WINDOW = 4096, 256
@@ -63,7 +63,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
-class Scheduler:
+class Batcher:
     """An iterable of what the pipeline's `forward` gives for each input alone. It goes on after an error."""
 
     def __init__(

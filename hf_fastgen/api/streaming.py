@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import Pipeline, PreTrainedModel
 
-from hf_fastgen.integration import patches, pipelines
-from hf_fastgen.integration.channel import Channel, Piece
-from hf_fastgen.integration.preparation import requested
+from hf_fastgen.api.channel import Channel, Piece
+from hf_fastgen.generation.preparation import requested
+from hf_fastgen.integration import patches
+from hf_fastgen.pipelines.settings import is_requested, require_text_generation
 
 
 class Stream:
@@ -138,7 +139,7 @@ def stream(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Stre
     if kwargs.get("custom_generate") is not None:
         raise ValueError("Cannot use `stream`: `custom_generate` replaces the loop.")
     if isinstance(model, Pipeline):
-        pipelines.require_text_generation("stream", model, args, kwargs)
+        require_text_generation("stream", model, args, kwargs)
         return Stream(model.model, functools.partial(_call_pipeline, model, args, kwargs))
     if kwargs.get("tokenizer") is None:
         raise ValueError("`stream` needs the model's tokenizer. Pass `tokenizer=`.")
@@ -152,7 +153,7 @@ def _generate(model: PreTrainedModel, args: tuple, kwargs: dict[str, Any]) -> An
 
 
 def _call_pipeline(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> Any:
-    added = {"tokenizer": pipeline.tokenizer, **({} if pipelines.is_requested(pipeline, kwargs) else {"fastgen": True})}
+    added = {"tokenizer": pipeline.tokenizer, **({} if is_requested(pipeline, kwargs) else {"fastgen": True})}
     # The pipeline keeps this keyword for its own decoding.
     if (skips := {**pipeline._postprocess_params, **kwargs}.get("skip_special_tokens")) is not None:
         added["skip_special_tokens"] = skips

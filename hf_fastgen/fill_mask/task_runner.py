@@ -1,4 +1,4 @@
-"""Takes a call's texts through their jobs: checks them, tokenizes them, and runs those of like length together."""
+"""Takes a call's texts through their tasks: checks them, tokenizes them, and runs those of like length together."""
 
 import reprlib
 from collections.abc import Iterable, Iterator, Sized
@@ -12,12 +12,12 @@ from transformers.pipelines import PipelineException
 from transformers.pipelines.pt_utils import PipelineDataset
 from transformers.utils import logging
 
-from hf_fastgen.fill_mask.corpora import entries_of, is_indexed, windows
-from hf_fastgen.fill_mask.failures import Failure, attempts, name_in, raised
-from hf_fastgen.fill_mask.modes import Mode
+from hf_fastgen.fill_mask.modes.build import Mode
 from hf_fastgen.fill_mask.reader import Reader, together
 from hf_fastgen.fill_mask.targets import TargetLists
 from hf_fastgen.fill_mask.texts import Text
+from hf_fastgen.utils.failures import Failure, attempts, name_in, raised
+from hf_fastgen.utils.iterables import entries_of, is_indexed, windows
 
 # Texts that are sorted by length together. A list has its whole answer at once; a dataset should yield soon.
 _LIST_WINDOW, _DATASET_WINDOW = 4096, 128
@@ -26,7 +26,7 @@ _LONG_LIST = 100
 
 
 @dataclass(frozen=True)
-class JobRunner:
+class TaskRunner:
     pipeline: Any
     reader: Reader
     mode: Mode
@@ -73,7 +73,7 @@ class JobRunner:
                 yield from (outcomes.pop(text.position) if isinstance(text, Text) else text for text in window)
 
     def _groups(self, texts: list[Text]) -> Iterator[list[Text]]:
-        """Texts whose jobs run together."""
+        """Texts whose tasks run together."""
         if self.reader.keeps_order:  # each batch on its own, so that an error makes the model repeat no other
             return windows(iter(texts), self.batch_size or 1)
         return windows(iter(sorted(texts, key=lambda text: -len(text.ids))), self._whole_batches(_JOBS_AT_ONCE))

@@ -6,7 +6,7 @@ import torch
 from transformers import MaxTimeCriteria, StopStringCriteria
 
 from hf_fastgen.planning.call import Call
-from hf_fastgen.processors.rows import is_ours
+from hf_fastgen.processors.rows import is_fastgen
 
 
 def finish_reasons(call: Call, output: Any) -> list[str] | None:
@@ -29,7 +29,7 @@ def _finish_reason(call: Call, sequence: torch.Tensor) -> str:
 
     # These come first, since the padding after a row that they have ended may be the EOS token.
     for criterion in call.criteria if end > start else ():
-        name = getattr(criterion, "finish_reason", None) if is_ours(criterion) else None
+        name = getattr(criterion, "finish_reason", None) if is_fastgen(criterion) else None
         name = "stop_string" if isinstance(criterion, StopStringCriteria) else name
         if name and criterion(sequence[None, :end], None).any():
             return name

@@ -10,13 +10,14 @@ from transformers import ForcedEOSTokenLogitsProcessor, GenerationConfig, MaxLen
 
 from hf_fastgen.beam.loop import BeamLoop
 from hf_fastgen.drafts.build import with_drafts
-from hf_fastgen.engine import prefixes
-from hf_fastgen.engine.job import Job
+from hf_fastgen.engine.job import Job, Runner
 from hf_fastgen.engine.loop import SamplingLoop, pad_token_of
-from hf_fastgen.integration.early_exit import end_dry_run
+from hf_fastgen.engine.request import Request
+from hf_fastgen.generation.early_exit import end_dry_run
 from hf_fastgen.planning import fallbacks, plan, report, tested
 from hf_fastgen.planning.call import Call
 from hf_fastgen.processors.suppression import RowForcedEos
+from hf_fastgen.runner import buckets
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.runner.rowwise import RowwiseRunner
@@ -68,9 +69,10 @@ def run(
             call, config, replace(own_plan, fallback_reasons=call_plan.fallback_reasons), kwargs, with_drafts
         )
 
+    runner: Runner
     if parts:
-        runner = prefixes.runner_for(runner_of, model.config.model_type, loop_ids, parts, model_kwargs)
-        processors = prefixes.processors_by_part(
+        runner = buckets.runner_for(runner_of, model.config.model_type, loop_ids, parts, model_kwargs)
+        processors = buckets.processors_by_part(
             processors,
             own + warpers,
             parts,
@@ -89,13 +91,13 @@ def run(
         per_row=call.per_row,
         input_ids=loop_ids,
         prompts=input_ids,
-        limits=limits,
+        requests=_requests(call, config, limits),
         has_row_limits=row_limits is not None,
         pipeline=call.mode.prompts,
         processors=processors,
-        own_processors=own,
+        custom_processors=own,
         criteria=criteria,
-        own_criteria=list(call.arguments.get("stopping_criteria") or ()),
+        custom_criteria=list(call.arguments.get("stopping_criteria") or ()),
         runner=runner,
         plan=call_plan,
         tokenizer=tokenizer,
@@ -105,6 +107,13 @@ def run(
     return (BeamLoop if config.num_beams > 1 else SamplingLoop)(job).run()
 
 
+def _requests(call: Call, config: GenerationConfig, limits: list[int]) -> list[Request]:
+    entries = call.per_row.rows or [{}] * len(limits)
+    is_sampled = call.per_row.values("do_sample", bool(config.do_sample)) or [bool(config.do_sample)] * len(limits)
+    rows = zip(limits, is_sampled, entries, strict=True)
+    return [Request(limit, sampled, entry.get("seed"), entry) for limit, sampled, entry in rows]
+
+
 def _check_logprobs(call: Call, model_kwargs: dict, has_padded_prefixes: bool) -> None:
     options = call.settings.options
     if options.get("top_logprobs", 0) > (
@@ -112,7 +121,7 @@ def _check_logprobs(call: Call, model_kwargs: dict, has_padded_prefixes: bool) -
     ):
         raise ValueError(f"`top_logprobs` is {options['top_logprobs']}, but the vocabulary has {size} tokens.")
     conflicts = {
-        "the caller's cache stands for a part of the prompt": call.has_own_cache,
+        "the caller's cache stands for a part of the prompt": call.has_custom_cache,
         "the prompts are embeddings": not call.model.config.is_encoder_decoder and "inputs_embeds" in model_kwargs,
         "the decoder's prefixes are padded": has_padded_prefixes,
     }
@@ -123,14 +132,14 @@ def _check_logprobs(call: Call, model_kwargs: dict, has_padded_prefixes: bool) -
 
 def _prefix_parts(
     call: Call, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict
-) -> tuple[torch.Tensor, list[prefixes.LengthBucket]]:
+) -> tuple[torch.Tensor, list[buckets.LengthBucket]]:
     mask, model_config = model_kwargs.get("decoder_attention_mask"), call.model.config
     # Whisper pads its own prefixes, and neither it nor Donut begins one with the start token.
     is_special = model_config.model_type in ("whisper", "vision-encoder-decoder")
     if mask is None or is_special or mask.shape != input_ids.shape or mask.all():
         return input_ids, []
     fallback_reason = call.paths[plan.PREFIXES] = fallbacks.rows_fallback(call, config, model_kwargs, len(input_ids))
-    return (input_ids, []) if fallback_reason else prefixes.split(input_ids, mask, config._decoder_start_token_tensor)
+    return (input_ids, []) if fallback_reason else buckets.split(input_ids, mask, config._decoder_start_token_tensor)
 
 
 def _tokens_until(max_length: float, length: int) -> int:
@@ -139,7 +148,7 @@ def _tokens_until(max_length: float, length: int) -> int:
 
 
 def _row_limits(
-    call: Call, config: GenerationConfig, rows: int, length: int, parts: list[prefixes.LengthBucket]
+    call: Call, config: GenerationConfig, rows: int, length: int, parts: list[buckets.LengthBucket]
 ) -> list[int] | None:
     """What stands for `max_new_tokens` in each row, unless the config's does in all."""
     common = [_tokens_until(config.max_length, length)] * rows
@@ -174,7 +183,7 @@ def _with_limits(processors: list, own: list, length: int, limits: list[int] | N
     ]
 
 
-def _processors_for_part(call: Call, config: GenerationConfig, part: prefixes.LengthBucket, limits: list[int]) -> list:
+def _processors_for_part(call: Call, config: GenerationConfig, part: buckets.LengthBucket, limits: list[int]) -> list:
     length, alone = part.prefixes.shape[1], copy.copy(config)
     if config.min_new_tokens is not None:
         alone.min_length = length + config.min_new_tokens

@@ -10,20 +10,10 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from hf_fastgen.beam.modes import MODE, BeamMode
+from hf_fastgen.options.declarations import OPTIONS, TEXT_OPTIONS, WORD_LISTS
+from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, Settings, Shared, entries_of, unshared
 from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call, call_on, installed
-from hf_fastgen.utils.options import (
-    CURRENT_FORMAT,
-    FORMAT,
-    LEVEL,
-    OPTIONS,
-    TEXT_OPTIONS,
-    WORD_LISTS,
-    Settings,
-    Shared,
-    entries_of,
-    unshared,
-)
 
 _STOCK_LISTS = ("bad_words_ids", "sequence_bias", "stop_strings")
 _LONG = 64

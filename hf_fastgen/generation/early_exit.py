@@ -15,7 +15,7 @@ from transformers.generation import (
     GenerateEncoderDecoderOutput,
 )
 
-from hf_fastgen.integration.preparation import stock_setting
+from hf_fastgen.generation.preparation import stock_setting
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, Call, CallMode, DryRun
 
 _MOST_LATE_CALLS = 10_000

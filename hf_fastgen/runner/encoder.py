@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from hf_fastgen.planning.prefill import device_costs
-from hf_fastgen.planning.prefill_costs import Costs, length_buckets
+from hf_fastgen.planning.split_costs import Costs, length_buckets
+from hf_fastgen.planning.splitting import device_costs
 from hf_fastgen.utils.rows import groups_of, index_of, members_of, take, tensors_in
 
 _ROWS_THAT_FIT = 16  # in any pass, since each builds a relative position bias anew, at the cost of a row or more
@@ -26,13 +26,13 @@ def encode_distinct(encode: Encode, inputs: torch.Tensor, model_kwargs: dict, ma
         costs = device_costs(inputs.device)
         most_tokens = max(costs.most_tokens, _ROWS_THAT_FIT * width)
         buckets = length_buckets(lengths, Costs(costs.per_pass, most_tokens))
-    widths = [max(lengths[place] for place in bucket) for bucket in buckets]
+    widths = [max(lengths[i] for i in bucket) for bucket in buckets]
     if widths == [width] and len(firsts) == len(groups):
         return encode(inputs, model_kwargs), False
 
     states, is_trimmed = None, min(widths) < width
     for bucket, length in zip(buckets, widths, strict=True):
-        index = index_of([firsts[place] for place in bucket], inputs.device)
+        index = index_of([firsts[i] for i in bucket], inputs.device)
         kwargs = take(given, index)
         if is_trimmed:
             kwargs |= {name: kwargs[name][:, :length] for name in tensors_in(kwargs)}

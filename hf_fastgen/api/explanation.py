@@ -8,9 +8,11 @@ from typing import Any
 from transformers import FillMaskPipeline, Pipeline, PreTrainedModel
 
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.integration import patches, pipelines
-from hf_fastgen.integration.early_exit import dry_run
-from hf_fastgen.integration.preparation import requested
+from hf_fastgen.generation.early_exit import dry_run
+from hf_fastgen.generation.preparation import requested
+from hf_fastgen.integration import patches
+from hf_fastgen.pipelines.settings import is_requested, require_text_generation
+from hf_fastgen.planning.report import observe_lists
 
 
 class Explanation(str):
@@ -42,12 +44,12 @@ def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Exp
     if isinstance(model, FillMaskPipeline):
         return Explanation.of(_fill_mask_paths(model, kwargs))
     if isinstance(model, Pipeline):
-        pipelines.require_text_generation("explain", model, args, kwargs)
-        is_requested = pipelines.is_requested(model, kwargs)
+        require_text_generation("explain", model, args, kwargs)
+        is_on = is_requested(model, kwargs)
     else:
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
-        is_requested = requested(model, config, kwargs)[0] is not None
-    if not (patches.is_attached() and is_requested):
+        is_on = requested(model, config, kwargs)[0] is not None
+    if not (patches.is_attached() and is_on):
         return Explanation.of({"everything": "call `hf_fastgen.install()`, or use a `FastGenerationConfig`"})
     if {**getattr(model, "_forward_params", {}), **kwargs}.get("streamer") is not None:
         kwargs["streamer"] = _SilentStreamer()
@@ -74,7 +76,7 @@ def _pipeline_paths(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> 
         if next(iter(copy.copy(pipeline)(*args, **kwargs)), None) is None:  # a pipeline counts its calls
             raise ValueError("`explain` needs a prompt, but the input has none.")
 
-    with pipelines.observe_lists(note):
+    with observe_lists(note):
         of_call = _call_paths(pipeline.model, first_answer)
     return {**paths, **of_call}
 

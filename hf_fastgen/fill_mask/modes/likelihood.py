@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from hf_fastgen.fill_mask.corpora import entries_of, windows
-from hf_fastgen.fill_mask.reader import Job, Query, Reader, together
+from hf_fastgen.fill_mask.reader import Query, Reader, Task, together
 from hf_fastgen.fill_mask.texts import Text
+from hf_fastgen.utils.iterables import entries_of, windows
 
 _TEXTS_AT_ONCE, _TOKENS_AT_ONCE = 128, 128  # each token of a text needs a copy of it
 
@@ -46,7 +46,7 @@ def _log_prob(token: int, logits: torch.Tensor) -> torch.Tensor:
     return logits[0].float().log_softmax(0)[token].clone()  # a view would keep the whole row
 
 
-def _likelihood(reader: Reader, position: int, given: str, by_words: bool) -> Job[float]:
+def _likelihood(reader: Reader, position: int, given: str, by_words: bool) -> Task[float]:
     tokenizer = reader.tokenizer
     encoding = tokenizer(given, return_tensors="pt", return_special_tokens_mask=True, verbose=False)
     is_added, ids = encoding.pop("special_tokens_mask")[0].tolist(), encoding["input_ids"][0].tolist()

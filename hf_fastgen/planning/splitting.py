@@ -11,7 +11,7 @@ import torch
 from hf_fastgen.cache.prefix_cache import MISS, Hit
 from hf_fastgen.cache.prefix_tree import common_length
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.prefill_costs import Costs, length_buckets
+from hf_fastgen.planning.split_costs import Costs, length_buckets
 from hf_fastgen.utils.device import is_host
 
 _MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`

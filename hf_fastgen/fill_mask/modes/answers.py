@@ -8,8 +8,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.beam.scorer import FastBeamScorer
-from hf_fastgen.fill_mask.candidates import Candidate, Candidates, best_tokens
-from hf_fastgen.fill_mask.reader import Job, Query, Reader, together
+from hf_fastgen.fill_mask.modes.candidates import Candidate, Candidates, best_tokens
+from hf_fastgen.fill_mask.reader import Query, Reader, Task, together
 from hf_fastgen.fill_mask.texts import Text
 
 
@@ -30,7 +30,7 @@ def _per_mask(
     return answers[0] if is_single else answers
 
 
-def stock_answer(reader: Reader, text: Text, top_k: int, allowed: np.ndarray | None) -> Job[list[Any]]:
+def stock_answer(reader: Reader, text: Text, top_k: int, allowed: np.ndarray | None) -> Task[list[Any]]:
     def reply(logits: torch.Tensor) -> Any:
         logits = logits.cpu() if reader.ranks_on_cpu else logits
         return best_tokens(logits.softmax(-1), top_k, allowed)
@@ -46,7 +46,7 @@ def stock_answer(reader: Reader, text: Text, top_k: int, allowed: np.ndarray | N
     return _per_mask(reader.tokenizer, text, [[entry(*pair) for pair in best] for masks in replies for best in masks])
 
 
-def whole_answer(tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, candidates: Candidates) -> Job[list[Any]]:
+def whole_answer(tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, candidates: Candidates) -> Task[list[Any]]:
     def entry(log_score: float, tokens: list[int], word: str) -> tuple[list[int], dict[str, Any]]:
         scores = {"score": math.exp(log_score), "log_score": log_score}
         return tokens, {**scores, "token": tokens[0], "tokens": tokens, "token_str": word}
@@ -57,7 +57,7 @@ def whole_answer(tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, can
 
 def joint_answer(
     tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, num_beams: int, candidates: Candidates
-) -> Job[list[Any]]:
+) -> Task[list[Any]]:
     """A step fills one mask. The scorer's tokens are the ranks of each beam's candidates."""
     scorer = FastBeamScorer(num_beams, len(text.masks))
     state = scorer.start(torch.zeros(1, 0, dtype=torch.long))

@@ -1,22 +1,21 @@
 """What a pipeline gives for many inputs. It may be read long after the call that made it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers.pipelines.pt_utils import PipelineIterator
 
-from hf_fastgen.fill_mask.failures import name_in
-from hf_fastgen.integration import patches
 from hf_fastgen.planning.call import call_mode, installed
+from hf_fastgen.utils.failures import name_in
 
 
 class Results(PipelineIterator):
     """Computes each result under the defaults of that call, and ends when nobody waits for more."""
 
-    def __init__(self, results: PipelineIterator, inputs: Any, names_errors: bool) -> None:
+    def __init__(self, results: PipelineIterator, inputs: Any, attached: Callable, names_errors: bool) -> None:
         """`names_errors` says that each read serves one prompt, so that an error belongs to it."""
         super().__init__(results, None, {})
-        self._defaults, self._names_errors = installed(), names_errors
+        self._defaults, self._attached, self._names_errors = installed(), attached, names_errors
         self._can_restart = not isinstance(inputs, Iterator)
         self._reading: Iterator[Any] | None = None
         self._position = 0
@@ -32,7 +31,7 @@ class Results(PipelineIterator):
             raise StopIteration
         position = self._position
         self._position += 1
-        with patches.attached(self._defaults):
+        with self._attached(self._defaults):
             if self._reading is None:
                 self._reading = iter(self.loader)
             try:

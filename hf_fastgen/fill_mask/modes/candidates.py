@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hf_fastgen.fill_mask.reader import Job, Reader
-from hf_fastgen.fill_mask.scoring import log_scores
+from hf_fastgen.fill_mask.modes.scoring import log_scores
+from hf_fastgen.fill_mask.modes.whole_targets import TargetsByPlace
+from hf_fastgen.fill_mask.reader import Reader, Task
 from hf_fastgen.fill_mask.targets import TargetLists
 from hf_fastgen.fill_mask.texts import Text
-from hf_fastgen.fill_mask.whole_targets import TargetsByPlace
 from hf_fastgen.processors.columns import largest
 
 
@@ -21,7 +21,7 @@ class Candidate(NamedTuple):
 
 
 # From a text, the index of one of its masks, and the most candidates to give.
-Candidates = Callable[[Text, int, int], Job[list[Candidate]]]
+Candidates = Callable[[Text, int, int], Task[list[Candidate]]]
 
 
 def best_tokens(scores: torch.Tensor, count: int, allowed: np.ndarray | None) -> list[list[tuple[float, int]]]:
@@ -41,7 +41,7 @@ def token_candidates(reader: Reader, allowed_in: Callable[[Text], np.ndarray | N
     tokenizer = reader.tokenizer
     special = set(tokenizer.all_special_ids)
 
-    def candidates(text: Text, mask: int, count: int) -> Job[list[Candidate]]:
+    def candidates(text: Text, mask: int, count: int) -> Task[list[Candidate]]:
         allowed = allowed_in(text)
         barred = special if allowed is None else set()
 
@@ -59,7 +59,7 @@ def whole_candidates(reader: Reader, lists: TargetLists, by_mean: bool) -> Candi
     by_place = TargetsByPlace(reader.tokenizer, lists)
     shared = None if lists.is_per_text else lists.distinct(0)
 
-    def candidates(text: Text, mask: int, count: int) -> Job[list[Candidate]]:
+    def candidates(text: Text, mask: int, count: int) -> Task[list[Candidate]]:
         indices = lists.distinct(text.position) if shared is None else shared
         targets = by_place.at(text, mask, indices)
         scores = yield from log_scores(reader, text, mask, targets, count, by_mean)

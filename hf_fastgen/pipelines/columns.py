@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils.data import Dataset
 from transformers.pipelines.text_generation import Chat
 
-from hf_fastgen.fill_mask.corpora import is_indexed
 from hf_fastgen.text.entries import plain
+from hf_fastgen.utils.iterables import is_indexed
 
 
 class _Column(Dataset):

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from transformers import Pipeline, TextGenerationPipeline
 
-from hf_fastgen.fill_mask.failures import Failure, attempts, raised
+from hf_fastgen.options.declarations import GRAMMARS, OPTIONS
+from hf_fastgen.options.per_row import PerRow
+from hf_fastgen.options.settings import check
+from hf_fastgen.pipelines.settings import is_set, setting
 from hf_fastgen.planning.call import Prompts, mode_with
-from hf_fastgen.utils.options import GRAMMARS, OPTIONS, PerRow, check, entries_of
+from hf_fastgen.utils.failures import Failure, attempts, raised
 
 _PLACE, EXTRAS = "fastgen_place", "fastgen_extras"
 # The options that add to a result, and the outputs that each adds.
@@ -23,23 +26,6 @@ _FORMS = "choices", *GRAMMARS  # they fix an answer's very text
 # A result that was cut short does not meet these, so it says why it ended.
 CONSTRAINTS = *_FORMS, "thinking_budget", "force_words"
 _CLEAN_UP = "clean_up_tokenization_spaces"
-
-
-def setting(pipeline: Pipeline, keywords: Mapping[str, Any], name: str) -> Any:
-    """The value that `generate` will get for an option, ours or stock's."""
-    configs = (
-        keywords.get("generation_config"),
-        getattr(pipeline, "_generate_kwargs", {}).get("generation_config"),
-        vars(pipeline).get("generation_config"),
-        pipeline.model.generation_config,
-    )
-    entries = (entries_of(config) if name in OPTIONS else getattr(config, "__dict__", {}) for config in configs)
-    sources = keywords, getattr(pipeline, "_generate_kwargs", {}), *entries
-    return next((source[name] for source in sources if source.get(name) is not None), None)
-
-
-def is_set(pipeline: Pipeline, keywords: Mapping[str, Any], name: str) -> bool:
-    return (value := setting(pipeline, keywords, name)) is not None and value is not False
 
 
 def constraints_of(pipeline: Pipeline, keywords: Mapping[str, Any]) -> set[str]:
@@ -134,7 +120,7 @@ class Stages:
 
     def extras(self, prompts: Prompts, mask: torch.Tensor | None) -> list[dict[str, Any] | None]:
         """For each prompt, what its results gain."""
-        constraints = [self._constraints_at(place) for place in prompts.places]
+        constraints = [self._constraints_at(place) for place in prompts.list_indices]
         results = self._additions(prompts, mask) if self._outputs or any(constraints) else []
         samples = len(results) // len(constraints)
         extras: list[dict[str, Any] | None] = []
@@ -153,7 +139,7 @@ class Stages:
         if (record := prompts.record) is None:
             return [{"finish_reason": reason} for reason in prompts.finish_reasons or ()]
         lengths = record.generated_lengths.tolist()
-        samples = len(lengths) // len(prompts.places)
+        samples = len(lengths) // len(prompts.list_indices)
         results: list[dict[str, Any]] = [{"finish_reason": reason} for reason in record.finish_reasons]
         for name in self._outputs:
             values = torch.as_tensor(getattr(record, name)).cpu()

@@ -1,4 +1,4 @@
-"""The `fastgen` level and each new option: declared, checked and resolved once."""
+"""Each new option, with the values that it takes."""
 
 import re
 import reprlib
@@ -8,17 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 import torch
-from transformers import GenerationConfig
 
-Level = bool | Literal["processors"]
-
-LEVEL = "fastgen"
-# Marks a config as ours. Without a mark, an entry such as `seed` in a checkpoint's config stays as dead as in stock.
-FORMAT, CURRENT_FORMAT = "fastgen_format", 1
-# The prompts' length, on a call's own config: `generate` tells it to the builder of processors, and not of criteria.
-PROMPT_END = "_fastgen_prompt_length"
-# In the same way: the tokenizer's EOS, where it ends some rows' answers and is no EOS of the call.
-TURN_END = "_fastgen_turn_end"
 _LARGEST_NUMBER, _LARGEST_INTEGER = torch.finfo(torch.float32).max, torch.iinfo(torch.int64).max
 
 
@@ -63,7 +53,7 @@ def _is_list(value: Any) -> bool:
 def _descends_from(kind: Any, name: str) -> bool:
     # By name, because those classes sit above this module.
     return isinstance(kind, type) and any(
-        base.__name__ == name and base.__module__.startswith("hf_fastgen.") for base in kind.__mro__
+        base.__name__ == name and base.__module__.partition(".")[0] == "hf_fastgen" for base in kind.__mro__
     )
 
 
@@ -162,125 +152,3 @@ ROW_OPTIONS: dict[str, Option] = {
     **{name: OPTIONS[name] for name in ("top_n_sigma", "xtc_probability", "xtc_threshold")},
     **{name: OPTIONS[name] for name in ("dry_multiplier", "dry_base", "dry_allowed_length")},
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Shared:
-    """Carries a value through the deep copies and JSON dumps that transformers makes of a call's config."""
-
-    value: Any
-
-    def __deepcopy__(self, memo: dict) -> "Shared":
-        return self
-
-    def to_dict(self) -> None:
-        return None
-
-
-def unshared(value: Any) -> Any:
-    return value.value if isinstance(value, Shared) else value
-
-
-def check_level(level: Any) -> None:
-    if not (isinstance(level, bool) or (isinstance(level, str) and level == "processors")):
-        raise ValueError(f'`fastgen` has to be True, False or "processors", but is {level!r}.')
-
-
-def check(entries: Mapping[str, Any]) -> None:
-    """Check the entries that are ours. None always means unset."""
-    if entries.get(LEVEL) is not None:
-        check_level(entries[LEVEL])
-    if entries.get(FORMAT) not in (None, CURRENT_FORMAT):
-        raise ValueError(
-            f"This config has `{FORMAT}` {entries[FORMAT]!r}, but this hf_fastgen reads format {CURRENT_FORMAT}. "
-            "Upgrade hf_fastgen."
-        )
-    for name, option in OPTIONS.items():
-        option.check(name, unshared(entries.get(name)))
-    for row, overrides in enumerate(unshared(entries.get("per_row")) or ()):
-        if not isinstance(overrides, Mapping | None):
-            raise ValueError(f"Row {row} of `per_row` has to be a dict, but is {reprlib.repr(overrides)}.")
-        for name, value in (overrides or {}).items():
-            if name not in ROW_OPTIONS:
-                raise ValueError(
-                    f"Row {row} of `per_row` has the unknown key {name!r}. Known: {', '.join(ROW_OPTIONS)}."
-                )
-            ROW_OPTIONS[name].check(f"per_row[{row}][{name!r}]", value)
-
-
-def entries_of(config: GenerationConfig) -> dict[str, Any]:
-    """Our entries that are set in a generation config. Empty unless the config is marked as ours."""
-    entries = getattr(config, "__dict__", {})
-    if entries.get(FORMAT) is None and entries.get(LEVEL) is None:
-        return {}
-    return {name: unshared(entries[name]) for name in (FORMAT, LEVEL, *OPTIONS) if entries.get(name) is not None}
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What holds for one call."""
-
-    level: Level
-    options: dict[str, Any]  # those that are set
-
-    @classmethod
-    def resolve(cls, installed: Level | None, *sources: Mapping[str, Any]) -> "Settings | None":
-        """Later sources win. None if nothing asks for hf_fastgen."""
-        merged = {name: value for source in sources for name, value in source.items()}
-        is_marked = any(source.get(FORMAT) is not None for source in sources)
-        levels = [source.get(LEVEL) for source in reversed(sources)] + [installed, is_marked or None]
-        level = next((level for level in levels if level is not None), None)
-        if level is None:
-            return None
-        check(merged)
-        return cls(level, {name: merged[name] for name in OPTIONS if merged.get(name) is not None})
-
-
-@dataclass(frozen=True)
-class PerRow:
-    """`per_row`, with each prompt's entry repeated for its samples."""
-
-    rows: list[Mapping[str, Any]]
-
-    @classmethod
-    def of(cls, settings: Settings, prompts: int, samples: int) -> "PerRow":
-        entries = settings.options.get("per_row")
-        if entries is None:
-            return cls([])
-        cls.require_prompts(entries, prompts, "batch")
-        greedy = {"do_sample": False, "temperature": None}
-        rows = [{**entry, **greedy} if entry and entry.get("temperature") == 0 else entry or {} for entry in entries]
-        return cls([row for row in rows for _ in range(samples)])
-
-    @staticmethod
-    def require_prompts(entries: Collection[Any], prompts: int, owner: str) -> None:
-        if len(entries) != prompts:
-            fault = f"row {len(entries)} has no entry" if len(entries) < prompts else f"row {prompts} has no prompt"
-            raise ValueError(f"`per_row` has {len(entries)} entries, but the {owner} has {prompts} prompts: {fault}.")
-
-    def values(self, name: str, default: Any) -> list[Any] | None:
-        """Each row's value, or None if no row has its own."""
-        if all(row.get(name) is None for row in self.rows):
-            return None
-        return [default if row.get(name) is None else row[name] for row in self.rows]
-
-
-def thinking_rows(options: Mapping[str, Any], per_row: PerRow) -> list[bool]:
-    """For each row, or once for all: whether it has a thinking option."""
-    is_common = "thinking_budget" in options or "thinking_tags" in options
-    return [is_common or row.get("thinking_budget") is not None for row in per_row.rows] or [is_common]
-
-
-def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[tuple[str, Any] | None]:
-    """For each row, or once for all: the name and value of its `choices` or grammar, or else the call's."""
-
-    def form_of(entries: Mapping[str, Any], owner: str) -> tuple[str, Any] | None:
-        forms = [(name, entries[name]) for name in ("choices", *GRAMMARS) if entries.get(name) is not None]
-        if len(forms) > 1:
-            raise ValueError(
-                f"Cannot use `{forms[0][0]}`: {owner} also has `{forms[1][0]}`, and an answer has one form."
-            )
-        return forms[0] if forms else None
-
-    common = form_of(options, "the call")
-    return [form_of(row, "that entry of `per_row`") or common for row in per_row.rows] or [common]

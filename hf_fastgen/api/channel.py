@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from hf_fastgen.engine.request import Request
 from hf_fastgen.engine.text import RowText, TextReader
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts, call_mode
 
@@ -97,27 +98,20 @@ class Channel:
         batch = call_mode().prompts  # a pipeline makes a call for each
         if self.rows and batch is self._prompts:
             raise ValueError("Cannot use `stream`: the model's own `generate` decodes more than once for this input.")
-        places = batch.places if batch else [0]
+        places = batch.list_indices if batch else [0]
         samples = len(prompts) // len(places)
         numbers = [place * samples + sample for place in places for sample in range(samples)]
         self.rows = [_Row(number, reader.row(row, prompts[row])) for row, number in enumerate(numbers)]
         self._prompts = batch
 
-    def step(
-        self,
-        tokens: list[int],
-        was_live: list[bool],
-        is_live: list[bool],
-        logprobs: list[float] | None,
-        reason_of: Callable[[int], str],
-    ) -> None:
+    def step(self, requests: list[Request], logprobs: list[float] | None) -> None:
         if self.is_closed:
             return
         self.steps += 1
         pieces = [
-            state.add(tokens[row], logprobs[row] if logprobs else None, None if is_live[row] else reason_of(row))
-            for row, state in enumerate(self.rows)
-            if was_live[row]
+            state.add(request.generated[-1], logprobs[row] if logprobs else None, request.finish_reason)
+            for row, (state, request) in enumerate(zip(self.rows, requests, strict=True))
+            if request.was_live
         ]
         self._put([piece for piece in pieces if piece is not None])
         self.room.acquire()

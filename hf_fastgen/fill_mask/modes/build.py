@@ -1,20 +1,20 @@
-"""Checks a call's options, and picks the job that answers each of its texts."""
+"""Checks a call's options, and picks the task that answers each of its texts."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hf_fastgen.fill_mask import answers
-from hf_fastgen.fill_mask.candidates import token_candidates, whole_candidates
-from hf_fastgen.fill_mask.reader import Job, Reader
-from hf_fastgen.fill_mask.scoring import log_scores, relative_log_scores
+from hf_fastgen.fill_mask.modes import answers
+from hf_fastgen.fill_mask.modes.candidates import token_candidates, whole_candidates
+from hf_fastgen.fill_mask.modes.scoring import log_scores, relative_log_scores
+from hf_fastgen.fill_mask.modes.whole_targets import TargetsByPlace
+from hf_fastgen.fill_mask.reader import Reader, Task
 from hf_fastgen.fill_mask.targets import TargetLists, first_tokens
 from hf_fastgen.fill_mask.texts import Text
-from hf_fastgen.fill_mask.whole_targets import TargetsByPlace
-from hf_fastgen.utils.options import COUNT, FLAG
+from hf_fastgen.options.declarations import COUNT, FLAG
 
-Mode = Callable[[Text], Job[Any]]
+Mode = Callable[[Text], Task[Any]]
 OPTIONS = {
     **dict.fromkeys(["whole_targets", "length_normalize", "joint", "fast_matmul", "exact"], FLAG),
     "num_beams": COUNT,
@@ -74,9 +74,9 @@ def scoring(reader: Reader, lists: TargetLists, normalize: str | None) -> Mode:
         raise ValueError(f'`normalize` has to be None or "targets", but is {normalize!r}.')
     by_place = TargetsByPlace(reader.tokenizer, lists)
 
-    def job(text: Text) -> Job[np.ndarray]:
+    def task(text: Text) -> Task[np.ndarray]:
         text = text.without_spaces(reader.tokenizer)
         targets = by_place.at(text, 0, lists[text.position])
         return relative_log_scores(reader, text, targets) if normalize else log_scores(reader, text, 0, targets)
 
-    return job
+    return task

@@ -13,9 +13,10 @@ import torch
 from transformers import LogitsProcessor
 
 from hf_fastgen.cache.kv_cache import CacheSlice, assemble, entries_in
+from hf_fastgen.engine.batch import Batch
+from hf_fastgen.engine.job import Runner
 from hf_fastgen.processors.rows import for_rows, is_row_wise
-from hf_fastgen.runner.batch import Batch
-from hf_fastgen.runner.model_runner import ModelRunner
+from hf_fastgen.runner.model_runner import MakeRunner
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, members_of, take
 
@@ -83,12 +84,9 @@ def processors_by_part(
     ]
 
 
-MakeRunner = Callable[[torch.Tensor, dict], ModelRunner]  # from `input_ids` and `model_kwargs`
-
-
 def runner_for(
     make: MakeRunner, model_type: str, input_ids: torch.Tensor, parts: list[LengthBucket], model_kwargs: dict
-) -> "ModelRunner | BucketedRunner":
+) -> Runner:
     """One batch will do where positions are relative, as in T5, unless a start token found no room in `input_ids`."""
     if model_type not in ("t5", "mt5") or any(part.prefixes.shape[1] > part.padded_length for part in parts):
         return BucketedRunner(make, parts, model_kwargs)
@@ -98,10 +96,8 @@ def runner_for(
     return make(input_ids, {**model_kwargs, "decoder_attention_mask": mask})
 
 
-class BucketedRunner:
+class BucketedRunner(Runner):
     """A `ModelRunner` for each part, behind the interface of one."""
-
-    is_compiled, prompt_logprobs = False, None
 
     def __init__(self, make: MakeRunner, parts: list[LengthBucket], model_kwargs: dict) -> None:
         self._parts, self._cache = parts, model_kwargs.get(compat.CACHE)
@@ -112,19 +108,19 @@ class BucketedRunner:
                 kwargs[compat.CACHE] = copy.deepcopy(self._cache)  # it is still empty
             self._runners.append(make(part.prefixes, take(kwargs, part.index)))
         self.cached_tokens = [0] * sum(len(part.rows) for part in parts)
-        self._batches = [Batch(part.prefixes) for part in parts]
+        self._batches = [Batch(part.prefixes, []) for part in parts]
         self._place(list(range(sum(len(part.rows) for part in parts))))
 
     def _place(self, rows: list[int]) -> None:
         """Find where each bucket's fed rows are among `rows`. A bucket with none is left as it is."""
-        place_of = {row: place for place, row in enumerate(rows)}
+        index_by_row = {row: i for i, row in enumerate(rows)}
         self._fed = [
-            (part, runner, own, [place_of[part.rows[row]] for row in own.rows])
+            (part, runner, own, [index_by_row[part.rows[row]] for row in own.rows])
             for part, runner, own in zip(self._parts, self._runners, self._batches, strict=True)
-            if part.rows[own.rows[0]] in place_of
+            if part.rows[own.rows[0]] in index_by_row
         ]
-        places = [place for *_, places in self._fed for place in places]
-        self._order = index_of(places, self._batches[0].device).argsort()
+        indices = [i for *_, indices in self._fed for i in indices]
+        self._order = index_of(indices, self._batches[0].device).argsort()
 
     def logits(self, batch: Batch) -> torch.Tensor:
         for part, _, own, _ in self._fed:
@@ -132,21 +128,18 @@ class BucketedRunner:
         return torch.cat([runner.logits(own) for _, runner, own, _ in self._fed])[self._order]
 
     def reorder(self, parents: list[int]) -> None:
-        for _, runner, _, places in self._fed:
-            own_place = {place: own for own, place in enumerate(places)}
-            runner.reorder([own_place[parents[place]] for place in places])
+        for _, runner, _, indices in self._fed:
+            local = {i: own for own, i in enumerate(indices)}
+            runner.reorder([local[parents[i]] for i in indices])
 
-    def filter(self, batch: Batch, places: list[int]) -> None:
-        wanted = set(places)
-        for _, runner, own, old_places in self._fed:
-            kept = [own_place for own_place, place in enumerate(old_places) if place in wanted]
-            if 0 < len(kept) < len(old_places):
+    def filter(self, batch: Batch, indices: list[int]) -> None:
+        wanted = set(indices)
+        for _, runner, own, old_indices in self._fed:
+            kept = [local for local, i in enumerate(old_indices) if i in wanted]
+            if 0 < len(kept) < len(old_indices):
                 runner.filter(own, kept)
                 own.filter(kept)
-        self._place([batch.rows[place] for place in places])
-
-    def release(self, batch: Batch, places: list[int]) -> None:
-        """They take no drafts, and have no prefix cache."""
+        self._place([batch.rows[i] for i in indices])
 
     def outputs(self, batch: Batch) -> dict[str, Any]:
         """The cache has every row, padded at the left."""

@@ -1,0 +1,58 @@
+"""`per_row`: the options of each row."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.options.settings import Settings
+
+
+@dataclass(frozen=True)
+class PerRow:
+    """`per_row`, with each prompt's entry repeated for its samples."""
+
+    rows: list[Mapping[str, Any]]
+
+    @classmethod
+    def of(cls, settings: Settings, prompts: int, samples: int) -> "PerRow":
+        entries = settings.options.get("per_row")
+        if entries is None:
+            return cls([])
+        cls.require_prompts(entries, prompts, "batch")
+        greedy = {"do_sample": False, "temperature": None}
+        rows = [{**entry, **greedy} if entry and entry.get("temperature") == 0 else entry or {} for entry in entries]
+        return cls([row for row in rows for _ in range(samples)])
+
+    @staticmethod
+    def require_prompts(entries: Collection[Any], prompts: int, owner: str) -> None:
+        if len(entries) != prompts:
+            fault = f"row {len(entries)} has no entry" if len(entries) < prompts else f"row {prompts} has no prompt"
+            raise ValueError(f"`per_row` has {len(entries)} entries, but the {owner} has {prompts} prompts: {fault}.")
+
+    def values(self, name: str, default: Any) -> list[Any] | None:
+        """Each row's value, or None if no row has its own."""
+        if all(row.get(name) is None for row in self.rows):
+            return None
+        return [default if row.get(name) is None else row[name] for row in self.rows]
+
+
+def thinking_rows(options: Mapping[str, Any], per_row: PerRow) -> list[bool]:
+    """For each row, or once for all: whether it has a thinking option."""
+    is_common = "thinking_budget" in options or "thinking_tags" in options
+    return [is_common or row.get("thinking_budget") is not None for row in per_row.rows] or [is_common]
+
+
+def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[tuple[str, Any] | None]:
+    """For each row, or once for all: the name and value of its `choices` or grammar, or else the call's."""
+
+    def form_of(entries: Mapping[str, Any], owner: str) -> tuple[str, Any] | None:
+        forms = [(name, entries[name]) for name in ("choices", *GRAMMARS) if entries.get(name) is not None]
+        if len(forms) > 1:
+            raise ValueError(
+                f"Cannot use `{forms[0][0]}`: {owner} also has `{forms[1][0]}`, and an answer has one form."
+            )
+        return forms[0] if forms else None
+
+    common = form_of(options, "the call")
+    return [form_of(row, "that entry of `per_row`") or common for row in per_row.rows] or [common]
