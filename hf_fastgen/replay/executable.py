@@ -24,6 +24,7 @@ Call = Callable[[Values], Any]
 Stage = Callable[[list[Values]], Any]
 Capture = Callable[[list[Call]], Call]  # makes one call of a run of ops with fixed shapes
 _BYTES_OF_AN_OP = 2048  # in Python's objects, on the tape and here
+_BYTES_OF_A_POOL = 2**21  # the least that CUDA graphs take for their temporaries
 _ALIGNMENT = 64  # as torch's own allocations have, since some kernels' order of summation depends on it
 
 
@@ -33,7 +34,7 @@ class Executable:
     def __init__(self, tape: LeanTape, lanes: int = 1, capture: Capture | None = None) -> None:
         self._tape, self._count, self.lanes = tape, tape.values, lanes
         self.is_checked = False
-        self.nbytes = lanes * tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops)
+        self.nbytes = lanes * tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops) + _BYTES_OF_A_POOL * bool(capture)
         self._borrowed: dict[View | weakref.ref, Value] = {}  # weights and modules
         self._views: dict[View, Value] = {}
         self._transient: dict[Buffer, Value] = {}

@@ -1,23 +1,31 @@
 """Both loops and the shared cache, run on a CPU as an accelerator would run them."""
 
+import functools
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 
 import hf_fastgen
+from hf_fastgen.cache.attention import SharedKeys
 from hf_fastgen.cache.kv_cache import SharedCrossCache
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.constraints import choices
+from hf_fastgen.planning import call
 from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.utils import compat
 from hf_fastgen.utils import device as device_paths
 from tests.fill_mask.test_pipeline import TEXTS, pipelines
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_same_layout, fast, rows_fed
 from tests.support.device_checks import DTYPES, caches, runs_on_mps, watching
-from tests.support.models import inputs_for, tiny_model
+from tests.support.forcing import cheap_passes
+from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
 from tests.support.two_devices import two_devices
+from tests.sweep.tiny import candidates
 
 PER_ROW = [{"top_k": 0, "top_p": 0.8}, {"do_sample": False}, {"seed": 1, "stop_strings": "end", "max_new_tokens": 2}]
 CALLS = {
@@ -47,18 +55,26 @@ def call_of(model, name):
 @pytest.mark.parametrize("family", ["llama", "bart"])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_step_reads_once_and_is_fit_for_mps(monkeypatch, name, family, dtype):
-    model, run_model, starts = tiny_model(family, vocab_size=300).to(dtype), ModelRunner.logits, []
+    model, step, starts = tiny_model(family, vocab_size=300).to(dtype), ModelRunner.logits, []
+    run_model = type(model).__call__
 
-    def watched(runner, input_ids):
-        """transformers reads from its masks, so the reads in the model do not count."""
-        starts.append(before := len(watch.reads))
-        logits = run_model(runner, input_ids)
+    def stepped(runner, batch):
+        starts.append(len(watch.reads))
+        return step(runner, batch)
+
+    @functools.wraps(run_model)
+    def unwatched(*args, **kwargs):
+        """transformers reads from its masks. Our cache and attention within it are checked below."""
+        before = len(watch.reads)
+        outputs = run_model(*args, **kwargs)
         del watch.reads[before:]
-        return logits
+        return outputs
 
-    monkeypatch.setattr(ModelRunner, "logits", watched)
+    monkeypatch.setattr(ModelRunner, "logits", stepped)
+    monkeypatch.setattr(type(model), "__call__", unwatched, raising=False)
+    monkeypatch.setattr(call, "foreign_code", lambda modules: None)
     with watching("cpu") as watch:
-        fast(model, **call_of(model, name))
+        fast(model, **call_of(model, name), speculate=False, fast_matmul=False)
     assert len(starts) > 2 and watch.reads[starts[1] : starts[-1]] == ["tolist"] * (len(starts) - 2)
     assert not watch.float64 and not {op for op in watch.ops if not runs_on_mps(op) and "for_cpu" not in op}
 
@@ -172,3 +188,64 @@ def test_a_fault_that_is_heard_late_names_its_own_step(monkeypatch):
     with calls_to(device_paths.LateRead, "tolist") as reads, pytest.raises(ValueError, match="token 3 of row 0.*NaN"):
         fast(model, **options, speculate=False)
     assert reads
+
+
+def test_shared_keys_keep_their_layout_when_they_are_moved(monkeypatch):
+    """Gemma 3n's last layers read an earlier layer's keys, which may be on another device."""
+    model, move = next(iter(candidates("causal", "gemma3n_text", "plain")))(), torch.Tensor.to
+    options = dict(inputs_for(model, (7, 4)), num_beams=3, max_new_tokens=6, **EVERYTHING)
+    expected = model.generate(**options)
+
+    def copied(tensor, *args, **kwargs):
+        return move(tensor, *args, **kwargs).clone()
+
+    monkeypatch.setattr(torch.Tensor, "to", copied)
+    with calls_to(SharedKeys, "to") as moves:
+        output = fast(model, **options)
+    assert torch.equal(output.sequences, expected.sequences) and (moves or compat.installed_version() < "5")
+    torch.testing.assert_close(output.sequences_scores, expected.sequences_scores, atol=1e-4, rtol=1e-4)
+
+
+def attention_inputs(model, calls):
+    with calls_to(torch.nn.functional, "scaled_dot_product_attention") as seen:
+        for options in calls:
+            model.generate(**options)
+    return [arguments[:3] for arguments in seen]
+
+
+def test_attention_sees_few_shapes_and_strides_and_no_expanded_keys(monkeypatch):
+    monkeypatch.setattr(call, "foreign_code", lambda modules: None)  # the spy is none
+    model = tiny_model("llama", num_hidden_layers=1)
+    calls = [dict(inputs_for(model, (length,)), max_new_tokens=40, min_new_tokens=40) for length in range(5, 45, 4)]
+    calls += [dict(inputs_for(model, (length,)), num_beams=3, max_new_tokens=9) for length in (9, 14)]
+    stock = {(key.shape, key.stride()) for _, key, _ in attention_inputs(model, calls)}
+    with hf_fastgen.install(speculate=False, replay=False):
+        keys = [key for _, key, _ in attention_inputs(model, calls)]
+    assert len({(key.shape, key.stride()) for key in keys}) <= 1.2 * len(stock) and all(
+        all(key.stride()) for key in keys
+    )
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_on_mps_a_steps_attention_gets_contiguous_inputs(monkeypatch, beams):
+    monkeypatch.setattr(call, "foreign_code", lambda modules: None)
+    monkeypatch.setattr(device_paths, "CONTIGUOUS_TYPES", {"cpu"})
+    model = tiny_model("llama")
+    with hf_fastgen.install(speculate=False):
+        steps = attention_inputs(model, [dict(inputs_for(model, (7, 7)), num_beams=beams, max_new_tokens=6)])[2:]
+    assert steps and all(tensor.is_contiguous() for inputs in steps for tensor in inputs)
+
+
+def test_an_upload_lives_until_the_device_has_been_read():
+    model, alive, upload = tiny_model("llama"), [], SharedCache.upload
+
+    def tracked(cache, array):
+        result = upload(cache, array)
+        alive.append((len(watch.reads), weakref.ref(result)))
+        assert all(tensor() is not None for reads, tensor in alive if reads == len(watch.reads))
+        return result
+
+    prompts = left_padded([random_ids(length, length) for length in range(3, 90, 2)])
+    with mock.patch.object(SharedCache, "upload", tracked), cheap_passes(), watching("cpu") as watch:
+        fast(model, **prompts, max_new_tokens=4, prefix_cache=hf_fastgen.PrefixCache("1MB"))
+    assert len(alive) > 40

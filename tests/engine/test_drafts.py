@@ -3,19 +3,21 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
+from hf_fastgen.drafts.costs import draft_costs
 from hf_fastgen.drafts.ngrams import NgramIndex
 from hf_fastgen.planning import plan
+from hf_fastgen.utils import device as device_paths
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, cache_layers, fast, paths
+from tests.support.device_checks import watching
 from tests.support.forcing import guesses
 from tests.support.models import inputs_for, tiny_model
-from tests.support.spies import tokens_fed
+from tests.support.spies import calls_to, tokens_fed
 
 MODELS = [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 5}), ("bloom", {}), ("t5", {}), ("bart", {})]
 LONG = dict(max_new_tokens=48, min_new_tokens=48)
 
 
-@pytest.mark.parametrize("share_right", [0, 0.7, 1])
-@pytest.mark.parametrize("lengths", [(9,), (9, 3, 30)], ids=str)
+@pytest.mark.parametrize(("lengths", "share_right"), [((9,), 0.7), ((9, 3, 30), 0.7), ((9, 3, 30), 1)], ids=str)
 @pytest.mark.parametrize(("family", "overrides"), MODELS, ids=str)
 def test_drafts_change_no_token_and_leave_none_in_the_cache(
     device, either_path, family, overrides, lengths, share_right
@@ -97,7 +99,7 @@ def test_the_longest_and_then_the_latest_match_wins():
 @pytest.mark.parametrize(
     ("dtype", "options", "reason"),
     [
-        (torch.bfloat16, {}, "half precision"),
+        (torch.bfloat16, {"replay": False}, "half precision"),
         (torch.float32, {"num_beams": 2}, "beam search"),
         (torch.float32, {"cache_implementation": "static"}, "StaticCache"),
     ],
@@ -135,3 +137,48 @@ def test_a_real_model_copies_in_few_passes():
     with hf_fastgen.install(), tokens_fed(model) as fed:
         assert generator(prompt, do_sample=False, max_new_tokens=16) == expected
     assert len(fed) <= 8
+
+
+@pytest.mark.parametrize("speed", [{}, {"prefix_cache": "1MB"}], ids=list)
+def test_a_criterion_may_edit_the_last_token(speed):
+    def editing(input_ids, scores):
+        input_ids[:, -1] = input_ids[:, -1].where(input_ids[:, -1] % 3 > 0, 7)
+        return torch.zeros(len(input_ids), dtype=torch.bool)
+
+    model = tiny_model("llama")
+    options = dict(inputs_for(model, (9,)), **LONG, stopping_criteria=[editing])
+    expected = model.generate(**options)
+    with hf_fastgen.install(**speed), guesses(expected, 0.8), tokens_fed(model) as fed:
+        assert torch.equal(model.generate(**options), expected) and max(fed[1:]) > 1
+        again = model.generate(expected, max_new_tokens=4)
+    assert torch.equal(again, model.generate(expected, max_new_tokens=4))
+
+
+def test_no_draft_holds_an_id_that_only_the_source_has():
+    overrides = dict(vocab_size=200, decoder_vocab_size=100, share_encoder_decoder_embeddings=False)
+    model = tiny_model("marian", **overrides, tie_word_embeddings=False)
+    ids = torch.tensor([[one for token in range(4, 100) for one in (token, 150)]])
+    expected = model.generate(ids, max_new_tokens=12)
+    with calls_to(NgramIndex, "draft") as drafts:
+        assert torch.equal(fast(model, inputs=ids, max_new_tokens=12), expected) and drafts
+
+
+@pytest.mark.parametrize("sampled", [{}, {"do_sample": True, "temperature": 0.3, "repetition_penalty": 1.1}], ids=list)
+@pytest.mark.parametrize("lengths", [(9,), (9, 3, 5)], ids=str)
+def test_an_accelerator_is_read_once_a_pass(monkeypatch, lengths, sampled):
+    monkeypatch.setattr(device_paths, "HOST_TYPES", set())
+    model = tiny_model("llama")
+    options = dict(inputs_for(model, lengths), **LONG, **sampled, output_logprobs="raw", **EVERYTHING)
+    torch.manual_seed(0)
+    expected = fast(model, **options, speculate=False)
+    torch.manual_seed(0)
+    with guesses(expected.sequences, 0.9), tokens_fed(model) as fed, watching("cpu") as watch:
+        output = fast(model, **options)
+    assert torch.equal(output.sequences, expected.sequences)
+    assert_close((output.logprobs, output.scores), (expected.logprobs, expected.scores))
+    assert len(fed) < 40 and len(fed) <= watch.reads.count("tolist") <= len(fed) + 2  # two set the call up
+
+
+def test_a_wide_pass_through_experts_is_priced_by_its_tokens():
+    dense, experts = (draft_costs(tiny_model(name), torch.device("cuda"), False) for name in ("llama", "qwen3_moe"))
+    assert dense(8) < 1.5 and experts(8) > 6

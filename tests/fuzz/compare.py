@@ -1,6 +1,7 @@
 """Runs a random call through our loops and through stock's, and compares the two."""
 
 import contextlib
+import copy
 import math
 import random
 from unittest import mock
@@ -12,7 +13,7 @@ from hf_fastgen.sampling.faults import DecodingError
 from hf_fastgen.utils import compat, device
 from tests.fuzz.cases import case
 from tests.support.compare import EVERYTHING, assert_close, cache_layers, fast
-from tests.support.forcing import cheap_passes, guesses, small_products
+from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products
 
 _JUNK = -1e6  # stock scores missing hypotheses near -1e9, before the length penalty
 
@@ -106,7 +107,10 @@ def compare(seed):
         speed = {
             "prefix_cache": pick.choice([None, None, "1MB", 30_000]),
             "speculate": pick.choice([None, True, False]),
+            "replay": pick.choice([None, None, False, "graphs"]),
+            "exact": pick.choice([None, False]),
         }
+        stack.enter_context(early_recordings() if pick.random() < 0.3 else contextlib.nullcontext())
         stack.enter_context(hf_fastgen.install(**speed))
         try:
             torch.manual_seed(seed)
@@ -147,3 +151,27 @@ def _stock_fails_too(model, options, new, error):
     has_token = torch.stack(expected.scores).amax(2).isfinite().all()
     is_junk = options["num_beams"] > 1 and _all_tie(expected) and (expected.sequences_scores < _JUNK).any()
     return isinstance(error, DecodingError) and (not has_token or is_junk)
+
+
+def compare_half(seed):
+    """One row of the same call in half precision, under default settings, has stock's very logits."""
+    (model, options, _), pick = case(seed), random.Random(-seed)
+    model = copy.deepcopy(model).to(pick.choice([torch.bfloat16, torch.float16]))
+    if "input_ids" not in options:
+        return False
+    options = {name: value[:1] if isinstance(value, torch.Tensor) else value for name, value in options.items()}
+    options.update(num_beams=1, num_return_sequences=1, do_sample=False, max_new_tokens=24)
+    length = int(options["attention_mask"].sum())
+    if not model.config.is_encoder_decoder:
+        options.update({name: options[name][:, -length:] for name in ("input_ids", "attention_mask")})
+    try:
+        expected = _stock(model, options, {})
+    except (ValueError, TypeError, IndexError, RuntimeError, AttributeError):
+        return False
+    if not torch.stack(expected.scores).amax(2).isfinite().all():
+        return False
+    with small_products(), early_recordings(), guesses(expected.sequences, 0.8, pick.choice([2, 4, 16])):
+        vars(model).pop("_cache", None)
+        output = fast(model, **options, **EVERYTHING)
+    assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits))
+    return True

@@ -1,12 +1,17 @@
 import pytest
 
 from hf_fastgen.runner.model_runner import ModelRunner
-from tests.fuzz.compare import compare
+from tests.fuzz.compare import compare, compare_half
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(25, 300, 25))])
 def test_random_calls_equal_stock(first):
     assert sum(map(compare, range(first, first + 25))) > 21
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(20, marks=pytest.mark.slow)])
+def test_random_calls_in_half_precision_have_stocks_bits(first):
+    assert sum(map(compare_half, range(first, first + 20))) > 12
 
 
 def test_the_fuzz_finds_a_planted_fault(monkeypatch):
