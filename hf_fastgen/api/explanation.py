@@ -12,22 +12,48 @@ from hf_fastgen.generation.early_exit import dry_run
 from hf_fastgen.generation.preparation import requested
 from hf_fastgen.integration import patches
 from hf_fastgen.pipelines.settings import is_requested, require_text_generation
-from hf_fastgen.planning.report import observe_lists
+from hf_fastgen.planning.plan import LOOP
+from hf_fastgen.planning.report import closed_by_reason, observe_lists
+from hf_fastgen.utils.reason import USE_STOCK_CODE, Paths, Reason
+
+_OFF = Reason("call `hf_fastgen.install()`, or use a `FastGenerationConfig`", "Either turns the plugin on.")
+_STOCK_PIPELINE = Reason(
+    "make the pipeline after `hf_fastgen.install()`, or with `FastFillMaskPipeline`", "Either turns the plugin on."
+)
+# Nearly every call takes these, and they save little by themselves.
+_MINOR = LOOP, "FastEosTokenCriteria"
 
 
 class Explanation(str):
-    """A line for each part of a call. `fast` lists the parts on a fast path, and `stock` gives the others' reasons."""
+    """Whether a call gains, what to change so that it gains more, and what else is left to stock.
+
+    `fast` lists all parts on a fast path. `stock` gives all the others' reasons, also where there was nothing to gain.
+    """
 
     fast: list[str]
     stock: dict[str, str]
 
     @classmethod
-    def of(cls, paths: dict[str, str | None]) -> "Explanation":
-        lines = [f"fast   {part}" if reason is None else f"stock  {part}: {reason}" for part, reason in paths.items()]
+    def of(cls, paths: Paths) -> "Explanation":
+        fast = [part for part, reason in paths.items() if reason is None]
+        closed = [(", ".join(parts), reason) for reason, parts in closed_by_reason(paths).items()]
+        changes = [f"  {parts}: {reason}.\n    {reason.advice}" for parts, reason in closed if reason.advice]
+        details = [f"  {parts}: {reason}." for parts, reason in closed if not reason.advice]
+        lines = [_verdict(fast), *_section("What you can change:", changes), *_section("Left to stock:", details)]
         explanation = cls("\n".join(lines))
-        explanation.fast = [part for part, reason in paths.items() if reason is None]
-        explanation.stock = {part: reason for part, reason in paths.items() if reason is not None}
+        explanation.fast = fast
+        explanation.stock = {part: reason.text for part, reason in paths.items() if reason is not None}
         return explanation
+
+
+def _verdict(fast: list[str]) -> str:
+    if gains := [part for part in fast if part not in _MINOR]:
+        return f"This call gains from: {', '.join(gains)}."
+    return f"This call gains little, only from: {', '.join(fast)}." if fast else "This call does not gain."
+
+
+def _section(heading: str, lines: list[str]) -> list[str]:
+    return [heading, *lines] if lines else []
 
 
 class _SilentStreamer:
@@ -50,7 +76,7 @@ def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Exp
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
         is_on = requested(model, config, kwargs)[0] is not None
     if not (patches.is_attached() and is_on):
-        return Explanation.of({"everything": "call `hf_fastgen.install()`, or use a `FastGenerationConfig`"})
+        return Explanation.of({"everything": _OFF})
     if {**getattr(model, "_forward_params", {}), **kwargs}.get("streamer") is not None:
         kwargs["streamer"] = _SilentStreamer()
     if isinstance(model, Pipeline):
@@ -58,17 +84,18 @@ def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Exp
     return Explanation.of(_call_paths(model, lambda: model.generate(*args, **kwargs)))
 
 
-def _call_paths(model: PreTrainedModel, work: Callable[[], Any]) -> dict[str, str | None]:
-    call = dry_run(work)
-    return {"decoding loop": f"{type(model).__name__} has a `generate` of its own"} if call is None else call.paths
+def _call_paths(model: PreTrainedModel, work: Callable[[], Any]) -> Paths:
+    if (call := dry_run(work)) is None:
+        return {LOOP: Reason(f"{type(model).__name__} has a `generate` of its own", USE_STOCK_CODE)}
+    return call.paths
 
 
-def _pipeline_paths(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> dict[str, str | None]:
+def _pipeline_paths(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> Paths:
     """How the prompts are batched, and then the paths of the first batch."""
-    paths: dict[str, str | None] = {}
+    paths: Paths = {}
     thread = threading.current_thread()
 
-    def note(found: dict[str, str | None]) -> None:
+    def note(found: Paths) -> None:
         if threading.current_thread() is thread:
             paths.update(found)
 
@@ -81,7 +108,7 @@ def _pipeline_paths(pipeline: Pipeline, args: tuple, kwargs: dict[str, Any]) -> 
     return {**paths, **of_call}
 
 
-def _fill_mask_paths(pipeline: FillMaskPipeline, kwargs: dict[str, Any]) -> dict[str, str | None]:
+def _fill_mask_paths(pipeline: FillMaskPipeline, kwargs: dict[str, Any]) -> Paths:
     if not isinstance(pipeline, FastFillMaskPipeline):
-        return {"everything": "make the pipeline after `hf_fastgen.install()`, or with `FastFillMaskPipeline`"}
+        return {"everything": _STOCK_PIPELINE}
     return pipeline._paths(**kwargs)

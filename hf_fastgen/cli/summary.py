@@ -3,12 +3,12 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Mapping
 
-from hf_fastgen.cli.advice import advice_for, is_harmless
-from hf_fastgen.planning.report import Report
+from hf_fastgen.planning.report import Report, closed_by_reason
+from hf_fastgen.utils.reason import Paths, Reason
 
 _REASONS_SHOWN, _REASONS_KEPT = 3, 1000
+_NO_ADVICE = "Nothing in the call: it follows from the model or the job."
 # Read on import, which here comes before the program's first line.
 _EARLY = "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT", "TRANSFORMERS_OFFLINE", "OMP_NUM_THREADS"
 
@@ -21,8 +21,8 @@ class Summary:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._calls = self._fast_calls = self._tokens_fed = self._stock_tokens = 0
-        self._counts: Counter[str] = Counter()  # of the calls that gave each reason
-        self._paths: dict[str, dict[str, None]] = {}  # that it closed
+        self._counts: Counter[Reason] = Counter()  # of the calls that gave each reason
+        self._paths: dict[Reason, dict[str, None]] = {}  # that it closed
         self._environment = {name: os.environ.get(name) for name in _EARLY}
 
     def add_call(self, report: Report) -> None:
@@ -33,13 +33,12 @@ class Summary:
             self._stock_tokens += report.stock_tokens
         self.add_paths(report.fallback_reasons)
 
-    def add_paths(self, paths: Mapping[str, str | None]) -> None:
-        closed = {path: reason for path, reason in paths.items() if reason and not is_harmless(reason)}
+    def add_paths(self, paths: Paths) -> None:
         with self._lock:
-            for reason in dict.fromkeys(closed.values()):
+            for reason, closed in closed_by_reason(paths).items():
                 if reason in self._counts or len(self._counts) < _REASONS_KEPT:
                     self._counts[reason] += 1
-                    self._paths.setdefault(reason, {}).update({path: None for path in closed if closed[path] == reason})
+                    self._paths.setdefault(reason, {}).update(dict.fromkeys(closed))
 
     def __str__(self) -> str:
         lines = [f"hf_fastgen: {_counted(self._calls, 'generate call')}, {self._fast_calls:,} on its loops."]
@@ -54,7 +53,7 @@ class Summary:
             )
         for reason, count in self._counts.most_common(_REASONS_SHOWN):
             lines.append(f"  Closed in {_counted(count, 'call')}: {', '.join(self._paths[reason])}")
-            lines += [f"    Why: {reason}.", f"    To change: {advice_for(reason)}"]
+            lines += [f"    Why: {reason}.", f"    To change: {reason.advice or _NO_ADVICE}"]
         if late := [name for name, value in self._environment.items() if os.environ.get(name) != value]:
             lines.append(f"  The program set {', '.join(late)} after the imports. Export that before the command.")
         return "\n".join(lines)

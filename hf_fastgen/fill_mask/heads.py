@@ -13,23 +13,25 @@ from hf_fastgen.fill_mask.tested import Traits, traits_of
 from hf_fastgen.planning.coupling import coupling_of
 from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
 from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.reason import Reason
 
 _LEAST_TOKENS_SPARED = 16  # fewer do not pay for the stand-ins
+NO_MODULE = Reason("the model is not a PyTorch module")
 
 
 @dataclass(frozen=True)
 class Limits:
     """Why each fast path is closed to a model, or None where it is open."""
 
-    head: str | None
-    padding: str | None
-    batching: str | None
+    head: Reason | None
+    padding: Reason | None
+    batching: Reason | None
     length: int | None  # the most tokens that the model takes
     is_watched: bool = False  # by other people's code, which has to see stock's batches
     tail: tuple[str, ...] = ()  # the base model's linear layers that are needed at the masks alone
     output_layer: str | None = None  # its path, if it may be cut to some tokens
 
-    def closed(self, reason: str | None) -> "Limits":
+    def closed(self, reason: Reason | None) -> "Limits":
         """With every path closed, if there is a reason."""
         if reason is None:
             return self
@@ -39,29 +41,40 @@ class Limits:
 
 def limits_of(model: PreTrainedModel, traits: Traits | None = None) -> Limits:
     if not isinstance(model, torch.nn.Module):
-        reason = "the model is not a PyTorch module"
-        return Limits(reason, reason, reason, None)
+        return Limits(NO_MODULE, NO_MODULE, NO_MODULE, None)
     modules, traits = modules_of(model), traits or traits_of(model)
     length = _most_tokens(model, modules)
     if foreign := foreign_code(modules):
         return Limits(foreign, foreign, foreign, length, is_watched=True)
-    if reason := next(filter(None, (coupling_of(module) or _switching(module) for _, module in modules)), ""):
+    if reason := next(filter(None, (coupling_of(module) or _switching(module) for _, module in modules)), None):
         return Limits(reason, reason, reason, length)
-    untested = f"{type(model).__name__} is not among the tested models for which it is exact"
+    untested = Reason(f"{type(model).__name__} is not among the tested models for which it is exact")
     padding = None if traits.padding else untested
     if not traits.head:
         return Limits(untested, padding, None, length)
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model) or model._compiled_call_impl:
-        return Limits("the model's `forward` is wrapped or compiled", padding, None, length)
+        return Limits(
+            Reason(
+                "the model's `forward` is wrapped or compiled",
+                "Use the model without the wrapper, hook or compilation.",
+            ),
+            padding,
+            None,
+            length,
+        )
     # Outputs of each layer are collected by hooks that are put on the modules once.
     is_traced = any(getattr(model.config, flag) for flag in ("output_hidden_states", "output_attentions"))
     tail = () if is_traced or model.training else traits.tail
     return Limits(None, padding, None, length, False, tail, _output_layer(model, modules) if traits.columns else None)
 
 
-def _switching(module: torch.nn.Module) -> str | None:
-    is_sparse = vars(module).get("attention_type") == "block_sparse"
-    return "a short text switches block-sparse attention off for all later ones" if is_sparse else None
+def _switching(module: torch.nn.Module) -> Reason | None:
+    if vars(module).get("attention_type") != "block_sparse":
+        return None
+    return Reason(
+        "a short text switches block-sparse attention off for all later ones",
+        'Load the model with `attention_type="original_full"`, if its answers may change.',
+    )
 
 
 def _output_layer(model: PreTrainedModel, modules: Modules) -> str | None:

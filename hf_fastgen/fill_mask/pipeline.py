@@ -21,6 +21,7 @@ from hf_fastgen.planning.precision import half_precision_of
 from hf_fastgen.text.entries import listed, plain
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.iterables import is_indexed
+from hf_fastgen.utils.reason import ALLOW_ROUNDING, USE_STOCK_CODE, Paths, Reason
 
 _BY_TOKEN_BUDGET = 0  # as a batch size
 
@@ -81,33 +82,37 @@ class FastFillMaskPipeline(FillMaskPipeline):
         reader = self._reader(self._checked_batch_size(batch_size) or None, fast_matmul)
         return likelihoods(reader, [texts] if isinstance(texts, str) else listed("texts", texts), method)
 
-    def _reader(self, batch_size: int | None, fast_matmul: bool | None, stock_shapes: str | None = None) -> Reader:
+    def _reader(self, batch_size: int | None, fast_matmul: bool | None, stock_shapes: Reason | None = None) -> Reader:
         modes.OPTIONS["fast_matmul"].check("fast_matmul", fast_matmul)
         if fast_matmul is None:
             fast_matmul = self._postprocess_params.get("fast_matmul")
         return Reader(self, batch_size, fast_matmul, stock_shapes)
 
-    def _precision_fallback(self, batch_size: int, params: dict) -> str | None:
+    def _precision_fallback(self, batch_size: int, params: dict) -> Reason | None:
         """Why a call has to give the model the very shapes that stock gives it."""
         is_stocks_call = not (params.get("whole_targets") or params.get("joint"))
         may_round = batch_size > 1 or params.get("exact", installed().speed.get("exact")) is False
         if is_stocks_call and not may_round and (dtype := half_precision_of(self.model)):
-            return f"other shapes round differently in {dtype}, so it needs a `batch_size` or `exact=False`"
+            return Reason(
+                f"other shapes round differently in {dtype}, so it needs a `batch_size` or `exact=False`",
+                ALLOW_ROUNDING,
+            )
         return None
 
-    def _paths(self, batch_size: int | None = None, **kwargs: Any) -> dict[str, str | None]:
+    def _paths(self, batch_size: int | None = None, **kwargs: Any) -> Paths:
         """For `explain`: why each part takes stock's path, or None where it takes ours."""
         params = {**self._postprocess_params, **self._sanitize_parameters(**kwargs)[2]}
         limits = limits_of(self.model).closed(self._precision_fallback(self._checked_batch_size(batch_size), params))
-        no_tail = None if limits.tail else "the model has no last layer that is known to bear it"
+        no_tail = None if limits.tail else Reason("the model has no last layer that is known to bear it")
+        no_host = None if is_host(self.device) else Reason("it serves a CPU", is_moot=True)
         reasons = {
             "head at the masks": limits.head,
-            "last layer at the masks": limits.head or no_tail or (None if is_host(self.device) else "it serves a CPU"),
+            "last layer at the masks": limits.head or no_tail or no_host,
             "batching": limits.batching,
             "padding": limits.padding,
             "fast_matmul": matmul_fallback(self.model, params.get("fast_matmul")),
         }
-        customised = "a stage of the pipeline is overridden" if self._is_customised() else None
+        customised = Reason("a stage of the pipeline is overridden", USE_STOCK_CODE) if self._is_customised() else None
         return {"remembered targets": None, **{part: customised or reason for part, reason in reasons.items()}}
 
     def __getstate__(self) -> dict[str, Any]:

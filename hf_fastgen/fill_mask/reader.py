@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from hf_fastgen.fill_mask.batching import Encoded, batches, collate
-from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
+from hf_fastgen.fill_mask.heads import NO_MODULE, limits_of, logits_of, states_at
 from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import installed
 from hf_fastgen.utils.iterables import windows
+from hf_fastgen.utils.reason import Reason
 
 # The output layer is the model's largest matrix, so it is read once for this many masks, from however many batches.
 _MASKS_PER_HEAD = 128
@@ -49,17 +50,17 @@ def together(tasks: Iterable[Task[T]]) -> Task[list[T]]:
         replies = {index: list(islice(received, len(queries))) for index, queries in asked.items()}
 
 
-def matmul_fallback(model: Any, option: bool | None) -> str | None:
+def matmul_fallback(model: Any, option: bool | None) -> Reason | None:
     is_module = isinstance(model, torch.nn.Module)
     option = installed().speed.get("fast_matmul") if option is None else option
-    return matmul.fallback_reason(model, option) if is_module else "the model is not a PyTorch module"
+    return matmul.fallback_reason(model, option) if is_module else NO_MODULE
 
 
 class Reader:
     """Serves one call."""
 
     def __init__(
-        self, pipeline: Any, batch_size: int | None, fast_matmul: bool | None = None, stock_shapes: str | None = None
+        self, pipeline: Any, batch_size: int | None, fast_matmul: bool | None = None, stock_shapes: Reason | None = None
     ) -> None:
         """`stock_shapes` is the reason to give the model whole texts, one at a time."""
         self._pipeline, self.tokenizer = pipeline, pipeline.tokenizer

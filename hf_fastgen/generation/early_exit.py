@@ -3,11 +3,11 @@
 The call returns, and does not raise: a wrapper such as PEFT's cleans up only after a `generate` that has returned.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 from transformers.generation import (
     GenerateBeamDecoderOnlyOutput,
     GenerateBeamEncoderDecoderOutput,
@@ -47,34 +47,30 @@ def dry_run(work: Callable[[], Any]) -> Call | None:
 def end_dry_run(call: Call) -> Any:
     assert call.mode.dry_run is not None
     call.mode.dry_run.call = call
-    return empty_reply(call.model, call.arguments)
+    return empty_reply(call)
 
 
 def late_reply(call: Call) -> Any:
     """For a wrapper that goes on when nobody waits for its answer, as Whisper does with each further segment."""
     if next(call.mode.late_calls) > _MOST_LATE_CALLS:
         raise Abandoned
-    return empty_reply(call.model, call.arguments)
+    return empty_reply(call)
 
 
-def _prompts(model: PreTrainedModel, arguments: Mapping[str, Any]) -> torch.Tensor:
+def _prompts(call: Call) -> torch.Tensor:
     """[inputs, length] what each returned sequence begins with."""
-    names = "inputs", "input_ids", model.main_input_name, "inputs_embeds", "attention_mask"
-    inputs = [arguments[name] for name in names if torch.is_tensor(arguments.get(name))]
+    model, inputs = call.model, call.inputs
     is_seq2seq = model.config.is_encoder_decoder
-    for ids in [arguments.get("decoder_input_ids")] if is_seq2seq else inputs[:1]:
+    for ids in [call.arguments.get("decoder_input_ids")] if is_seq2seq else inputs[:1]:
         if ids is not None and ids.dim() == 2 and not ids.is_floating_point():
             return ids
     return torch.zeros(len(inputs[0]) if inputs else 1, int(is_seq2seq), dtype=torch.long, device=model.device)
 
 
-def empty_reply(model: PreTrainedModel, arguments: Mapping[str, Any]) -> Any:
+def empty_reply(call: Call) -> Any:
     """What `generate` would return if each row ended at once."""
-
-    def setting(name: str) -> Any:
-        return stock_setting(model, arguments, name)
-
-    prompts = _prompts(model, arguments).repeat_interleave(setting("num_return_sequences") or 1, 0)
+    model, setting = call.model, partial(stock_setting, call.model, call.arguments)
+    prompts = _prompts(call).repeat_interleave(setting("num_return_sequences") or 1, 0)
     eos = setting("eos_token_id")
     endings = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
     sequences = torch.nn.functional.pad(prompts, (0, 1), value=endings[0] if endings else 0)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +19,20 @@ from hf_fastgen.planning import fallbacks, plan, report, tested
 from hf_fastgen.planning.call import Call
 from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.runner import buckets
+from hf_fastgen.runner.encoder import encode_distinct
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.model_runner import ModelRunner
 from hf_fastgen.runner.rowwise import RowwiseRunner
 from hf_fastgen.sampling.sampler import narrowing_cut, split_warpers
 from hf_fastgen.utils import compat
+from hf_fastgen.utils.reason import Reason
 from hf_fastgen.utils.rows import index_of
 
 _ENDLESS = 2**23  # tokens, for a limit of infinity
+_NO_CUT = Reason(
+    "`top_k` is off, or another warper needs all tokens",
+    "Pass a `top_k`, such as 50, if there is none and the distribution may be cut there.",
+)
 
 
 def run(
@@ -48,9 +55,7 @@ def run(
     tokenizer, own = call.arguments.get("tokenizer"), list(call.arguments.get("logits_processor") or ())
     warpers = split_warpers(processors, own)[1]
     if config.do_sample and config.num_beams == 1:
-        call.paths[plan.NARROWING] = (
-            None if narrowing_cut(warpers) else "`top_k` is off, or another warper needs all tokens"
-        )
+        call.paths[plan.NARROWING] = None if narrowing_cut(warpers) else _NO_CUT
     if "per_row" in call.settings.options and (config.watermarking_config or getattr(config, "top_h", None)):
         raise ValueError("Cannot use `per_row`: `watermarking_config` and `top_h` apply to the whole batch.")
     _check_logprobs(call, model_kwargs, bool(parts))
@@ -105,6 +110,23 @@ def run(
         listener=call.mode.listener,
     )
     return (BeamLoop if config.num_beams > 1 else SamplingLoop)(job).run()
+
+
+def run_encoder(
+    call: Call | None, config: GenerationConfig, encode: Callable[[Any, dict], dict], inputs: Any, model_kwargs: dict
+) -> dict:
+    """On the distinct inputs without their padding, where the model allows it."""
+    if call is None or len(inputs) < 2 or fallbacks.loop_fallback(call.model, call, config, call.settings):
+        return encode(inputs, model_kwargs)
+    model, given = call.model, {name: value for name, value in model_kwargs.items() if name != "decoder_input_ids"}
+    closed = fallbacks.inputs_fallback(model, given, len(inputs)) or fallbacks.model_fallback(model, config, call)
+    padded = call.paths[plan.UNPADDED] = closed or fallbacks.padding_fallback(model)
+    if closed or tested.ROWS not in tested.traits_of(model):
+        return encode(inputs, model_kwargs)
+    model_kwargs, is_trimmed = encode_distinct(encode, inputs, model_kwargs, may_trim=not padded)
+    if not (padded or is_trimmed):
+        call.paths[plan.UNPADDED] = plan.LITTLE_PADDING
+    return model_kwargs
 
 
 def _requests(call: Call, config: GenerationConfig, limits: list[int]) -> list[Request]:

@@ -10,10 +10,12 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from hf_fastgen.beam.modes import MODE, BeamMode
+from hf_fastgen.kernels import matmul
 from hf_fastgen.options.declarations import OPTIONS, TEXT_OPTIONS, WORD_LISTS
 from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, Settings, Shared, entries_of, unshared
-from hf_fastgen.planning import fallbacks
+from hf_fastgen.planning import fallbacks, plan, precision, tested
 from hf_fastgen.planning.call import Call, call_on, installed
+from hf_fastgen.utils.reason import Reason
 
 _STOCK_LISTS = ("bad_words_ids", "sequence_bias", "stop_strings")
 _LONG = 64
@@ -91,6 +93,29 @@ def prepare_config(
     return prepared, model_kwargs
 
 
+def choose_products(call: Call, config: GenerationConfig) -> None:
+    """For the rest of the call, its encoder included."""
+    if not call.settings.level:
+        return
+    reason, is_closed = precision.products_fallback(call, config)
+    call.paths[plan.MATMUL] = reason
+    call.require(plan.MATMUL, reason)
+    call.exits.enter_context(matmul.products(call.model, not is_closed, precision.keeps_bits(call, config)))
+
+
+def take_prompt_lookup(call: Call, config: GenerationConfig) -> None:
+    """Our drafts stand in for stock's prompt lookup, on a model that can take them."""
+    if not config.prompt_lookup_num_tokens or call.speed_option(plan.DRAFTS) is False or config.num_beams > 1:
+        return
+    plain = copy.copy(config)
+    plain.prompt_lookup_num_tokens = None
+    can_draft = tested.DIRECT in tested.traits_of(call.model) and not getattr(call.model, "_is_stateful", False)
+    has_custom_cache = call.has_custom_cache or config.cache_implementation not in (None, "dynamic")
+    reason = fallbacks.loop_fallback(call.model, call, plain, call.settings)
+    if can_draft and not (has_custom_cache or reason or fallbacks.model_fallback(call.model, config, call)):
+        call.lookup_tokens, config.prompt_lookup_num_tokens = config.prompt_lookup_num_tokens, None
+
+
 def _take_beam_mode(call: Call, config: GenerationConfig, settings: Settings) -> None:
     """transformers sends beam groups and forced words to remote code. To it, make them a plain beam search."""
     is_custom = call.arguments.get("custom_generate") is not None
@@ -106,13 +131,13 @@ def _take_beam_mode(call: Call, config: GenerationConfig, settings: Settings) ->
         raise ValueError(f"Cannot use `{mode.option}`: hf_fastgen does not run this call's loop: {reason}.")
 
 
-def _sync_fallback(call: Call) -> str | None:
+def _sync_fallback(call: Call) -> Reason | None:
     """What `generate` will tell its loop, which would then run plain beams."""
     if (is_synced := call.arguments.get("synced_gpus")) is None:
         is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
         is_sharded = is_shared and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(call.model))
         is_synced = is_sharded and torch.distributed.get_world_size() > 1
-    return "`synced_gpus` keeps all processes in step" if is_synced else None
+    return fallbacks.SYNCED if is_synced else None
 
 
 def _sets_length_penalty(model: PreTrainedModel, config: GenerationConfig, keywords: dict[str, Any]) -> bool:

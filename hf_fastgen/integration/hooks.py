@@ -14,17 +14,21 @@ from hf_fastgen.generation import early_exit, jobs, preparation
 from hf_fastgen.generation.finish_reasons import finish_reasons
 from hf_fastgen.generation.preparation import requested
 from hf_fastgen.integration import patches
-from hf_fastgen.kernels import matmul
 from hf_fastgen.options.per_row import PerRow
-from hf_fastgen.planning import conflicts, fallbacks, plan, precision, report, tested
+from hf_fastgen.planning import conflicts, fallbacks, plan, report
 from hf_fastgen.planning.call import CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
-from hf_fastgen.runner.encoder import encode_distinct
 from hf_fastgen.stopping.replacements import fast_criteria
 from hf_fastgen.utils.holes import attention_hole
+from hf_fastgen.utils.reason import Reason
 
-_LOOPS = {"greedy_search": "_sample", "sample": "_sample", "beam_search": "_beam_search", "beam_sample": "_beam_search"}
+_CUSTOM = Reason(
+    "`custom_generate` replaces `generate`", "Leave out `custom_generate`. Beam groups and forced words are built in."
+)
+_CONTINUOUS = Reason(
+    "continuous batching replaces `generate`", 'Use the text-generation pipeline with `batch_size="auto"`.'
+)
 
 
 @functools.cache
@@ -78,7 +82,7 @@ def _note_replacement(call: Call) -> None:
     if not is_custom and call.arguments.get("cache_implementation") != "paged":
         return
     settings, _ = requested(call.model, call.arguments.get("generation_config"), call.arguments)
-    reason = f"{'`custom_generate`' if is_custom else 'continuous batching'} replaces `generate`"
+    reason = _CUSTOM if is_custom else _CONTINUOUS
     if names := [*(settings.options if settings else ()), *["stream"] * (call.mode.listener is not None)]:
         raise ValueError(f"Cannot use `{names[0]}`: {reason}.")
     _leave_to_stock(call, reason)
@@ -90,35 +94,9 @@ def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs
     config, model_kwargs = preparation.prepare_config(stock, model, *args, **kwargs)
     if (call := call_on(model)) is not None:
         call.settings = settings_of(config)
-        _choose_products(call, config)
-        _take_prompt_lookup(call, config)
+        preparation.choose_products(call, config)
+        preparation.take_prompt_lookup(call, config)
     return config, model_kwargs
-
-
-def _choose_products(call: Call, config: GenerationConfig) -> None:
-    """For the rest of the call, its encoder included."""
-    if not call.settings.level:
-        return
-    reason, is_closed = precision.products_fallback(call, config)
-    call.paths[plan.MATMUL] = reason
-    if reason and call.settings.options.get(plan.MATMUL):
-        raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
-    call.exits.enter_context(matmul.products(call.model, not is_closed, precision.keeps_bits(call, config)))
-
-
-def _take_prompt_lookup(call: Call, config: GenerationConfig) -> None:
-    """Our drafts stand in for stock's prompt lookup, on a model that can take them."""
-    if not config.prompt_lookup_num_tokens or call.speed_option(plan.DRAFTS) is False or config.num_beams > 1:
-        return
-    plain = copy.copy(config)
-    plain.prompt_lookup_num_tokens = None
-    can_draft = tested.DIRECT in tested.traits_of(call.model) and not getattr(call.model, "_is_stateful", False)
-    has_custom_cache = call.has_custom_cache or config.cache_implementation not in (None, "dynamic")
-    reason = fallbacks.loop_fallback(call.model, call, plain, call.settings) or fallbacks.model_fallback(
-        call.model, config, call
-    )
-    if can_draft and not (has_custom_cache or reason):
-        call.lookup_tokens, config.prompt_lookup_num_tokens = config.prompt_lookup_num_tokens, None
 
 
 def encode_media(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict:
@@ -141,20 +119,7 @@ def run_encoder(
     def encode(inputs: Any, kwargs: dict) -> dict:
         return stock(model, inputs, kwargs, model_input_name, generation_config)
 
-    call, config = call_on(model), generation_config
-    given = {name: value for name, value in model_kwargs.items() if name != "decoder_input_ids"}
-    if call is None or len(inputs_tensor) < 2 or fallbacks.loop_fallback(model, call, config, call.settings):
-        return encode(inputs_tensor, model_kwargs)
-    reason = fallbacks.inputs_fallback(model, given, len(inputs_tensor)) or fallbacks.model_fallback(
-        model, config, call
-    )
-    if reason or tested.ROWS not in tested.traits_of(model):
-        call.paths[plan.UNPADDED] = reason or fallbacks.padding_fallback(model)
-        return encode(inputs_tensor, model_kwargs)
-    reason = fallbacks.padding_fallback(model)
-    model_kwargs, is_trimmed = encode_distinct(encode, inputs_tensor, model_kwargs, may_trim=not reason)
-    call.paths[plan.UNPADDED] = reason or (None if is_trimmed else "there is too little of it to be worth a pass")
-    return model_kwargs
+    return jobs.run_encoder(call_on(model), generation_config, encode, inputs_tensor, model_kwargs)
 
 
 def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> list:
@@ -165,7 +130,7 @@ def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **
         call.settings = settings
     fallback_reason = fallbacks.loop_fallback(model, call, config, settings)
     if arguments.get("input_ids_seq_length") is None:  # its loop knows processors by their classes
-        conflicts.refuse_conflicts(model, None, config, settings, "continuous batching has its own")
+        conflicts.refuse_conflicts(model, None, config, settings, Reason("continuous batching has its own"))
         return stock(model, *args, **kwargs)
     conflicts.refuse_conflicts(model, call, config, settings, fallback_reason)
     if call is not None:
@@ -176,7 +141,7 @@ def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **
     processors = processors_for(model, build, arguments, settings, per_row) if settings.level else build(**arguments)
     if call is not None and settings.options and not config.is_assistant:
         add_constraints(processors, arguments, settings.options, per_row, model, call.arguments)
-    plan.note_classes(call, processors, arguments.get("logits_processor"), settings)
+    plan.note_classes(call, processors, arguments.get("logits_processor"))
     return processors
 
 
@@ -190,7 +155,7 @@ def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, *
     is_scoped = settings.options.get("stop_scope") == "generated"
     unread_length = call.processor_arguments.get("input_ids_seq_length", 0) if is_scoped else 0
     criteria = fast_criteria(build, arguments, call.per_row, unread_length) if settings.level else build(**arguments)
-    plan.note_classes(call, criteria, arguments.get("stopping_criteria"), settings)
+    plan.note_classes(call, criteria, arguments.get("stopping_criteria"))
     if settings.options and not arguments["generation_config"].is_assistant:
         conflicts.warn_if_unused(arguments["generation_config"], settings.options, call.per_row, criteria)
     call.criteria = criteria
@@ -204,11 +169,11 @@ def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, *
 def _reaches_decode(call: Call, config: GenerationConfig) -> bool:
     """Whether `generate` goes on to one of the two loops that `decode` wraps."""
     mode = config.get_generation_mode(call.arguments.get("assistant_model")).value
-    loop = getattr(type(call.model), _LOOPS.get(mode, ""), None)
+    loop = getattr(type(call.model), fallbacks.LOOPS.get(mode, ""), None)
     return call.arguments.get("custom_generate") is None and hasattr(loop, HOOK_MARK)
 
 
-def _leave_to_stock(call: Call, fallback_reason: str) -> None:
+def _leave_to_stock(call: Call, fallback_reason: Reason) -> None:
     call.paths[plan.LOOP] = fallback_reason
     if call.settings.level:
         report.log_plan(call.model, call.paths)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from hf_fastgen.utils.reason import Reason
+
 INSTRUCTION_SETS = "AVX-512", "AVX2", "NEON"  # the best first
 
 
@@ -26,26 +28,28 @@ class Library:
             raise MemoryError("There is not enough memory for a matrix product.")
 
 
-def load(path: str, names: Sequence[str] = INSTRUCTION_SETS) -> Library | str:
+def load(path: str, names: Sequence[str] = INSTRUCTION_SETS) -> Library | Reason:
     """With the first of these instruction sets that the CPU has, or why there is none."""
     # A handle finds the symbols of all that its library depends on.
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if parallel is None:
-        return "this torch has no OpenMP threads for our product to run on"
+        return Reason("this torch has no OpenMP threads for our product to run on")
     kernels, pointer, integer = ctypes.CDLL(path), ctypes.c_void_p, ctypes.c_int64
     kernels.fastgen_instruction_set.restype = pointer
     kernels.fastgen_run.argtypes = pointer, pointer, integer, pointer, integer, integer, pointer
     for name in names:
         if instruction_set := kernels.fastgen_instruction_set(name.encode()):
             return Library(name, kernels.fastgen_run, instruction_set, ctypes.cast(parallel, pointer).value or 0)
-    return "our product needs a CPU with AVX2 or NEON"
+    return Reason("our product needs a CPU with AVX2 or NEON")
 
 
-NOT_BUILT = "hf_fastgen was installed without its C extension"
+NOT_BUILT = Reason(
+    "hf_fastgen was installed without its C extension", "Reinstall hf_fastgen on a machine with a C compiler."
+)
 
 
 @functools.cache
-def _loaded() -> Library | str:
+def _loaded() -> Library | Reason:
     spec = importlib.util.find_spec("hf_fastgen.kernels._kernels")
     return NOT_BUILT if spec is None or spec.origin is None else load(spec.origin)
 
@@ -55,6 +59,6 @@ def library() -> Library | None:
     return found if isinstance(found, Library) else None
 
 
-def why_missing() -> str | None:
+def why_missing() -> Reason | None:
     found = _loaded()
-    return found if isinstance(found, str) else None
+    return found if isinstance(found, Reason) else None

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_fastgen.kernels import checks, onednn, product
 from hf_fastgen.kernels.library import library, why_missing
 from hf_fastgen.kernels.program import DTYPES
+from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
 
 SMALLEST_WEIGHT = 2**16  # below it, calling our product from Python costs more than it saves
 _LARGEST_WIDENED = 2**26  # values, of a weight that is copied to float32 for one product
@@ -34,25 +35,27 @@ _PRODUCTS: ContextVar[Products | None] = ContextVar("hf_fastgen_matmul", default
 current = _PRODUCTS.get
 
 
-def fallback_reason(model: torch.nn.Module, option: bool | None) -> str | None:
+def fallback_reason(model: torch.nn.Module, option: bool | None) -> Reason | None:
     if option is False:
-        return "`fast_matmul` is False"
+        return Reason("`fast_matmul` is False", "Leave out `fast_matmul=False`.")
     weight = next((weight for weight in model.parameters() if not weight.is_meta), None)
     if weight is None or not weight.is_cpu or weight.dtype not in DTYPES or torch.is_autocast_enabled("cpu"):
-        return "it serves float32, bfloat16 and float16 on a CPU, without autocast"
+        return Reason("it serves float32, bfloat16 and float16 on a CPU, without autocast", is_moot=True)
     if library() is None and not (weight.dtype == torch.float32 and onednn.rule()):
         return why_missing()
     if torch.nn.functional.linear is not torch._C._nn.linear or any(
         kind.forward not in (_STOCK[kind], _OURS[kind]) or _STOCK[kind].__globals__["__name__"] != kind.__module__
         for kind in _STOCK
     ):
-        return "another library has replaced the linear layers' product"
+        return Reason(
+            "another library has replaced the linear layers' product", "Generate without that library's patches."
+        )
     return None
 
 
-def other_bits(modules: Iterable[torch.nn.Module]) -> str | None:
+def other_bits(modules: Iterable[torch.nn.Module]) -> Reason | None:
     """Names a layer in half precision on which our product does not give one row the bits that torch gives it."""
-    layers = (module for module in modules if type(module) in _OURS)
+    layers: Iterable[Any] = (module for module in modules if type(module) in _OURS)
     by_shape = {(type(one), one.weight.dtype, one.weight.shape, one.bias is None): one for one in layers}
     for (kind, dtype, shape, _), layer in by_shape.items():
         if dtype.itemsize == 2 and layer.weight.is_cpu and shape.numel() >= SMALLEST_WEIGHT:
@@ -61,9 +64,8 @@ def other_bits(modules: Iterable[torch.nn.Module]) -> str | None:
                 inputs, layer.weight, layer.bias, kind is Conv1D
             ):
                 name = str(dtype).removeprefix("torch.")
-                return (
-                    f"on this CPU, torch sums a layer of {shape[0]} by {shape[1]} in {name} in another order than we do"
-                )
+                what = f"a layer of {shape[0]} by {shape[1]} in {name}"
+                return Reason(f"on this CPU, torch sums {what} in another order than we do", ALLOW_ROUNDING)
     return None
 
 

@@ -17,12 +17,13 @@ from hf_fastgen.pipelines.stages import Stages
 from hf_fastgen.planning import plan, report
 from hf_fastgen.planning.call import Call, settings_of
 from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
-from hf_fastgen.planning.precision import half_precision_of, keeps_bits, rowwise_fallback
+from hf_fastgen.planning.precision import keeps_bits, may_round, rowwise_fallback
 from hf_fastgen.processors.rows import is_fastgen, is_warper
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 from hf_fastgen.text.entries import as_entries
+from hf_fastgen.utils.reason import ALLOW_ROUNDING, USE_STOCK_CODE, Reason
 
 BATCHING, PADDING = "prompts in batches", "unequal prompts in one batch"
 
@@ -32,7 +33,10 @@ _KEYWORDS = {*vars(GenerationConfig()), *OPTIONS, *_BY_HAND, LEVEL, "generation_
 # Settings of stock, each with its value when off: those that hold for a whole call, and those that read padding.
 _PER_CALL = {"max_time": None, "guidance_scale": 1, "watermarking_config": None, "cache_implementation": "dynamic"}
 _READ_PADDING = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
-_OWN_GENERATE = "the model has a `generate` of its own"
+_OWN_GENERATE = Reason("the model has a `generate` of its own", USE_STOCK_CODE)
+_USE_AUTO = 'Pass `batch_size="auto"` to the pipeline.'
+_USE_OPTION = "Use an option of `generate`, or one of hf_fastgen's classes, in its place."
+_USE_STREAM = "Use `hf_fastgen.stream(pipeline, prompts)` in place of the streamer."
 _LEAST_BYTES, _MOST_TOKENS = 2**30, 2**16
 
 
@@ -40,7 +44,7 @@ _LEAST_BYTES, _MOST_TOKENS = 2**30, 2**16
 class BatchRules:
     config: GenerationConfig  # as `generate` prepares it for a prompt of one token
     changes: dict[str, Any]  # keywords that hide the padding from processors
-    padding_fallback: str | None
+    padding_fallback: Reason | None
     is_rowwise: bool  # each prompt keeps the bits that it has alone
     limit_counts_prompt: bool
     positions: float  # that the model has
@@ -64,24 +68,30 @@ def rules_for(
     pipeline: TextGenerationPipeline, inputs: Any, batch_size: Any, params: Mapping[str, Any]
 ) -> BatchRules | None:
     """None if the prompts are left to stock. `batch_size` is None where the call names none."""
-    rules = _input_fallback(pipeline, inputs, batch_size, params) or _pipeline_fallback(pipeline, params)
-    rules = rules or _probed_rules(Stages(pipeline, params), params, is_asked=batch_size == "auto")
-    is_open = isinstance(rules, BatchRules)
-    report.publish_list(pipeline, {BATCHING: None, PADDING: rules.padding_fallback} if is_open else {BATCHING: rules})
-    return rules if is_open else None
+    reason = _input_fallback(pipeline, inputs, batch_size, params) or _pipeline_fallback(pipeline, params)
+    rules = reason or _probed_rules(Stages(pipeline, params), params, is_asked=batch_size == "auto")
+    if isinstance(rules, Reason):
+        report.publish_list(pipeline, {BATCHING: rules})
+        return None
+    report.publish_list(pipeline, {BATCHING: None, PADDING: rules.padding_fallback})
+    return rules
 
 
-def _input_fallback(pipeline: Pipeline, inputs: Any, batch_size: Any, params: Mapping[str, Any]) -> str | None:
+def _input_fallback(pipeline: Pipeline, inputs: Any, batch_size: Any, params: Mapping[str, Any]) -> Reason | None:
     if batch_size not in (None, "auto"):
-        return f"`batch_size` is {batch_size}"
+        return Reason(f"`batch_size` is {batch_size}", _USE_AUTO)
     if isinstance(inputs, Sized) and len(inputs) < 2:
-        return "there is one input"
+        return plan.ONE_INPUT
     if batch_size is None and not isinstance(inputs, Sized):
-        return 'a generator may wait for earlier answers, so reading ahead needs `batch_size="auto"`'
-    return None if is_requested(pipeline, params) else "hf_fastgen is not installed"
+        return Reason('a generator may wait for earlier answers, so reading ahead needs `batch_size="auto"`', _USE_AUTO)
+    return (
+        None
+        if is_requested(pipeline, params)
+        else Reason("hf_fastgen is not installed", "Call `hf_fastgen.install()`.")
+    )
 
 
-def _probed_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> BatchRules | str:
+def _probed_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> BatchRules | Reason:
     """The rules for a call with those forward parameters, or why its prompts run one by one."""
     try:
         call = _probe(stages, params, next(iter(stages.per_row or ()), None))
@@ -97,14 +107,9 @@ def _probed_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> 
     options = settings_of(config).options
     if reason := _call_fallback(config, options) or model_fallback(call.model, config):
         return reason
-    may_round = (
-        is_asked
-        or call.speed_option("speculate")
-        or call.speed_option("exact") is False
-        or not half_precision_of(call.model)
-    )
-    reason = None if may_round else _precision_fallback(call, config)
-    return reason or _rules(call, stages, is_rowwise=not may_round)
+    is_rowwise = not (is_asked or call.speed_option("speculate") or may_round(call))
+    reason = _precision_fallback(call, config) if is_rowwise else None
+    return reason or _rules(call, stages, is_rowwise)
 
 
 def _probe(stages: Stages, params: Mapping[str, Any], entry: Any) -> Call | None:
@@ -124,39 +129,53 @@ def _by_hand(keywords: Mapping[str, Any]) -> list[Any]:
     return [item for name in _BY_HAND for item in keywords.get(name) or ()]
 
 
-def _pipeline_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, Any]) -> str | None:
+def _pipeline_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, Any]) -> Reason | None:
     for name in _STAGES:
         if getattr(getattr(pipeline, name), "__func__", None) is not getattr(TextGenerationPipeline, name):
-            return f"the pipeline overrides `{name}`"
+            return Reason(f"the pipeline overrides `{name}`", USE_STOCK_CODE)
     model = pipeline.model
     if type(model).__module__.startswith("peft.") and "generate" not in vars(model):
         model = model.get_base_model()
     if getattr(model.generate, "__func__", None) is not GenerationMixin.generate or model.config.is_encoder_decoder:
         return _OWN_GENERATE
     if unknown := [name for name, value in params.items() if name not in _KEYWORDS and value is not None]:
-        return f"the call has `{unknown[0]}`"
+        return Reason(f"the call has `{unknown[0]}`", _USE_STREAM if unknown[0] == "streamer" else None)
     if setting(pipeline, params, "token_healing"):
-        return "`token_healing` is set"
+        return Reason("`token_healing` is set", "Leave out `token_healing`, unless you need it.")
     others = [item for item in _by_hand(params) if not is_fastgen(item)]
-    return f"the caller passed a {type(others[0]).__name__}" if others else None
+    return (
+        Reason(
+            f"the caller passed a {type(others[0]).__name__}",
+            _USE_OPTION,
+        )
+        if others
+        else None
+    )
 
 
-def _precision_fallback(call: Call, config: GenerationConfig) -> str | None:
+def _precision_fallback(call: Call, config: GenerationConfig) -> Reason | None:
     if not keeps_bits(call, config):
-        return "in half precision, the beams or samples of several prompts round differently in one batch"
+        return Reason(
+            "in half precision, the beams or samples of several prompts round differently in one batch", ALLOW_ROUNDING
+        )
     return rowwise_fallback(call, call.paths[plan.REPLAY])
 
 
-def _call_fallback(config: GenerationConfig, options: dict[str, Any]) -> str | None:
+def _call_fallback(config: GenerationConfig, options: dict[str, Any]) -> Reason | None:
     if name := next((name for name, off in _PER_CALL.items() if _is_on(config, name, off)), None):
-        return f"`{name}` is set, and holds for a whole call"
+        return Reason(f"`{name}` is set, and holds for a whole call", f"Leave out `{name}`, unless you need it.")
     if config.return_dict_in_generate and (config.output_scores or config.output_logits or config.num_beams > 1):
-        return "the results hold tensors that have the shape of their batch"
+        return Reason(
+            "the results hold tensors that have the shape of their batch", "Leave out `return_dict_in_generate`."
+        )
     if config.num_beams > 1 and config.do_sample and "seed" in options:
-        return "beam sampling draws for a whole batch from one stream"
+        return Reason("beam sampling draws for a whole batch from one stream", "Leave out `seed`.")
     scorer, merger = options.get("beam_scorer"), options.get("beam_merge", "text")
     if (scorer and not is_fastgen(scorer)) or not (merger == "text" or is_fastgen(merger)):
-        return "the caller passed a scorer or a merger of their own"
+        return Reason(
+            "the caller passed a scorer or a merger of their own",
+            _USE_OPTION,
+        )
     return None
 
 
@@ -165,13 +184,16 @@ def _ignores_padding(item: Any) -> bool:
     return is_stop or is_warper(item) or type(item) is FastEosTokenCriteria
 
 
-def _length_fallback(call: Call, config: GenerationConfig) -> str | None:
+def _length_fallback(call: Call, config: GenerationConfig) -> Reason | None:
     """`per_row` gives each prompt what `max_length` leaves it."""
     if config.max_new_tokens is not None:
         return None
     is_plain = config.max_length == call.given_max_length and isinstance(config.max_length, int)
     if not is_plain or config.num_beams > 1 or getattr(config, "top_h", None):
-        return "the call has no `max_new_tokens`, and its `max_length` would count the padding"
+        return Reason(
+            "the call has no `max_new_tokens`, and its `max_length` would count the padding",
+            "Pass `max_new_tokens` in place of `max_length`.",
+        )
     return None
 
 
@@ -195,7 +217,7 @@ def _rules(call: Call, stages: Stages, is_rowwise: bool) -> BatchRules:
     options = settings_of(config).options
     readers = [f"`{name}`" for name, off in _READ_PADDING.items() if _is_on(config, name, off)]
     readers += [type(item).__name__ for item in _by_hand(call.arguments) if not _ignores_padding(item)]
-    reader = f"{readers[0]} would read the padding" if readers else None
+    reader = Reason(f"{readers[0]} would read the padding") if readers else None
     repeats = _is_on(config, "repetition_penalty", 1) or _is_on(config, "no_repeat_ngram_size", 0)
     shortest = [2 * (config.forced_bos_token_id is not None), (not config.min_new_tokens and config.min_length) or 0]
     pad = pad_token_of(config, stages.tokenizer)

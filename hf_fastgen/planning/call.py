@@ -8,12 +8,14 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import Level, Settings, entries_of
 from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
 from hf_fastgen.utils import compat
+from hf_fastgen.utils.reason import Paths, Reason
 
 HOOK_MARK = "_is_hf_fastgen_hook"
 
@@ -82,13 +84,12 @@ class Call:
     arguments: dict[str, Any]  # of `generate`, by name
     mode: CallMode
     defaults: Installed = field(default_factory=installed)
-    # Each part of the work, with why it takes stock's path, or None where it takes ours.
-    paths: dict[str, str | None] = field(default_factory=dict)
+    paths: Paths = field(default_factory=dict)
     # The hooks fill in the rest, in this order.
     given_max_length: int | None = None  # before `generate` adds the prompt's length to it
     processor_arguments: dict[str, Any] = field(default_factory=dict)
     per_row: PerRow = PerRow([])
-    loop_fallback: str | None = "the model builds its processors itself"
+    loop_fallback: Reason | None = Reason("the model builds its processors itself")
     criteria: list = field(default_factory=list)
     settings: Settings = Settings(False, {})
     lookup_tokens: int | None = None  # `prompt_lookup_num_tokens`, where our drafts stand in for it
@@ -102,12 +103,23 @@ class Call:
         return modules_of(self.model)
 
     @cached_property
-    def foreign_code(self) -> str | None:
+    def foreign_code(self) -> Reason | None:
         return foreign_code(self.modules)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The tensors among the arguments that have a row for each input, the prompt first."""
+        names = "inputs", "input_ids", self.model.main_input_name, "inputs_embeds", "attention_mask"
+        return [self.arguments[name] for name in names if torch.is_tensor(self.arguments.get(name))]
 
     @property
     def has_custom_cache(self) -> bool:
         return any(self.arguments.get(name) is not None for name in compat.CACHE_NAMES)
+
+    def require(self, path: str, reason: Reason | None) -> None:
+        """A path that the call asks for by name must be open."""
+        if reason and self.settings.options.get(path):
+            raise ValueError(f"Cannot use `{path}`: {reason}.")
 
     def speed_option(self, name: str) -> Any:
         return self.settings.options.get(name, self.defaults.speed.get(name))

@@ -12,6 +12,7 @@ from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning.call import Call
+from hf_fastgen.utils.reason import Reason
 from hf_fastgen.utils.warning import warn
 
 _OUTPUTS = "output_logprobs", "top_logprobs", "prompt_logprobs"
@@ -19,7 +20,11 @@ _SWITCHES = "fast_matmul", "speculate", "replay", "prefix_cache", "prompt_logpro
 
 
 def refuse_conflicts(
-    model: PreTrainedModel, call: Call | None, config: GenerationConfig, settings: Settings, fallback_reason: str | None
+    model: PreTrainedModel,
+    call: Call | None,
+    config: GenerationConfig,
+    settings: Settings,
+    fallback_reason: Reason | None,
 ) -> None:
     """`fallback_reason` is the one against our loops."""
     needs = {

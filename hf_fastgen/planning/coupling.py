@@ -2,12 +2,14 @@
 
 import torch
 
+from hf_fastgen.utils.reason import Reason
 
-def coupling_of(module: torch.nn.Module) -> str | None:
+
+def coupling_of(module: torch.nn.Module) -> Reason | None:
     """How this module, without its children, couples rows."""
     rope_type = str(vars(module).get("rope_type", ""))
     if "dynamic" in rope_type or "longrope" in rope_type:
-        return "RoPE depends on the longest row, so rows influence each other"
+        return Reason("RoPE depends on the longest row, so rows influence each other")
     if "quantized.dynamic" in type(module).__module__ or type(module).__name__ == "Linear8bitLt":
-        return "the model quantizes activations by their range, so rows influence each other"
+        return Reason("the model quantizes activations by their range, so rows influence each other")
     return None

@@ -13,6 +13,8 @@ from torch.nn.modules import module as torch_modules
 from transformers import PreTrainedModel, cache_utils, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hf_fastgen.utils.reason import USE_STOCK_CODE, Reason
+
 _PACKAGES = {"transformers", "torch", "accelerate", "peft", "hf_fastgen"}
 _PACKAGES |= {"builtins", "abc", "collections", "contextlib", "dataclasses", "functools", "math", "typing"}
 # What transformers' models import for themselves.
@@ -27,6 +29,7 @@ _PACKAGES |= {
     "numpy",
     "scipy",
 }
+_REMOVE_HOOK = "Remove the hook while generating, unless it has to see each pass."
 # Of the many methods that every model inherits, those that decide what it is fed.
 _FEEDING = {"__call__", "_call_impl", "forward", "_old_forward", "prepare_inputs_for_generation", "_prefill"}
 _FEEDING |= {"_update_model_kwargs_for_generation", "_expand_inputs_for_generation", "_get_initial_cache_position"}
@@ -105,15 +108,19 @@ def _unknown_in_classes(kinds: Iterable[type]) -> tuple[type, str] | None:
     return None
 
 
-def _unknown_in_instance(module: torch.nn.Module) -> str | None:
-    state = vars(module)
+def _unknown_hook(module: torch.nn.Module) -> str | None:
     if module._forward_hooks or module._forward_pre_hooks:
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             # PEFT's hooks hand each row its own adapter.
             if not _is_known(hook) or _package(getattr(hook, "func", hook)) == "peft":
                 return "a forward hook"
-    if (placer := state.get("_hf_hook")) and not all(map(_is_known, [placer, *getattr(placer, "hooks", ())])):
+    if (placer := vars(module).get("_hf_hook")) and not all(map(_is_known, [placer, *getattr(placer, "hooks", ())])):
         return "a hook that is not accelerate's own"
+    return None
+
+
+def _unknown_in_instance(module: torch.nn.Module) -> str | None:
+    state = vars(module)
     if any(map(callable, state.values())):
         is_model = isinstance(module, PreTrainedModel)
         for name, value in state.items():
@@ -125,25 +132,30 @@ def _unknown_in_instance(module: torch.nn.Module) -> str | None:
     return None
 
 
-def foreign_code(modules: Modules) -> str | None:
+def foreign_code(modules: Modules) -> Reason | None:
     """Names the first of `modules` that runs unknown code."""
 
     def named(path: str, module: torch.nn.Module) -> str:
         return f"`{path}` ({type(module).__name__})" if path else type(module).__name__
 
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
-        return f"a forward hook is registered for all modules, {named(*modules[0])} among them"
+        return Reason(f"a forward hook is registered for all modules, {named(*modules[0])} among them", _REMOVE_HOOK)
     first_of = {type(module): (path, module) for path, module in reversed(modules)}
     if found := _unknown_in_classes([*reversed(first_of), *_CACHES]):
         kind, name = found
         owner = named(*first_of[kind]) if kind in first_of else kind.__name__
-        return f"{owner} runs a `{name}` that is not transformers' or torch's own"
+        return Reason(f"{owner} runs a `{name}` that is not transformers' or torch's own", USE_STOCK_CODE)
     for path, module in modules:
+        if what := _unknown_hook(module):
+            return Reason(f"{named(path, module)} has {what}", _REMOVE_HOOK)
         if what := _unknown_in_instance(module):
-            return f"{named(path, module)} has {what}"
+            return Reason(f"{named(path, module)} has {what}", USE_STOCK_CODE)
         if isinstance(module, PreTrainedModel):
             kernel = module.config._attn_implementation
             functions = ALL_ATTENTION_FUNCTIONS.get(kernel), masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(kernel)
             if not all(map(_is_known, [*functions, torch.nn.functional.scaled_dot_product_attention])):
-                return f"the attention kernel {kernel!r} of {named(path, module)} is not transformers' own"
+                return Reason(
+                    f"the attention kernel {kernel!r} of {named(path, module)} is not transformers' own",
+                    'Load the model with `attn_implementation="sdpa"`.',
+                )
     return None

@@ -17,6 +17,7 @@ from hf_fastgen.planning.splitting import Prefill, prefill_for
 from hf_fastgen.processors.rows import is_fastgen
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.reason import ALLOW_ROUNDING, Paths, Reason
 from hf_fastgen.utils.rows import groups_of, members_of, renumbered, tensors_in
 
 LOOP, DROPPING, PROMPT_ONCE = "decoding loop", "finished rows leave the batch", "each prompt computed once"
@@ -25,11 +26,16 @@ UNPADDED, PREFIX_ONCE = "no padding is fed", "each prefix computed once"
 MATMUL, DRAFTS, PREFIX_CACHE = "fast_matmul", "speculate", "prefix_cache"
 REPLAY, GRAPHS = "replay", "CUDA graphs"
 _CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
+ONE_INPUT = Reason("there is one input", is_moot=True)
+LITTLE_PADDING = Reason("there is too little of it to be worth a pass", is_moot=True)
+_NO_TWINS = Reason("no two rows have the same prompt", is_moot=True)
+_NO_PREFIX = Reason("no common prefix is worth a pass", is_moot=True)
+_LEFT = 'Load the tokenizer with `padding_side="left"`.'
 
 
 @dataclass(frozen=True)
 class Plan:
-    fallback_reasons: Mapping[str, str | None]  # for each path; None where it is taken
+    fallback_reasons: Mapping[str, Reason | None]  # for each path; None where it is taken
     max_new_tokens: int
     selects_rows: bool  # the model may be fed other rows than stock feeds it
     prompt_of_row: list[int]  # each row's distinct prompt
@@ -47,7 +53,7 @@ class Plan:
     may_overrun: bool  # the model may run one step past the end, as it does in stock or where nobody can tell
 
     def takes(self, path: str) -> bool:
-        return self.fallback_reasons.get(path, "") is None
+        return path in self.fallback_reasons and self.fallback_reasons[path] is None
 
 
 def make_plan(
@@ -59,57 +65,46 @@ def make_plan(
     has_pad: bool,
 ) -> Plan:
     model, rows, cache = call.model, len(input_ids), model_kwargs.get(compat.CACHE)
-    repeats, is_seq2seq = max(config.num_beams, config.num_return_sequences), model.config.is_encoder_decoder
+    is_seq2seq, is_recurrent = model.config.is_encoder_decoder, bool(fallbacks.unusual_layers(cache))
     closed = fallbacks.rows_fallback(call, config, model_kwargs, rows)
-    unpooled = closed or fallbacks.pool_fallback(model, cache)
-    media = (
-        {}
-        if closed
-        else {name: (call.media or call.arguments)[name] for name in fallbacks.media_in(model, model_kwargs)}
-    )
+    media = {} if closed else _media_of(call, model_kwargs)
+    repeats = max(config.num_beams, config.num_return_sequences)
     prompt_of_row, ids, mask = _read_prompts(call, input_ids, model_kwargs, repeats, bool(media), closed)
-    distinct, is_recurrent = max(prompt_of_row) + 1, bool(fallbacks.unusual_layers(cache))
+    distinct = max(prompt_of_row) + 1
 
-    indirect = unpooled or fallbacks.direct_fallback(call, model_kwargs, input_ids.device)
-    indirect = indirect or (None if mask[:, -1].all() else "a prompt ends in padding")
-    padded = indirect or (fallbacks.padding_fallback(model) if rows > 1 or not mask.all() else None)
-    unsplit = indirect or _split_fallback(is_seq2seq, ids, mask) or (padded if distinct > 1 or not mask.all() else None)
+    # A reason against one of these paths also closes those that build on it.
+    unpooled = closed or fallbacks.pool_fallback(model, cache)
+    indirect = unpooled or fallbacks.direct_fallback(call, model_kwargs, input_ids.device) or _ending_fallback(mask)
+    padded = indirect or _padding_fallback(call, rows, mask)
+    unsplit = indirect or _split_fallback(is_seq2seq, ids, mask, distinct, padded)
+
     prefix_cache = call.speed_option(PREFIX_CACHE) or None
     prefill, store_prefix = None, None
     if not unsplit and ids is not None:
         prompts = [row[is_real] for row, is_real in zip(ids, mask, strict=True)]
         prefill, store_prefix = prefill_for(call, prompts, mask.size, input_ids.device, is_recurrent, prefix_cache)
 
-    alone = "no two rows have the same prompt" if distinct == rows else None
-    is_shared = prefill is not None and any(len(node.prompts) > 1 for nodes in prefill.passes for node in nodes)
-    dropping = closed or ("there is one input" if rows == config.num_beams else None)
-    dropping = dropping or (None if has_pad else "there is no pad or EOS token to fill them with")
-    if is_recurrent and config.return_dict_in_generate:
-        dropping = dropping or "the cache is returned, and its recurrent state takes in what follows a row's end"
-    reasons = {LOOP: None, DROPPING: dropping, PROMPT_ONCE: closed or alone}
-    reasons[SHARING] = unpooled or (None if is_shared else alone)
+    alone = _NO_TWINS if distinct == rows else None
+    reasons: Paths = {
+        LOOP: None,
+        DROPPING: closed or _dropping_fallback(config, rows, has_pad, is_recurrent),
+        PROMPT_ONCE: closed or alone,
+        SHARING: unpooled if _shares_prefix(prefill) else unpooled or alone,
+    }
     if not is_seq2seq:
-        reasons[PREFIX_ONCE] = unsplit or (None if is_shared else "no common prefix is worth a pass")
-        if not mask.all():
-            reasons[UNPADDED] = unsplit or (None if prefill else "there is too little of it to be worth a pass")
+        reasons |= _prefill_paths(prefill, mask, unsplit)
     reasons[REPLAY] = replay_fallback(call, indirect)
     keeps_bits = precision.keeps_bits(call, config)
-    rounding = precision.rowwise_fallback(call, reasons[REPLAY]) if keeps_bits else _rounding(call)
+    rounding = _rounding_fallback(call, keeps_bits, reasons[REPLAY])
     is_rowwise = keeps_bits and not rounding
     reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect, rounding)
     if is_rowwise and rows > 1:
-        reasons[DRAFTS] = "the rows of the list fill the pass"
-        reasons |= dict.fromkeys((SHARING, PREFIX_ONCE), "each prompt keeps stock's shape, and so its bits")
-        reasons |= {UNPADDED: None} if UNPADDED in reasons else {}
+        reasons |= _rowwise_paths(reasons)
     if prefix_cache is not None:
         reasons[PREFIX_CACHE] = unsplit
     if call.speed_option(REPLAY) == "graphs":
         reasons[GRAPHS] = reasons[REPLAY] or graphs_fallback(model)
-        if call.settings.options.get(REPLAY) and reasons[GRAPHS]:
-            raise ValueError(f'Cannot use `replay="graphs"`: {reasons[GRAPHS]}.')
-    for name in (DRAFTS, PREFIX_CACHE, REPLAY):
-        if call.settings.options.get(name) and reasons[name]:
-            raise ValueError(f"Cannot use `{name}`: {reasons[name]}.")
+    _require_paths(call, reasons)
     return Plan(
         MappingProxyType({**call.paths, **reasons}),
         max_new_tokens,
@@ -124,14 +119,19 @@ def make_plan(
         media=media,
         store_prefix=store_prefix,
         is_rowwise=is_rowwise,
-        has_graphs=reasons.get(GRAPHS, "") is None,
+        has_graphs=GRAPHS in reasons and reasons[GRAPHS] is None,
         has_callbacks=any(call.arguments.get(name) is not None for name in (*_CALLBACKS, "streamer")),
         may_overrun=_may_overrun(call, config, cache),
     )
 
 
+def _media_of(call: Call, model_kwargs: dict) -> dict[str, Any]:
+    """As they were before `generate` repeated them."""
+    return {name: (call.media or call.arguments)[name] for name in fallbacks.media_in(call.model, model_kwargs)}
+
+
 def _read_prompts(
-    call: Call, input_ids: torch.Tensor, model_kwargs: dict, repeats: int, has_media: bool, closed: str | None
+    call: Call, input_ids: torch.Tensor, model_kwargs: dict, repeats: int, has_media: bool, closed: Reason | None
 ) -> tuple[list[int], np.ndarray | None, np.ndarray]:
     """Each row's distinct prompt, and those prompts' ids and mask on the host. Plain text takes one transfer."""
     if closed:
@@ -163,12 +163,64 @@ def _read_prompts(
     return np.repeat(inputs, repeats).tolist(), None if ids is None else ids[firsts], flags[firsts]
 
 
-def _split_fallback(is_seq2seq: bool, ids: np.ndarray | None, mask: np.ndarray) -> str | None:
+def _ending_fallback(mask: np.ndarray) -> Reason | None:
+    return None if mask[:, -1].all() else Reason("a prompt ends in padding", _LEFT)
+
+
+def _padding_fallback(call: Call, rows: int, mask: np.ndarray) -> Reason | None:
+    return None if rows == 1 and mask.all() else fallbacks.padding_fallback(call.model)
+
+
+def _split_fallback(
+    is_seq2seq: bool, ids: np.ndarray | None, mask: np.ndarray, distinct: int, padded: Reason | None
+) -> Reason | None:
     if is_seq2seq:
-        return "the decoder's keys and values depend on the encoder's input"
+        return Reason("the decoder's keys and values depend on the encoder's input", is_moot=True)
     if ids is None:
-        return "the prompts are not token ids"
-    return "not all padding is at the left" if (mask[:, :-1] > mask[:, 1:]).any() else None
+        return Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
+    if (mask[:, :-1] > mask[:, 1:]).any():
+        return Reason("not all padding is at the left", _LEFT)
+    return None if distinct == 1 and mask.all() else padded
+
+
+def _dropping_fallback(config: GenerationConfig, rows: int, has_pad: bool, is_recurrent: bool) -> Reason | None:
+    if rows == config.num_beams:
+        return ONE_INPUT
+    if not has_pad:
+        return Reason("there is no pad or EOS token to fill them with", "Pass `pad_token_id=`.")
+    if is_recurrent and config.return_dict_in_generate:
+        return Reason(
+            "the cache is returned, and its recurrent state takes in what follows a row's end",
+            "Leave out `return_dict_in_generate`.",
+        )
+    return None
+
+
+def _shares_prefix(prefill: Prefill | None) -> bool:
+    return prefill is not None and any(len(node.prompts) > 1 for nodes in prefill.passes for node in nodes)
+
+
+def _prefill_paths(prefill: Prefill | None, mask: np.ndarray, unsplit: Reason | None) -> Paths:
+    paths = {PREFIX_ONCE: None if _shares_prefix(prefill) else unsplit or _NO_PREFIX}
+    if not mask.all():
+        paths[UNPADDED] = None if prefill else unsplit or LITTLE_PADDING
+    return paths
+
+
+def _rowwise_paths(reasons: Paths) -> Paths:
+    """What changes where each prompt of a list runs as if it were alone."""
+    paths: Paths = dict.fromkeys(
+        (SHARING, PREFIX_ONCE), Reason("each prompt keeps stock's shape, and so its bits", ALLOW_ROUNDING)
+    )
+    paths[DRAFTS] = Reason("the rows of the list fill the pass", is_moot=True)
+    return {**paths, UNPADDED: None} if UNPADDED in reasons else paths
+
+
+def _require_paths(call: Call, reasons: Paths) -> None:
+    if call.settings.options.get(REPLAY) and reasons.get(GRAPHS):
+        raise ValueError(f'Cannot use `replay="graphs"`: {reasons[GRAPHS]}.')
+    for name in (DRAFTS, PREFIX_CACHE, REPLAY):
+        call.require(name, reasons.get(name))
 
 
 def _drafts_fallback(
@@ -178,34 +230,42 @@ def _drafts_fallback(
     has_pad: bool,
     has_ids: bool,
     is_recurrent: bool,
-    indirect: str | None,
-    rounding: str | None,
-) -> str | None:
+    indirect: Reason | None,
+    rounding: Reason | None,
+) -> Reason | None:
     option = call.speed_option(DRAFTS)
     if option is False:
-        return "`speculate` is False"
+        return Reason("`speculate` is False", "Leave out `speculate=False`.")
     if config.num_beams > 1:
-        return "the call uses beam search"
+        return Reason("the call uses beam search", is_moot=True)
     if indirect or is_recurrent:
-        return indirect or "a recurrent state cannot be trimmed"
+        return indirect or Reason("a recurrent state cannot be trimmed")
     if not has_ids:
-        return "the prompts are not token ids"
+        return Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
     if rows > 1 and not has_pad:
-        return "there is no pad or EOS token, so finished rows run on"
+        return Reason("there is no pad or EOS token, so finished rows run on", "Pass `pad_token_id=`.")
     if option or call.lookup_tokens:
         return None
     if rounding:
         return rounding
     device = call.model.device
     if not is_host(device) and any(map(call.arguments.get, _CALLBACKS)):
-        return "the caller's code has to see each token, which takes a read from the device for each"
-    return "the batch is too large to gain" if rows > (4 if is_host(device) else 8) else None
+        return Reason(
+            "the caller's code has to see each token, which takes a read from the device for each",
+            "Use an option of `generate` in place of that code.",
+        )
+    most_rows = 4 if is_host(device) else 8
+    return Reason("the batch is too large to gain", is_moot=True) if rows > most_rows else None
 
 
-def _rounding(call: Call) -> str | None:
-    if call.speed_option("exact") is False or not precision.half_precision_of(call.model):
-        return None
-    return "in half precision a wider pass rounds differently"
+def _rounding_fallback(call: Call, keeps_bits: bool, against_replay: Reason | None) -> Reason | None:
+    if keeps_bits:
+        return precision.rowwise_fallback(call, against_replay)
+    return (
+        None
+        if precision.may_round(call)
+        else Reason("in half precision a wider pass rounds differently", ALLOW_ROUNDING)
+    )
 
 
 def _may_overrun(call: Call, config: GenerationConfig, cache: Any) -> bool:
@@ -216,14 +276,14 @@ def _may_overrun(call: Call, config: GenerationConfig, cache: Any) -> bool:
     return compat.DEFERS_STOP_CHECK or not (any(map(call.arguments.get, _CALLBACKS)) or call.foreign_code)
 
 
-def note_classes(call: Call | None, items: list, own: list | None, settings: Settings) -> None:
-    if call is None:
-        return
-    for item in items:
-        reason: Any = None
-        if not is_fastgen(item):
-            if any(item is other for other in own or ()):
-                reason = "passed by the caller, so it runs as it is"
-            else:
-                reason = "there is no faster version" if settings.level else "`fastgen` is False"
-        call.paths[type(item).__name__] = reason
+def note_classes(call: Call | None, items: list, own: list | None) -> None:
+    if call is not None:
+        call.paths.update({type(item).__name__: _class_fallback(item, own or [], call.settings) for item in items})
+
+
+def _class_fallback(item: Any, own: list, settings: Settings) -> Reason | None:
+    if is_fastgen(item):
+        return None
+    if any(item is other for other in own):
+        return Reason("passed by the caller, so it runs as it is", is_moot=True)
+    return Reason("there is no faster version", is_moot=True) if settings.level else fallbacks.level_fallback(settings)

@@ -7,6 +7,8 @@ from transformers import GenerationConfig
 
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.fallbacks import level_fallback
+from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
 
 
 def half_precision_of(model: Any) -> str | None:
@@ -19,31 +21,37 @@ def half_precision_of(model: Any) -> str | None:
     return str(dtype).removeprefix("torch.") if dtype.itemsize < 4 else None
 
 
+def may_round(call: Call) -> bool:
+    """Whether passes of other shapes than stock's are allowed."""
+    return call.speed_option("exact") is False or not half_precision_of(call.model)
+
+
 def keeps_bits(call: Call, config: GenerationConfig) -> bool:
     """Whether stock would run this call one row at a time in half precision, and no other rounding is allowed."""
-    if call.speed_option("exact") is False or not half_precision_of(call.model):
+    if may_round(call):
         return False
     if (config.num_beams or 1) > 1 or (config.num_return_sequences or 1) > 1:
         return False
-    names = "inputs", "input_ids", call.model.main_input_name, "inputs_embeds", "attention_mask"
-    rows = next((len(call.arguments[name]) for name in names if torch.is_tensor(call.arguments.get(name))), 1)
-    return rows == 1 or bool(call.mode.prompts and call.mode.prompts.are_separate)
+    has_one_row = not call.inputs or len(call.inputs[0]) == 1
+    return has_one_row or bool(call.mode.prompts and call.mode.prompts.are_separate)
 
 
-def rowwise_fallback(call: Call, against_replay: str | None) -> str | None:
+def rowwise_fallback(call: Call, against_replay: Reason | None) -> Reason | None:
     """Against giving several tokens one pass in which each has the bits that it has alone."""
     if call.model.device.type != "cpu":
-        return "a wider pass rounds differently in half precision on this device"
+        return Reason("a wider pass rounds differently in half precision on this device", ALLOW_ROUNDING)
     if reason := call.paths.get("fast_matmul") or against_replay:
-        return f"in half precision a wider pass keeps stock's bits only with `fast_matmul` and `replay`, and {reason}"
+        need = "in half precision a wider pass keeps stock's bits only with `fast_matmul` and `replay`"
+        return Reason(f"{need}, and {reason}", reason.advice or ALLOW_ROUNDING)
     return None
 
 
-def products_fallback(call: Call, config: GenerationConfig) -> tuple[str | None, bool]:
+def products_fallback(call: Call, config: GenerationConfig) -> tuple[Reason | None, bool]:
     """The reason against `fast_matmul`, and whether it closes that for all layers."""
-    level, is_asked = call.settings.level, call.settings.options.get("fast_matmul")
-    if level is not True and not is_asked:
-        return f"`fastgen` is {level!r}", True
+    if call.settings.level is not True and not call.settings.options.get("fast_matmul"):
+        return level_fallback(call.settings), True
     if reason := matmul.fallback_reason(call.model, call.speed_option("fast_matmul")) or call.foreign_code:
         return reason, True
-    return (matmul.other_bits(module for _, module in call.modules) if keeps_bits(call, config) else None), False
+    if keeps_bits(call, config):
+        return matmul.other_bits(module for _, module in call.modules), False
+    return None, False

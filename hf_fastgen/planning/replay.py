@@ -9,32 +9,42 @@ from hf_fastgen.planning import tested
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.fallbacks import untested
 from hf_fastgen.replay.replayer import known_failure
+from hf_fastgen.utils.reason import Reason
 
 # torch's modes that may be active during a replay. Any other would miss the model's ops, or could not change them.
 HARMLESS_MODES: set[type] = {DeviceContext}
 GRAPH_TYPES = {"cuda"}  # tests add "cpu"
 
 
-def replay_fallback(call: Call, indirect: str | None) -> str | None:
+def replay_fallback(call: Call, indirect: Reason | None) -> Reason | None:
     model = call.model
     if call.speed_option("replay") is False:
-        return "`replay` is False"
+        return Reason("`replay` is False", "Leave out `replay=False`.")
     if indirect:
         return indirect
     if reason := untested(model, tested.REPLAY, "run the same ops in each step, with no read of a tensor's values"):
         return reason
     kernel = model.config.get_text_config(decoder=True)._attn_implementation
     if kernel not in (None, "sdpa", "eager"):
-        return f"the attention kernel {kernel!r} cannot be recorded"
+        return Reason(
+            f"the attention kernel {kernel!r} cannot be recorded", 'Load the model with `attn_implementation="sdpa"`.'
+        )
     if any(getattr(vars(module).get("_hf_hook"), "offload", False) for _, module in call.modules):
-        return "offloaded weights are moved in each pass"
+        return Reason("offloaded weights are moved in each pass", "Load the model without offloading, if it fits.")
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     if others := [mode for mode in modes if type(mode) not in HARMLESS_MODES]:
-        return f"the torch mode {type(others[0]).__name__} is active, and has to see each op"
+        return Reason(
+            f"the torch mode {type(others[0]).__name__} is active, and has to see each op",
+            "Generate outside that mode.",
+        )
     return known_failure([module for _, module in call.modules])
 
 
-def graphs_fallback(model: PreTrainedModel) -> str | None:
+def graphs_fallback(model: PreTrainedModel) -> Reason | None:
     devices = {weight.device for weight in model.parameters()}
     is_served = len(devices) == 1 and devices.pop().type in GRAPH_TYPES
-    return None if is_served else "they need the whole model on one CUDA device"
+    return (
+        None
+        if is_served
+        else Reason("they need the whole model on one CUDA device", "Load the whole model on one CUDA device.")
+    )

@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+from hf_fastgen.utils.reason import Paths, Reason
 
 logger = logging.getLogger("hf_fastgen")
 
 
 @dataclass(frozen=True)
 class Report:
-    fallback_reasons: dict[str, str | None]  # None for a path that was taken
+    fallback_reasons: Paths
     # Through the decoder, by us and by stock. Both are 0 for a call that stock's loop ran.
     tokens_fed: int
     stock_tokens: int
@@ -35,10 +37,16 @@ observe = functools.partial(_observing, _observers)
 observe_lists = functools.partial(_observing, _list_observers)
 
 
-def log_plan(model: object, reasons: Mapping[str, str | None]) -> None:
+def log_plan(model: object, reasons: Paths) -> None:
     if logger.isEnabledFor(logging.DEBUG):
         lines = [f"fast   {path}" if why is None else f"stock  {path}: {why}" for path, why in reasons.items()]
         logger.debug("Plan for %s:\n%s", type(model).__name__, "\n".join(lines))
+
+
+def closed_by_reason(paths: Paths) -> dict[Reason, list[str]]:
+    """The closed paths that had something to gain."""
+    reasons = [reason for reason in paths.values() if reason and not reason.is_moot]
+    return {reason: [path for path in paths if paths[path] == reason] for reason in reasons}
 
 
 def publish(report: Report) -> None:
@@ -46,7 +54,7 @@ def publish(report: Report) -> None:
         callback(report)
 
 
-def publish_list(pipeline: object, paths: dict[str, str | None]) -> None:
+def publish_list(pipeline: object, paths: Paths) -> None:
     log_plan(pipeline, paths)
     for callback in list(_list_observers):
         callback(paths)

@@ -19,6 +19,7 @@ from hf_fastgen.replay.static_ops import HOST_READ, StaticOps, storage_of
 from hf_fastgen.replay.symbols import Sizes, Symbol, varying_dims
 from hf_fastgen.replay.tape import Buffer, Op, Tape, Value, expect, expect_sizes, leaves, mapped, pin
 from hf_fastgen.utils.holes import RECORDER
+from hf_fastgen.utils.reason import Reason
 
 _PLAIN = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
 _READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}  # which the dispatcher does not see
@@ -78,7 +79,7 @@ class Recorder(TorchFunctionMode):
                 self._objects[id(given)] = Value(index)
         self._input_storages -= set(map(storage_of, step.state))
 
-    def record(self) -> tuple[torch.Tensor, Tape | str]:
+    def record(self) -> tuple[torch.Tensor, Tape | Reason]:
         """The step's result, with its tape or with why it has none."""
         token, static = RECORDER.set(self), self._static
         try:

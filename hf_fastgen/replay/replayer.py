@@ -13,6 +13,7 @@ from hf_fastgen.replay.snapshot import Snapshot
 from hf_fastgen.replay.store import Recording, store_of
 from hf_fastgen.replay.tape import GuardFailed, is_same
 from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.reason import Reason
 
 MOST_LANES = 32
 _MOST_MISSES = 3
@@ -30,7 +31,7 @@ def is_due(passes: int, passes_left: int, step: Step, device: torch.device) -> b
     return passes >= (least if passes_left >= 2 * least else 3 * least)
 
 
-def known_failure(modules: list[torch.nn.Module]) -> str | None:
+def known_failure(modules: list[torch.nn.Module]) -> Reason | None:
     """Why an earlier call could not record this model as it is now."""
     failures = store_of(modules[0]).failures
     return failures.get(Snapshot(modules).digest) if failures else None
@@ -43,7 +44,7 @@ class Replayer:
         self._modules, self._device, self._has_graphs, self._is_watched = modules, device, has_graphs, is_watched
         self._store = store_of(modules[0])
         self._bound: dict[Executable, list[Values]] = {}
-        self.failure: str | None = None
+        self.failure: Reason | None = None
         self.is_ready = False  # a recording has served the last step
 
     @cached_property
@@ -88,10 +89,10 @@ class Replayer:
     def _may_replay(self) -> bool:
         snapshot = self._snapshot
         if self._is_watched and self.failure is None and not snapshot.holds():
-            self.failure = "the model was changed during the call"
+            self.failure = Reason("the model was changed during the call")
         return self.failure is None
 
-    def _fail(self, reason: str) -> None:
+    def _fail(self, reason: Reason) -> None:
         self.failure = self._store.failures[self._snapshot.digest] = reason
 
     def _executable(self, tape: LeanTape, lanes: int) -> Executable:
@@ -104,10 +105,10 @@ class Replayer:
         except (TypeError, AttributeError, RuntimeError, ValueError) as error:
             restore()
             result = step.run(step.length)  # if the step itself is at fault, this raises
-            tape = f"recording the model raises a {type(error).__name__}"
+            tape = Reason(f"recording the model raises a {type(error).__name__}")
         if not self._snapshot.holds() and Snapshot(self._modules).digest != self._snapshot.digest:
-            self.failure = "the model changes its own attributes in a step"
-        elif isinstance(tape, str):
+            self.failure = Reason("the model changes its own attributes in a step")
+        elif isinstance(tape, Reason):
             self._fail(tape)
         else:
             self._store.misses[key] += 1  # until it has served
@@ -162,11 +163,11 @@ class Replayer:
             try:
                 replayed = self._run(executable, steps)
             except (RuntimeError, TypeError, IndexError) as error:
-                self.failure = f"a replay raises a {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                self.failure = Reason(f"a replay raises a {type(error).__name__}: {str(error).partition(chr(10))[0]}")
             for undo in restore:
                 undo()
         expected = [step.run(step.length) for step in steps]  # if a step itself is at fault, this raises
         executable.is_checked = self.failure is None and all(map(is_same, replayed, expected))
         if not executable.is_checked:
-            self._fail(self.failure or "a replay gave other logits than the model")
+            self._fail(self.failure or Reason("a replay gave other logits than the model"))
         return expected

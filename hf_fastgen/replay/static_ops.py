@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_fastgen.replay.tape import Buffer, Op, Value, View, leaves, mapped
+from hf_fastgen.utils.reason import Reason
 
 aten = torch.ops.aten
 HOST_READ = "the model reads a tensor's values on the host"
@@ -49,7 +50,7 @@ class StaticOps(TorchDispatchMode):
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self.ops: list[Op] = []
-        self.failure: str | None = None
+        self.failure: Reason | None = None
         self._weights = {storage_of(weight): weight for weight in weights}
         self.buffers: dict[int, Buffer] = {}  # by storage. A later one may take the address of an earlier one
         # Within an eager op nothing is recorded, and these say what it did.
@@ -61,8 +62,8 @@ class StaticOps(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first recording would import the compiler, which takes a second
 
-    def fail(self, reason: str) -> None:
-        self.failure = self.failure or reason
+    def fail(self, text: str) -> None:
+        self.failure = self.failure or Reason(text)
 
     def view_of(self, tensor: torch.Tensor) -> View:
         storage = storage_of(tensor)

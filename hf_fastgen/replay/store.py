@@ -9,6 +9,7 @@ import torch
 
 from hf_fastgen.replay.executable import Executable
 from hf_fastgen.replay.lean import LeanTape
+from hf_fastgen.utils.reason import Reason
 
 _LEAST_BYTES, _SHARE_OF_WEIGHTS = 2**26, 0.02
 _MOST_VARIANTS, _MOST_KEYS = 4, 4096
@@ -43,7 +44,7 @@ class Store:
     budget: int
     passes: Counter[tuple] = field(default_factory=Counter)  # that ran eagerly, by key
     misses: Counter[tuple] = field(default_factory=Counter)  # recordings that never served, by digest and key
-    failures: dict[bytes, str] = field(default_factory=dict)  # why the model cannot replay, by digest
+    failures: dict[bytes, Reason] = field(default_factory=dict)  # why the model cannot replay, by digest
     _recordings: OrderedDict[tuple, list[Recording]] = field(default_factory=OrderedDict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -33,9 +33,6 @@ class Ragged:
         last = len(self.lengths) - 1
         return torch.where(ids < 0, last, ids.clamp(max=last))
 
-    def lengths_of(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.lengths[self._known(ids)]
-
     def tail(self, ids: torch.Tensor, width: int, filler: int) -> torch.Tensor:
         """[rows, width] the end of each row's sequences joined, after `filler` if they are too short."""
         ids = self._known(ids).flip(1)  # newest first

@@ -11,7 +11,6 @@ import torch
 from transformers import pipeline
 
 import hf_fastgen
-from hf_fastgen.cli.advice import advice_for
 from hf_fastgen.cli.main import main
 from hf_fastgen.cli.summary import Summary
 from hf_fastgen.planning.report import observe, observe_lists
@@ -79,8 +78,7 @@ def test_the_summary_counts_tokens_and_says_what_to_change():
         hf_fastgen.explain(model, **options)
         model.train()
         model.generate(**options), model.generate(**options)
-        generator.model.bfloat16()
-        generator(["a", "b"], max_new_tokens=1)
+        generator(["a", "b"], max_new_tokens=1, batch_size=1)
     lines = str(summary).splitlines()
     assert lines[0] == "hf_fastgen: 5 generate calls, 5 on its loops."
     assert "Call `model.eval()`" in str(summary) and 'To change: Pass `batch_size="auto"`' in str(summary)
@@ -104,8 +102,8 @@ def test_advice_fits_the_reasons_that_calls_give(options, overrides, advice):
     if "hook" in overrides:
         model.lm_head.register_forward_hook(lambda *_: None)
     with hf_fastgen.install():
-        reasons = hf_fastgen.explain(model, **inputs_for(model) | options, num_beams=2, max_new_tokens=2).stock
-    assert any(advice in advice_for(reason) for reason in reasons.values()), reasons
+        explanation = hf_fastgen.explain(model, **inputs_for(model) | options, num_beams=2, max_new_tokens=2)
+    assert advice in explanation.partition("What you can change:")[2]
 
 
 @pytest.mark.parametrize(

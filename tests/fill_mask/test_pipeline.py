@@ -102,7 +102,7 @@ def test_block_sparse_attention_sees_the_texts_in_stocks_order():
 def test_fast_matmul():
     stock, fast = pipelines(hidden_size=384, intermediate_size=384, initializer_range=0.02)
     if reason := matmul.fallback_reason(fast.model, True):
-        pytest.skip(reason)
+        pytest.skip(str(reason))
     off = FastFillMaskPipeline(fast.model, fast.tokenizer, device="cpu", fast_matmul=False)
     uses = (
         lambda pipe, **options: assert_same(pipe(TEXTS, **options), stock(TEXTS)),

@@ -1,8 +1,11 @@
 import pytest
+import torch
 from transformers import TemperatureLogitsWarper, TextStreamer, pipeline
 
 import hf_fastgen
+from hf_fastgen.api.explanation import Explanation
 from hf_fastgen.pipelines.batch_rules import BATCHING, PADDING
+from hf_fastgen.utils.reason import Reason
 from tests.support.models import FAMILIES, inputs_for, tiny_model
 from tests.support.spies import calls_to, tokens_fed
 from tests.support.tokenizers import tokenizer_of
@@ -15,9 +18,31 @@ def test_names_each_part_and_generates_nothing(family):
     with hf_fastgen.install(), calls_to(type(model), "forward") as passes:
         explanation = hf_fastgen.explain(model, **inputs_for(model), **options, max_new_tokens=4)
     assert not passes
-    assert "fast   FastNoBadWordsLogitsProcessor" in explanation and "FastEosTokenCriteria" in explanation.fast
+    assert "FastNoBadWordsLogitsProcessor" in explanation.splitlines()[0] and "FastEosTokenCriteria" in explanation.fast
     assert "no faster version" in explanation.stock["ForcedEOSTokenLogitsProcessor"]
     assert "passed by the caller" in explanation.stock["TemperatureLogitsWarper"]
+
+
+def test_a_plain_call_leaves_out_what_has_nothing_to_gain():
+    model = tiny_model("llama")
+    with hf_fastgen.install():
+        explanation = hf_fastgen.explain(model, torch.tensor([[5, 6, 7]]), max_new_tokens=4)
+    assert explanation.startswith("This call gains from: ") and "replay" in explanation.splitlines()[0]
+    assert explanation.stock["finished rows leave the batch"] == "there is one input"
+    assert "one input" not in explanation and "no two rows" not in explanation
+
+
+def test_the_verdict_comes_first_then_the_advice_then_the_rest():
+    fixed, changeable = Reason("it is so"), Reason("it is off", "Turn it on.")
+    explanation = Explanation.of({"a": fixed, "b": changeable, "c": changeable, "decoding loop": None})
+    assert explanation.splitlines() == [
+        "This call gains little, only from: decoding loop.",
+        "What you can change:",
+        "  b, c: it is off.",
+        "    Turn it on.",
+        "Left to stock:",
+        "  a: it is so.",
+    ]
 
 
 def test_says_why_nothing_is_fast():
@@ -25,6 +50,7 @@ def test_says_why_nothing_is_fast():
     assert "install()" in hf_fastgen.explain(model, **inputs_for(model))
     with hf_fastgen.install():
         explanation = hf_fastgen.explain(model, **inputs_for(model), fastgen=False)
+    assert explanation.startswith("This call does not gain.")
     assert not explanation.fast and explanation.stock["EosTokenCriteria"] == "`fastgen` is False"
 
 
@@ -41,7 +67,9 @@ def test_a_text_generation_pipeline(capsys):
         streamer = TextStreamer(generator.tokenizer)
         assert "`streamer`" in hf_fastgen.explain(generator, prompts, streamer=streamer).stock[BATCHING]
         generator.model.bfloat16()
-        assert 'bfloat16, so it needs `batch_size="auto"`' in hf_fastgen.explain(generator, prompts).stock[BATCHING]
+        explanation = hf_fastgen.explain(generator, prompts, num_beams=2)
+        assert "round differently" in explanation.stock[BATCHING] and "`exact=False`" in explanation
+        assert BATCHING in hf_fastgen.explain(generator, prompts, num_beams=2, exact=False).fast
         assert BATCHING in hf_fastgen.explain(generator, (text for text in prompts), batch_size="auto").fast
     assert not passes and not capsys.readouterr().out and not generator.call_count
     with pytest.raises(ValueError, match="needs the pipeline's input"):

@@ -179,7 +179,7 @@ def _run(checks, outcome, traits=None):
                 for reasons in check():
                     if name.startswith("plain") and "no cache" not in name:
                         outcome.fast |= {path for path, reason in reasons.items() if reason is None}
-                        outcome.closed = {path: why for path, why in reasons.items() if why} | outcome.closed
+                        outcome.closed = {path: str(why) for path, why in reasons.items() if why} | outcome.closed
             except Exception as error:
                 outcome.faults.append(f"{name}: {error!r:.300}")
                 if traits is not None:
