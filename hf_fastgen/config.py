@@ -47,7 +47,7 @@ class FastGenerationConfig(GenerationConfig):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An option that is newer than the pickle is unset."""
-        vars(self).update(dict.fromkeys(OPTIONS), **state)
+        self.__dict__.update(dict.fromkeys(OPTIONS), **state)
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
         check(vars(self))

@@ -10,19 +10,17 @@ from torch.utils.data import DataLoader
 from transformers import FillMaskPipeline
 from transformers.pipelines import PipelineException
 from transformers.pipelines.pt_utils import PipelineDataset
-from transformers.utils import logging
 
 from hf_fastgen.fill_mask.modes.build import Mode
 from hf_fastgen.fill_mask.reader import Reader, together
 from hf_fastgen.fill_mask.targets import TargetLists
 from hf_fastgen.fill_mask.texts import Text
 from hf_fastgen.utils.failures import Failure, attempts, name_in, raised
-from hf_fastgen.utils.iterables import entries_of, is_indexed, windows
+from hf_fastgen.utils.iterables import entries_of, is_indexed, progress_bar, windows
 
 # Texts that are sorted by length together. A list has its whole answer at once; a dataset should yield soon.
 _LIST_WINDOW, _DATASET_WINDOW = 4096, 128
 _JOBS_AT_ONCE = 128
-_LONG_LIST = 100
 
 
 @dataclass(frozen=True)
@@ -58,10 +56,7 @@ class TaskRunner:
             size = self._whole_batches(_LIST_WINDOW if is_list else _DATASET_WINDOW)
         else:
             size = self.batch_size or 1  # a generator may depend on earlier answers, so read ahead only as stock does
-        bar: Any = logging.EmptyTqdm()
-        if is_list and len(inputs) >= _LONG_LIST:
-            bar = logging.tqdm(total=len(inputs), desc="Filling masks", unit="text", leave=False, disable=None)
-        with bar:
+        with progress_bar(inputs, "Filling masks", "text") as bar:
             for window in windows(self._texts(first, inputs), size):
                 outcomes: dict[int, Any] = {}
                 for texts in self._groups([text for text in window if isinstance(text, Text)]):

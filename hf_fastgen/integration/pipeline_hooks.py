@@ -69,8 +69,8 @@ def get_iterator(
         batch_size = 1 if is_unset or batch_size == "auto" else batch_size
     if rules is not None:
         stages = Stages(pipeline, params[1])
-        scheduler = Batcher(stages, rules, inputs, num_workers, *params)
-        results = PipelineIterator(scheduler, stages.postprocess, params[2])
+        batcher = Batcher(stages, rules, inputs, num_workers, *params)
+        results = PipelineIterator(batcher, stages.postprocess, params[2])
     elif _needs_places(pipeline, params[1]):
         seed, beams, do_sample = (setting(pipeline, params[1], name) for name in ("seed", "num_beams", "do_sample"))
         if seed is not None and do_sample and (beams or 1) > 1:

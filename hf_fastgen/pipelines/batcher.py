@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers.utils import logging
 
 from hf_fastgen.options.settings import LEVEL
 from hf_fastgen.pipelines.batch_rules import BatchRules
@@ -20,13 +19,12 @@ from hf_fastgen.pipelines.stages import EXTRAS, Stages
 from hf_fastgen.planning.call import call_mode
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.failures import Failure, attempts, name_in, raised
-from hf_fastgen.utils.iterables import entries_of, windows
+from hf_fastgen.utils.iterables import entries_of, progress_bar, windows
 
 # Prompts that are sorted together. A list has its whole answer at once; a dataset should yield soon.
 _LIST_WINDOW, _LAZY_WINDOW = 4096, 256
 _MOST_ROWS = 256  # each has a row of logits
 _BLOCK = 16  # tokens; a shorter prefix is not worth keeping prompts together for
-_LONG_LIST = 100
 _SPARE_PAD = 1  # for a pad token that the model lacks. Beam search would take 0 for no pad token
 
 
@@ -82,10 +80,7 @@ class Batcher:
 
     def _outcomes(self) -> Iterator[dict[str, Any] | Failure]:
         is_list = isinstance(self._inputs, list)
-        bar: Any = logging.EmptyTqdm()
-        if is_list and len(self) >= _LONG_LIST:
-            bar = logging.tqdm(total=len(self), desc="Generating", unit="prompt", leave=False, disable=None)
-        with bar:
+        with progress_bar(self._inputs, "Generating", "prompt") as bar:
             for window in self._list_windows() if is_list else windows(self._prompts(), _LAZY_WINDOW):
                 yield from self._window_outcomes(window, bar)
                 if call_mode().is_over:

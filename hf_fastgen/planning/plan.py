@@ -30,6 +30,7 @@ ONE_INPUT = Reason("there is one input", is_moot=True)
 LITTLE_PADDING = Reason("there is too little of it to be worth a pass", is_moot=True)
 _NO_TWINS = Reason("no two rows have the same prompt", is_moot=True)
 _NO_PREFIX = Reason("no common prefix is worth a pass", is_moot=True)
+_NO_IDS = Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
 _LEFT = 'Load the tokenizer with `padding_side="left"`.'
 
 
@@ -177,7 +178,7 @@ def _split_fallback(
     if is_seq2seq:
         return Reason("the decoder's keys and values depend on the encoder's input", is_moot=True)
     if ids is None:
-        return Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
+        return _NO_IDS
     if (mask[:, :-1] > mask[:, 1:]).any():
         return Reason("not all padding is at the left", _LEFT)
     return None if distinct == 1 and mask.all() else padded
@@ -241,7 +242,7 @@ def _drafts_fallback(
     if indirect or is_recurrent:
         return indirect or Reason("a recurrent state cannot be trimmed")
     if not has_ids:
-        return Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
+        return _NO_IDS
     if rows > 1 and not has_pad:
         return Reason("there is no pad or EOS token, so finished rows run on", "Pass `pad_token_id=`.")
     if option or call.lookup_tokens:

@@ -5,8 +5,10 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
+from transformers.utils import logging
 
 T = TypeVar("T")
+_LONG_LIST = 100
 
 
 def windows(texts: Iterator[T], size: int) -> Iterator[list[T]]:
@@ -23,3 +25,9 @@ def is_indexed(inputs: Any) -> bool:
 def entries_of(inputs: Any) -> Iterator[Any]:
     """By index where possible: a dataset need not end an iteration by itself, and may fail on one entry alone."""
     return map(inputs.__getitem__, range(len(inputs))) if is_indexed(inputs) else iter(inputs)
+
+
+def progress_bar(inputs: Any, description: str, unit: str) -> Any:
+    if isinstance(inputs, list) and len(inputs) >= _LONG_LIST:
+        return logging.tqdm(total=len(inputs), desc=description, unit=unit, leave=False, disable=None)
+    return logging.EmptyTqdm()
