@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, ROW_OPTIONS
-from hf_fastgen.planning import plan
+from hf_fastgen.planning import plan, precision
 from hf_fastgen.planning.report import observe
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
@@ -74,7 +75,7 @@ CASES = {
     "prompt_logprobs": (True, {}),
 }
 # These change the work, and not the answer.
-SPEED_CASES = {"fast_matmul": False, "speculate": False, "prefix_cache": hf_fastgen.PrefixCache("1MB")}
+SPEED_CASES = {"fast_matmul": False, "speculate": False, "replay": False, "prefix_cache": hf_fastgen.PrefixCache("1MB")}
 ROW_CASES = {
     "do_sample": (True, {**LONG, "seed": 0, "temperature": 3.0}),
     "temperature": (0.01, SAMPLED),
@@ -118,7 +119,7 @@ def by_stream(**options):
 
 
 def test_every_option_has_a_case():
-    assert {*CASES, *SPEED_CASES} == set(OPTIONS) and set(ROW_CASES) == set(ROW_OPTIONS)
+    assert {*CASES, *SPEED_CASES, "exact"} == set(OPTIONS) and set(ROW_CASES) == set(ROW_OPTIONS)
 
 
 @pytest.mark.parametrize("is_alone", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["in use", "alone"])
@@ -154,6 +155,14 @@ def test_a_speed_option_switches_its_path(name, way):
         way(**BASE, **{name: SPEED_CASES[name]})
     is_taken = [report.fallback_reasons.get(name, "off") is None for report in reports]
     assert is_taken == [not SPEED_CASES[name], bool(SPEED_CASES[name])]
+
+
+@pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
+def test_exact_false_opens_drafts_in_half_precision(way):
+    with hf_fastgen.install(), observe((reports := []).append), mock.patch.object(precision, "half_precision_of", repr):
+        way(**BASE, replay=False)
+        way(**BASE, replay=False, exact=False)
+    assert [report.fallback_reasons[plan.DRAFTS] is None for report in reports] == [False, True]
 
 
 def test_explain_reports_what_the_call_will_do():

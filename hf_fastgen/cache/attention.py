@@ -108,10 +108,12 @@ def attend(
     (_, heads, tokens, features), (pools, key_heads) = query.shape, key.shape[:2]
     layout, repeats = key.pool_layout, heads // key_heads
     queries = layout.to_pools(query.transpose(1, 2)).reshape(pools, -1, key_heads, repeats, features)
-    operands = [queries.permute(0, 2, 3, 1, 4).flatten(2, 3), key, value]
-    if needs_contiguous_attention(query.device):
-        operands = [operand.contiguous() for operand in operands]
+    queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
+    if needs_contiguous_attention(query.device):  # as the cache gives its keys and values there
+        queries = queries.contiguous()
     mask = layout.mask(attention_mask, position_bias, query, repeats)
-    output = functional.scaled_dot_product_attention(*operands, mask, scale=scaling).unflatten(2, (repeats, -1))
+    output = functional.scaled_dot_product_attention(queries, key, value, mask, scale=scaling).unflatten(
+        2, (repeats, -1)
+    )
     by_pool = output.permute(0, 3, 1, 2, 4).reshape(pools * layout.pool_rows, tokens, heads, -1)
     return layout.to_rows(by_pool).contiguous(), None

@@ -27,7 +27,9 @@ def wide_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tens
     return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-3, 3, generator=generator).pow(5) / 16
 
 
-def torch_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool):
+def torch_product(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
+) -> torch.Tensor:
     """As `nn.Linear` and `Conv1D` call it."""
     if is_transposed and bias is not None:
         return torch.addmm(bias, inputs.flatten(0, -2), weight).view(*inputs.shape[:-1], -1)

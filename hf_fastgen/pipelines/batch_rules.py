@@ -107,7 +107,7 @@ def _probed_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> 
     options = settings_of(config).options
     if reason := _call_fallback(config, options) or model_fallback(call.model, config):
         return reason
-    is_rowwise = not (is_asked or call.speed_option("speculate") or may_round(call))
+    is_rowwise = not (is_asked or may_round(call))
     reason = _precision_fallback(call, config) if is_rowwise else None
     return reason or _rules(call, stages, is_rowwise)
 
@@ -154,6 +154,8 @@ def _pipeline_fallback(pipeline: TextGenerationPipeline, params: Mapping[str, An
 
 
 def _precision_fallback(call: Call, config: GenerationConfig) -> Reason | None:
+    if call.settings.options.get(plan.DRAFTS):
+        return Reason("in half precision, prompts take drafts one at a time", "Leave out `speculate=True`.")
     if not keeps_bits(call, config):
         return Reason(
             "in half precision, the beams or samples of several prompts round differently in one batch", ALLOW_ROUNDING

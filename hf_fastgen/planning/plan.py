@@ -97,7 +97,8 @@ def make_plan(
     reasons[REPLAY] = replay_fallback(call, indirect)
     keeps_bits = precision.keeps_bits(call, config)
     rounding = _rounding_fallback(call, keeps_bits, reasons[REPLAY])
-    is_rowwise = keeps_bits and not rounding
+    # The prompts of a list stay apart even where their steps can no longer share a pass.
+    is_rowwise = keeps_bits and not (rounding if rows == 1 else indirect)
     reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect, rounding)
     if is_rowwise and rows > 1:
         reasons |= _rowwise_paths(reasons)

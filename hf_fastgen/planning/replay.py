@@ -37,7 +37,8 @@ def replay_fallback(call: Call, indirect: Reason | None) -> Reason | None:
             f"the torch mode {type(others[0]).__name__} is active, and has to see each op",
             "Generate outside that mode.",
         )
-    return known_failure([module for _, module in call.modules])
+    has_graphs = call.speed_option("replay") == "graphs" and not graphs_fallback(model)
+    return known_failure([module for _, module in call.modules], model.device, has_graphs)
 
 
 def graphs_fallback(model: PreTrainedModel) -> Reason | None:

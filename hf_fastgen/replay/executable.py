@@ -72,7 +72,8 @@ class Executable:
         self._lanes.append(values)
 
     def _compile(self, capture: Capture | None) -> list[Stage]:
-        tape, stages = self._tape, []
+        tape = self._tape
+        stages: list[Stage] = []
         result = tape.result.buffer if isinstance(tape.result, View) else tape.result
         endings = [[one for one in ending if one is not result] for ending in last_uses(tape.ops)]
         programs = [lowered(op) if library() else None for op in tape.ops]
@@ -206,7 +207,7 @@ def _allocate(buffer: Buffer, lanes: int) -> torch.Tensor:
 
 
 def _weight(view: View) -> torch.Tensor:
-    weight = view.buffer.weight()  # type: ignore[misc]
+    weight: Any = view.buffer.weight()  # type: ignore[misc]
     is_whole = (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == view[1:]
     typed = weight if weight.dtype == view.dtype else weight.view(view.dtype)
     return weight if is_whole else typed.as_strided(view.size, view.stride, view.offset)

@@ -51,7 +51,7 @@ def lowered(op: Op) -> list[Instruction] | None:
     if len(op.results) > 1 or not all(0 < math.prod(view.size) <= _MOST_VALUES for view in views):
         return None
     # The same op on buffers that are numbered, which is all that its bits can depend on.
-    numbers: dict[View, int] = {}
+    numbers: dict[View, Any] = {}
 
     def numbered(leaf: Any) -> Any:
         if isinstance(leaf, View):
@@ -170,7 +170,7 @@ def _candidates(function: Any, args: tuple, kwargs: dict, results: Any) -> list[
         return []
     if name == "mean":
         return [] if kwargs else [partial(_mean, out, *args)]
-    candidates = []
+    candidates: list[Callable[[], list[Instruction]]] = []
     is_unary = not any(isinstance(leaf, View | torch.Tensor) for leaf in leaves((args[1:], kwargs)))
     if name in _BINARY and len(args) == 2 and not kwargs:
         if is_unary:  # torch keeps the number in float32 for some ops, and rounds it to the tensor's type for others

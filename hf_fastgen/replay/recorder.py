@@ -124,7 +124,7 @@ class Recorder(TorchFunctionMode):
         """What stands for an eager op's argument on the tape."""
         if type(leaf) in _PLAIN:
             return leaf
-        owner = leaf if type(leaf) in (Symbol, Value) else self._eager_of(leaf)
+        owner: Any = leaf if type(leaf) in (Symbol, Value) else self._eager_of(leaf)
         if value := getattr(owner, "value", owner) or self._objects.get(id(leaf)):
             reads.append(value)
             return value

@@ -31,10 +31,17 @@ def is_due(passes: int, passes_left: int, step: Step, device: torch.device) -> b
     return passes >= (least if passes_left >= 2 * least else 3 * least)
 
 
-def known_failure(modules: list[torch.nn.Module]) -> Reason | None:
+def _surroundings(device: torch.device, has_graphs: bool) -> tuple:
+    """What a recording, or a failure to make one, depends on besides the model."""
+    kind = device.type
+    is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return is_autocast and torch.get_autocast_dtype(kind), has_graphs, torch.is_inference_mode_enabled()
+
+
+def known_failure(modules: list[torch.nn.Module], device: torch.device, has_graphs: bool) -> Reason | None:
     """Why an earlier call could not record this model as it is now."""
     failures = store_of(modules[0]).failures
-    return failures.get(Snapshot(modules).digest) if failures else None
+    return failures.get((Snapshot(modules).digest, _surroundings(device, has_graphs))) if failures else None
 
 
 class Replayer:
@@ -42,7 +49,7 @@ class Replayer:
 
     def __init__(self, modules: list[torch.nn.Module], device: torch.device, has_graphs: bool, is_watched: bool):
         self._modules, self._device, self._has_graphs, self._is_watched = modules, device, has_graphs, is_watched
-        self._store = store_of(modules[0])
+        self._store, self._surroundings = store_of(modules[0]), _surroundings(device, has_graphs)
         self._bound: dict[Executable, list[Values]] = {}
         self.failure: Reason | None = None
         self.is_ready = False  # a recording has served the last step
@@ -50,7 +57,7 @@ class Replayer:
     @cached_property
     def _snapshot(self) -> Snapshot:
         snapshot = Snapshot(self._modules)
-        self.failure = self._store.failures.get(snapshot.digest)
+        self.failure = self._store.failures.get((snapshot.digest, self._surroundings))
         return snapshot
 
     def run(self, steps: list[Step], passes_left: int) -> list[torch.Tensor]:
@@ -65,7 +72,9 @@ class Replayer:
     def _run_some(self, steps: list[Step], passes_left: int) -> list[torch.Tensor]:
         """The results of the first step at least."""
         store, step = self._store, steps[0]
-        key = (*step.key, *self._surroundings())
+        # Work on another stream may still be using the buffers.
+        stream = torch.cuda.current_stream(self._device).cuda_stream if self._device.type == "cuda" else None
+        key = (*step.key, *self._surroundings, stream, torch.get_num_threads())
         is_recorded_now = is_due(store.passes[key] + 1, passes_left, step, self._device)
         self.is_ready = False
         if (store or is_recorded_now) and self._may_replay():
@@ -79,13 +88,6 @@ class Replayer:
         store.passes[key] += 1
         return [step.run(step.length)]
 
-    def _surroundings(self) -> tuple:
-        kind = self._device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        # Work on another stream may still be using the buffers.
-        stream = torch.cuda.current_stream(self._device).cuda_stream if kind == "cuda" else None
-        return autocast, stream, self._has_graphs, torch.is_inference_mode_enabled(), torch.get_num_threads()
-
     def _may_replay(self) -> bool:
         snapshot = self._snapshot
         if self._is_watched and self.failure is None and not snapshot.holds():
@@ -93,7 +95,7 @@ class Replayer:
         return self.failure is None
 
     def _fail(self, reason: Reason) -> None:
-        self.failure = self._store.failures[self._snapshot.digest] = reason
+        self.failure = self._store.failures[self._snapshot.digest, self._surroundings] = reason
 
     def _executable(self, tape: LeanTape, lanes: int) -> Executable:
         return Executable(tape, lanes, Graphs(self._device) if self._has_graphs else None)

@@ -73,7 +73,7 @@ class StaticOps(TorchDispatchMode):
                 buffer.weight = weakref.ref(self._weights[storage])
             else:
                 self.fail("the model uses a tensor that is neither an input nor a weight, such as autocast's copy")
-        return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def new_view(self, tensor: torch.Tensor) -> View:
         self._new_buffer(tensor)

@@ -44,7 +44,7 @@ class Store:
     budget: int
     passes: Counter[tuple] = field(default_factory=Counter)  # that ran eagerly, by key
     misses: Counter[tuple] = field(default_factory=Counter)  # recordings that never served, by digest and key
-    failures: dict[bytes, Reason] = field(default_factory=dict)  # why the model cannot replay, by digest
+    failures: dict[tuple, Reason] = field(default_factory=dict)  # why the model cannot replay
     _recordings: OrderedDict[tuple, list[Recording]] = field(default_factory=OrderedDict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -59,7 +59,8 @@ class Forward:
 
     def _step(self, inputs: StepInputs) -> Step:
         """Lists what the pass uses of this call, each with the dimensions that may have any size."""
-        access, given, flags = inputs.access, [], []
+        access, flags = inputs.access, []
+        given: list[tuple[Any, tuple[int, ...]]] = []
         for name, value in inputs.kwargs.items():
             value = value.last_hidden_state if name == "encoder_outputs" else value
             if isinstance(value, torch.Tensor):

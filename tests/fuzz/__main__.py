@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.fuzz import controls
-from tests.fuzz.compare import compare
+from tests.fuzz.compare import compare, compare_half
 
 
 def main():
@@ -25,7 +25,7 @@ def main():
     end, counts = time.monotonic() + 60 * arguments.minutes, Counter()
     for seed in itertools.count(arguments.seed):
         try:
-            for check in (compare, controls.compare)[: 1 + (seed % 3 == 0)]:
+            for check in [compare, *[[controls.compare], [compare_half], []][seed % 3]]:
                 counts["equal" if check(seed) else "not served by stock"] += 1
         except Exception:
             counts["faults"] += 1

@@ -73,10 +73,11 @@ def test_graphs_have_the_bits_of_eager_steps(device, graphs, family, lengths, be
 def test_a_step_launches_one_graph_between_two_attention_calls(device, graphs):
     model = tiny_model("llama", device, num_hidden_layers=8)
     options = dict(inputs_for(model, (9,)), speculate=False)
-    replayed(model, "graphs", **options)
-    with torch.no_grad():
-        model.model.layers[3].mlp.up_proj.weight.mul_(2)
     with calls_to(graphs, "replay") as launches, calls_to(graphs, "capture_begin") as captures:
+        replayed(model, "graphs", **options)
+        assert captures
+        launches.clear(), captures.clear()
+        model.model.layers[3].mlp.up_proj.weight.data.mul_(2)
         served, _ = replayed(model, "graphs", **options)
     assert not captures and len(served) == 9 and len(launches) == 9 * (8 + 1)
 
