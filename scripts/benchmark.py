@@ -4,17 +4,22 @@ import argparse
 import json
 import os
 import platform
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from bench import (
+    awkward,
     chart,
     controls,
     families,
     fill_mask,
+    first_calls,
     generation,
+    inexact,
     launches,
     lists,
     prompts,
@@ -25,11 +30,26 @@ from bench import (
 )
 from bench.context import DEFAULT_TEXT, Context
 from bench.measure import measure
+from bench.rounding import in_float32
 from tqdm import tqdm
 
 from hf_fastgen.kernels.onednn import cpu_make
 
-_GROUPS = steps, generation, prompts, lists, replies, families, controls, words, fill_mask
+_GROUPS = (
+    steps,
+    generation,
+    prompts,
+    lists,
+    replies,
+    first_calls,
+    inexact,
+    families,
+    controls,
+    words,
+    fill_mask,
+    awkward,
+)
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 WORKLOADS = {name: build for group in _GROUPS for name, build in group.WORKLOADS.items()}
 
 
@@ -38,15 +58,17 @@ def is_whole_call(name: str) -> bool:
 
 
 def report(name: str, result: dict[str, Any]) -> str:
-    if "variants" not in result:
+    if "figures" not in result:
         return f"{name}\n  {result.get('error') or result['skipped']}"
-    lines = [name]
-    for variant, figures in result["variants"].items():
+    lines = [f"{name} ({result['dtype']})" if result["dtype"] else name]
+    for variant, figures in result.get("variants", {}).items():
         median, low, high = (1000 * figures[key] for key in ("median_s", "min_s", "max_s"))
         ratio = result["variants"]["stock"]["median_s"] / figures["median_s"]
-        peak = "" if figures.get("peak_bytes") is None else f", peak {figures['peak_bytes'] / 2**20:.1f} MiB"
+        notes = "" if figures.get("peak_bytes") is None else f", peak {figures['peak_bytes'] / 2**20:.1f} MiB"
+        notes += f", first call {1000 * figures['first_s']:.0f} ms" if "first_s" in figures else ""
+        notes += f", {figures['replayed']:.0%} replayed" if "replayed" in figures else ""
         lines.append(
-            f"  {variant:22}{ratio:6.2f}x{median:11.2f} ms  ({low:.2f} to {high:.2f}, n={figures['runs']}){peak}"
+            f"  {variant:22}{ratio:6.2f}x{median:11.2f} ms  ({low:.2f} to {high:.2f}, n={figures['runs']}){notes}"
         )
     for target in result["targets"]:
         bound = f"at least {target['at_least']:.3g}" if target["at_most"] is None else f"at most {target['at_most']}"
@@ -56,21 +78,49 @@ def report(name: str, result: dict[str, Any]) -> str:
         )
     for figure in result["figures"]:
         label, value, most = figure.values()
-        verdict = "" if most is None else f" (at most {most}: {'met' if value <= most else 'MISSED'})"
-        lines.append(f"  {label}: {value:.2f}{verdict}")
+        verdict = "" if most is None else f" (at most {most:.4g}: {'met' if value <= most else 'MISSED'})"
+        lines.append(f"  {label}: {value:.{4 if 0 < value < 1 else 2}f}{verdict}")
     return "\n".join(lines)
+
+
+def variant_names(text: str) -> set[str]:
+    """A comma with a space after it is part of a name."""
+    return set(re.split(",(?! )", text))
+
+
+def run(build: Callable, context: Context, arguments: argparse.Namespace, tick: Callable[[], Any]) -> dict[str, Any]:
+    context.dtypes.clear()
+    try:
+        workload = build(context)
+        is_half = bool(context.dtypes - {torch.float32})
+        limits = arguments.seconds, arguments.profile, arguments.only
+        result = measure(workload, arguments.runs, context.device, tick, *limits, is_half=is_half)
+    except torch.OutOfMemoryError:
+        return {"skipped": "It does not fit the device's memory."}
+    finally:
+        in_float32.cache_clear()
+    return {"dtype": ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in context.dtypes)), **result}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--dtype", choices=_DTYPES, help="of the models (default: each checkpoint as it loads)")
+    parser.add_argument(
+        "--only",
+        type=variant_names,
+        metavar="VARIANT[,VARIANT]",
+        help="time just these besides stock and fast, and leave out the memory targets",
+    )
     parser.add_argument(
         "--random-weights", action="store_true", help=f"download nothing, and run {', '.join(random_weights.WORKLOADS)}"
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the whole calls' speed-ups (needs matplotlib)")
     parser.add_argument("--runs", type=int, default=5, help="timed runs of each variant (default: 5)")
-    parser.add_argument("--seconds", type=float, default=60, help="a variant's runs end after so long (default: 60)")
+    parser.add_argument(
+        "--seconds", type=float, default=60, help="for a variant's runs, and again for its warm-up (default: 60)"
+    )
     parser.add_argument("--profile", action="store_true", help="add peak memory, and our code's share of the time")
     parser.add_argument(
         "--text", type=Path, default=DEFAULT_TEXT, help="a sentence a line, articles a blank line apart"
@@ -78,7 +128,9 @@ def main() -> None:
     parser.add_argument("--phrases", type=Path, metavar="FILE", help="bad words, one a line (default: from the text)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--ctranslate2", type=Path, metavar="DIR", help="time CTranslate2 too, converting into DIR")
-    parser.add_argument("--gguf", type=Path, metavar="FILE", help="time llama.cpp too, on SmolLM2-135M-Instruct there")
+    parser.add_argument(
+        "--gguf", type=Path, metavar="FILE", help="time llama.cpp too, on this SmolLM2-135M-Instruct, of any type"
+    )
     parser.add_argument("--launches", action="store_true", help="time nothing, and count the ops in a step")
     arguments = parser.parse_args()
     workloads = random_weights.WORKLOADS if arguments.random_weights else WORKLOADS
@@ -101,10 +153,12 @@ def main() -> None:
     device = arguments.device
     text = arguments.text.read_text(encoding="utf-8-sig")
     context = Context(device, text, arguments.ctranslate2, arguments.phrases, arguments.random_weights, arguments.gguf)
+    context.dtype = _DTYPES.get(arguments.dtype)
     setup = {
         "device": torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else f"{device} ({cpu_make() or platform.machine()})",
+        "dtype": arguments.dtype or "as loaded",
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
@@ -114,15 +168,13 @@ def main() -> None:
     with tqdm(total=len(names) * arguments.runs, unit="run", disable=None) as bar:
         for name in names:
             bar.set_description(name)
-            try:
-                results[name] = measure(
-                    workloads[name](context), arguments.runs, device, bar.update, arguments.seconds, arguments.profile
-                )
-            except torch.OutOfMemoryError:
-                results[name] = {"skipped": "It does not fit the device's memory."}
+            results[name] = run(workloads[name], context, arguments, bar.update)
             bar.write(report(name, results[name]))
             if arguments.json:
                 arguments.json.write_text(json.dumps({**setup, "workloads": results}, indent=2))
+    timed = {variant for result in results.values() for variant in result.get("variants", ())}
+    if missing := sorted((arguments.only or set()) - timed):
+        print(f"No workload timed a variant named {' or '.join(map(repr, missing))}.")
     if arguments.chart:
         chart.draw(
             {**setup, "workloads": {name: results[name] for name in names if is_whole_call(name)}}, arguments.chart

@@ -13,6 +13,7 @@ import hf_fastgen
 from bench.context import Context
 from bench.generation import generate_with
 from bench.measure import Figure, Target, Workload, peak_bytes
+from bench.rounding import batch_agreement, part_at_a_tie
 
 _VOCABULARY, _MIB = 512, 2**20
 _COMMON = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
@@ -32,11 +33,11 @@ Variants = dict[str, Callable[..., Any]]
 Prompts = list[list[int]]
 
 
-def _model(family: str, device: torch.device) -> Any:
+def _model(family: str, context: Context) -> Any:
     config = AutoConfig.for_model(family, **_COMMON, **_SHAPES[family])
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     torch.manual_seed(0)
-    return auto.from_config(config).to(device).eval()
+    return context.place(auto.from_config(config, **context.dtype_option)).eval()
 
 
 def _prompts(lengths: list[int], shared: int = 0) -> Prompts:
@@ -62,7 +63,7 @@ def _workload(
         stock_peak = _beyond_keys_and_values(variants["stock"], model, tokens)
     workload = Workload(variants, agree)
     for name in [name for name in variants if name != "stock"]:
-        workload.targets.append(Target(name, "stock", at_most=1.1))
+        workload.targets.append(Target(name, "stock", at_most=1.1, precision="any"))
         peak = _beyond_keys_and_values(variants[name], model, tokens)
         if peak is not None and stock_peak is not None:
             bound = math.floor(2 * stock_peak) + 256
@@ -72,31 +73,34 @@ def _workload(
 
 def _batch(family: str, lengths: list[int], shared: int = 0) -> Callable[[Context], Workload]:
     def workload(context: Context) -> Workload:
-        model, prompts = _model(family, context.device), _prompts(lengths, shared)
+        model, prompts = _model(family, context), _prompts(lengths, shared)
         ids = torch.tensor([[0] * (max(lengths) - len(prompt)) + prompt for prompt in prompts], device=context.device)
-        variants = generate_with(model, input_ids=ids, attention_mask=(ids != 0).long(), max_new_tokens=4)
+        options = {"input_ids": ids, "attention_mask": (ids != 0).long(), "max_new_tokens": 4}
         tokens = len(lengths) * (max(lengths) + 4)
-        return _workload(variants, torch.equal, model, tokens)
+        return _workload(generate_with(model, **options), batch_agreement(model, options), model, tokens)
 
     return workload
 
 
 def _short_hit(context: Context) -> Workload:
     """The `prefix_cache` has the first 40 of a prompt's 16,000 tokens."""
-    model, ids = _model("llama", context.device), torch.tensor(_prompts([16_000]), device=context.device)
+    model, ids = _model("llama", context), torch.tensor(_prompts([16_000]), device=context.device)
 
     def chat(**speed: Any) -> Any:
-        return [model.generate(prompt, max_new_tokens=1, **speed)[0, -1].item() for prompt in (ids[:, :40], ids)]
+        return [model.generate(prompt, max_new_tokens=1, **speed) for prompt in (ids[:, :40], ids)]
 
     def fast() -> Any:
         with hf_fastgen.install():
             return chat(prefix_cache=hf_fastgen.PrefixCache("1GiB"))
 
-    return _workload({"stock": chat, "fast": fast}, list.__eq__, model, ids.numel())
+    def agree(stock: list, fast: list) -> bool:
+        return all(part_at_a_tie(model, *pair) for pair in zip(stock, fast, strict=True))
+
+    return _workload({"stock": chat, "fast": fast}, agree, model, ids.numel())
 
 
 def _long_reply(context: Context) -> Workload:
-    model, ids = _model("llama", context.device), torch.tensor(_prompts([16]), device=context.device)
+    model, ids = _model("llama", context), torch.tensor(_prompts([16]), device=context.device)
     # Stock's peak is next to nothing, and slow to profile over so many steps. 0 only tightens the bound.
     return _workload(generate_with(model, input_ids=ids, max_new_tokens=2000), torch.equal, model, 2016, stock_peak=0)
 
@@ -112,7 +116,7 @@ def _list(family: str, lengths: list[int], shared: int = 0) -> Callable[[Context
     """Also with a `prefix_cache`, which is empty at the start of each run."""
 
     def workload(context: Context) -> Workload:
-        model = _model(family, context.device)
+        model = _model(family, context)
         generator = pipeline("text-generation", model, tokenizer=_tokenizer(), device=context.device)
         generate = functools.partial(generator, do_sample=False, max_new_tokens=1)
         texts = [" ".join(map(str, prompt)) for prompt in _prompts(lengths, shared)]

@@ -1,6 +1,6 @@
 """The texts and models that workloads run on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,18 @@ class Context:
     ctranslate2_models: Path | None = None  # where converted models are kept, if that column is wanted
     phrases: Path | None = None
     has_random_weights: bool = False
-    gguf: Path | None = None  # SmolLM2-135M-Instruct in float32, if llama.cpp's column is wanted
+    gguf: Path | None = None  # SmolLM2-135M-Instruct of any type, if llama.cpp's column is wanted
+    dtype: torch.dtype | None = None  # without one, each checkpoint is as it loads
+    dtypes: set[torch.dtype] = field(default_factory=set)  # of the models that were placed
+
+    @property
+    def dtype_option(self) -> dict[str, torch.dtype]:
+        return {} if self.dtype is None else {"dtype": self.dtype}
+
+    def place(self, model: Any) -> Any:
+        """Moves the model to the device, and notes its dtype, which decides the targets that apply."""
+        self.dtypes.add(model.dtype)
+        return model.to(self.device)
 
     def sentences(self, count: int) -> list[str]:
         lines = [line.strip() for line in self.text.splitlines() if line.strip()]
@@ -34,7 +45,7 @@ class Context:
     def load(self, name: str) -> tuple[Any, Any]:
         is_seq2seq = AutoConfig.from_pretrained(name).is_encoder_decoder
         auto = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
-        model = auto.from_pretrained(name, dtype=torch.float32).to(self.device)
+        model = self.place(auto.from_pretrained(name, **self.dtype_option))
         tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right" if is_seq2seq else "left")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token

@@ -1,8 +1,11 @@
 """Workloads on the fill-mask pipeline."""
 
+import functools
 import importlib.util
+import math
 import random
 import re
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -12,10 +15,12 @@ from transformers import __version__, pipeline
 import hf_fastgen
 from bench.context import Context
 from bench.generation import NO_SLOWER
-from bench.measure import Figure, Target, Workload, by_make
+from bench.measure import INEXACT, Figure, Target, Workload, by_make
+from bench.rounding import is_half
 from hf_fastgen.fill_mask import batching
 
 XLM_R, DISTILBERT = "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"
+_HALF_ERROR = 0.5  # the most by which rounding moves a log-probability
 
 
 def same_answers(stock: Any, fast: Any) -> bool:
@@ -24,8 +29,25 @@ def same_answers(stock: Any, fast: Any) -> bool:
     return {**stock, "score": 0} == {**fast, "score": 0} and abs(stock["score"] - fast["score"]) <= 1e-5
 
 
+def _close_answers(stock: Any, fast: Any) -> bool:
+    """Rounding may swap two candidates, so only the scores at each rank are compared."""
+    if isinstance(stock, list):
+        return len(stock) == len(fast) and all(map(_close_answers, stock, fast))
+    return math.isclose(stock["score"], fast["score"], rel_tol=_HALF_ERROR)
+
+
+def _agreement(model: Any) -> Callable[[Any, Any], bool]:
+    return _close_answers if is_half(model) else same_answers
+
+
+def _tolerance(model: Any) -> float:
+    """Of a log-probability."""
+    return _HALF_ERROR if is_half(model) else 1e-3
+
+
 def _pipelines(context: Context, name: str) -> tuple[Any, Any]:
-    stock = pipeline("fill-mask", model=name, device=context.device, dtype=torch.float32)
+    stock = pipeline("fill-mask", model=name, device=context.device, **context.dtype_option)
+    context.place(stock.model)
     return stock, hf_fastgen.FastFillMaskPipeline(stock.model, stock.tokenizer, device=context.device)
 
 
@@ -34,7 +56,7 @@ def targets(context: Context) -> Workload:
     words = random.Random(0).sample(sorted(stock.tokenizer.get_vocab()), 10_000)
     text = "The capital of France is <mask>."
     variants = {"stock": lambda: stock(text, targets=words), "fast": lambda: fast(text, targets=words)}
-    return Workload(variants, same_answers, [Target(at_least=3.5)])
+    return Workload(variants, _agreement(stock.model), [Target(at_least=3.5)])
 
 
 def targets_unknown(context: Context) -> Workload:
@@ -48,7 +70,7 @@ def targets_unknown(context: Context) -> Workload:
         "fast": lambda: fast(verse, targets=words),
         "no targets": lambda: fast(verse),
     }
-    return Workload(variants, same_answers, [Target(at_least=4), Target("fast", "no targets", at_most=1.15)])
+    return Workload(variants, _agreement(stock.model), [Target(at_least=4), Target("fast", "no targets", at_most=1.15)])
 
 
 def _masked_sentences(context: Context, count: int, mask: str) -> list[str]:
@@ -59,9 +81,10 @@ def _masked_sentences(context: Context, count: int, mask: str) -> list[str]:
 def cloze(context: Context, name: str, count: int, target: Target) -> Workload:
     stock, fast = _pipelines(context, name)
     texts = _masked_sentences(context, count, stock.tokenizer.mask_token)
-    return Workload(
-        {"stock": lambda: stock(texts), "fast": lambda **speed: fast(texts, **speed)}, same_answers, [target]
-    )
+    variants: dict[str, Callable] = {"stock": lambda: stock(texts), "fast": lambda **speed: fast(texts, **speed)}
+    if is_half(stock.model):
+        variants[INEXACT] = functools.partial(variants["fast"], exact=False)
+    return Workload(variants, _agreement(stock.model), [target], checks={INEXACT: _close_answers})
 
 
 def _vocabulary_words(tokenizer: Any, count: int, prefix: str = "") -> list[str]:
@@ -76,9 +99,9 @@ def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False).input_ids
 
 
-def _scores_agree(answer: list[dict[str, Any]], words: list[str], scores: torch.Tensor) -> bool:
+def _scores_agree(model: Any, answer: list[dict[str, Any]], words: list[str], scores: torch.Tensor) -> bool:
     by_word = {one["token_str"].strip(): one["score"] for one in answer}
-    return torch.allclose(torch.tensor([by_word[word] for word in words]).log(), scores, atol=1e-3)
+    return torch.allclose(torch.tensor([by_word[word] for word in words]).log(), scores.float(), atol=_tolerance(model))
 
 
 def score_many(context: Context) -> Workload:
@@ -90,7 +113,7 @@ def score_many(context: Context) -> Workload:
         "no targets": lambda: fast(text),
     }
     targets = [Target(at_least=4), Target("fast", "no targets", at_most=1.2)]
-    return Workload(variants, lambda answer, scores: _scores_agree(answer, words, scores[0]), targets)
+    return Workload(variants, lambda answer, scores: _scores_agree(stock.model, answer, words, scores[0]), targets)
 
 
 def score_cloze(context: Context) -> Workload:
@@ -103,7 +126,8 @@ def score_cloze(context: Context) -> Workload:
 
     def agree(answers: list[Any], scores: torch.Tensor) -> bool:
         totals = torch.tensor([sum(one["score"] for one in answer) for answer in answers])
-        return all(map(_scores_agree, answers, [words] * len(texts), scores + totals.log()[:, None]))
+        rows = zip(answers, scores + totals.log()[:, None], strict=True)
+        return all(_scores_agree(stock.model, answer, words, row) for answer, row in rows)
 
     variants = {
         "stock": lambda: stock(texts, targets=[f"▁{word}" for word in words], top_k=len(words)),
@@ -141,6 +165,8 @@ def whole_targets(context: Context) -> Workload:
 
     def agree(expected: list[tuple[str, float]], answer: list[dict[str, Any]]) -> bool:
         pairs = zip(expected, answer, strict=True)
+        if is_half(model):
+            return all(abs(score - one["log_score"]) < _HALF_ERROR for (_, score), one in pairs)
         return all(word == one["token_str"] and abs(score - one["log_score"]) < 1e-3 for (word, score), one in pairs)
 
     variants = {"stock": separately, "fast": lambda: fast(text, targets=words, whole_targets=True)}
@@ -169,7 +195,8 @@ def likelihood(context: Context) -> Workload:
         peer = importlib.import_module("minicons.scorer").MaskedLMScorer(model, str(context.device), tokenizer)
         variants["minicons"] = lambda: peer.sequence_score(texts, torch.sum, PLL_metric="within_word_l2r")
         targets.append(Target("minicons", at_least=2))
-    return Workload(variants, lambda expected, scores: torch.allclose(expected, scores, rtol=0, atol=1e-3), targets)
+    agree = functools.partial(torch.allclose, rtol=0.03 * is_half(model), atol=_tolerance(model))
+    return Workload(variants, agree, targets)
 
 
 WORKLOADS = {

@@ -31,7 +31,7 @@ class Launches(TorchDispatchMode):
 
 
 def ops_in_a_step(case: str, tokenizer: Any, lengths: tuple[int, ...]) -> dict[str, float]:
-    """Stock's and ours, on an 8-layer Llama and prompts of these lengths. Drafts would only lower ours, and are off."""
+    """Stock's and ours, on an 8-layer Llama and prompts of these lengths, without drafts or replay."""
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = LlamaForCausalLM(

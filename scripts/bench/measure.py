@@ -7,31 +7,27 @@ import math
 import signal
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from bench.tally import Tally, counting
 from hf_fastgen.kernels import matmul, onednn
-from hf_fastgen.planning.report import Report, observe
+from hf_fastgen.replay.store import forget_recordings
 
-NO_MATMUL, NO_DRAFTS = "no fast_matmul", "no speculate"
+NO_MATMUL, NO_DRAFTS, NO_REPLAY = "no fast_matmul", "no speculate", "no replay"
+INEXACT, FLOAT32, GRAPHS = "exact=False", "float32", "graphs"
 _SHORTEST_RUN = 0.1  # seconds; quicker calls are repeated within a run
-_NEEDS_NO_WARMING = 4  # seconds; a longer first call counts as a run
+_NEEDS_NO_WARMING = 3  # seconds; a longer call that had nothing to record counts as a run
+_MOST_WARM_UPS = 12
 
 
 def by_make(amd: float, other: float) -> float:
     """Stock's matrix product is slow on AMD, so more is within reach there."""
     return amd if onednn.cpu_make() == "AMD" else other
-
-
-def tokens_fed(call: Callable[[], Any]) -> tuple[int, int]:
-    """Through the decoder, by us and by stock."""
-    with observe((reports := []).append):
-        call()
-    return sum(report.tokens_fed for report in reports), sum(report.stock_tokens for report in reports)
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,7 @@ class Target:
     at_least: float | None = None
     at_most: float | None = None
     memory: bool = False
+    precision: Literal["float32", "half", "any"] = "float32"  # of the models for which it was set
 
 
 @dataclass(frozen=True)
@@ -60,6 +57,16 @@ class Workload:
     agree: Callable[[Any, Any], bool]  # on stock's answer and ours
     targets: list[Target] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
+    count: Callable[[Tally, Any], list[Figure]] | None = None  # more figures, from a warm call of ours and its answer
+    checks: dict[str, Callable[[Any, Any], bool]] = field(default_factory=dict)  # `agree` for other variants
+    keeps_recordings: bool = True
+
+
+@dataclass(frozen=True)
+class _Call:
+    seconds: float
+    answer: Any
+    tally: Tally
 
 
 def _seconds(call: Callable[[], Any], repeats: int, device: torch.device) -> tuple[float, Any]:
@@ -83,7 +90,11 @@ def peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
     if device.type != "cpu":
         return None
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
+        torch.autograd._enable_record_function(False)  # an event for each op would be slow over thousands of steps
+        try:
+            call()
+        finally:
+            torch.autograd._enable_record_function(True)
     changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
     for change in sorted(changes, key=lambda event: event.start_ns()):
@@ -125,16 +136,69 @@ def _own_share(call: Callable[[], Any], repeats: int) -> float:
     return seconds[True] / sum(seconds.values())
 
 
-def _with_switches(workload: Workload, reports: list[Report], device: torch.device) -> Workload:
+def _with_switches(workload: Workload, tally: Tally, device: torch.device) -> Workload:
     """Adds our side with each speed option off, where that changes anything."""
     fast, variants, targets = workload.variants["fast"], dict(workload.variants), list(workload.targets)
     if "speed" in inspect.signature(fast).parameters:
         if device.type == "cpu":
             variants[NO_MATMUL] = functools.partial(fast, fast_matmul=False)
-        if any(report.fallback_reasons.get("speculate", "") is None for report in reports):
+        if tally.took("speculate"):
             variants[NO_DRAFTS] = functools.partial(fast, speculate=False)
             targets.append(Target(NO_DRAFTS, at_least=0.98))
+        if tally.passes:
+            variants[NO_REPLAY] = functools.partial(fast, replay=False)
     return replace(workload, variants=variants, targets=targets)
+
+
+def _call(call: Callable[[], Any], device: torch.device) -> _Call:
+    with counting() as tally:
+        return _Call(*_seconds(call, 1, device), tally)
+
+
+def _warm_up(call: Callable[[], Any], first: _Call, device: torch.device, budget: float) -> _Call:
+    """The last call. They go on until one has nothing to record, or the time is spent."""
+    last, spent = first, first.seconds
+    for _ in range(_MOST_WARM_UPS):
+        if last.tally.is_settled or spent + last.seconds > budget:
+            break
+        last = _call(call, device)
+        spent += last.seconds
+    return last
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return torch.equal(one, other) if isinstance(one, torch.Tensor) else one == other
+
+
+def _agrees(agree: Callable[[Any, Any], bool], stock: _Call, first: _Call, last: _Call) -> bool:
+    """A call that recordings served is checked too."""
+    is_new = last.tally.replayed and not _is_same(first.answer, last.answer)
+    return agree(stock.answer, first.answer) and (not is_new or agree(stock.answer, last.answer))
+
+
+def _run(call: Callable[[], Any], times: list[float], device: torch.device) -> float:
+    seconds = times[-1] if times else _seconds(call, 1, device)[0]
+    repeats = max(1, round(_SHORTEST_RUN / seconds))
+    return _seconds(call, repeats, device)[0] if times or repeats > 1 else seconds
+
+
+def _summary(times: list[float], first: _Call, tally: Tally) -> dict[str, Any]:
+    summary = {"median_s": statistics.median(times), "min_s": min(times), "max_s": max(times), "runs": len(times)}
+    if tally.reports:
+        summary["first_s"] = first.seconds
+    if tally.passes:
+        summary["replayed"] = tally.replayed / tally.passes
+    return summary
+
+
+def _counts(workload: Workload, call: _Call) -> list[Figure]:
+    figures = workload.count(call.tally, call.answer) if workload.count else []
+    if reports := call.tally.reports:
+        figures.append(Figure("tokens fed", call.tally.tokens_fed))
+        figures.append(Figure("tokens that stock feeds", sum(report.stock_tokens for report in reports)))
+    return figures
 
 
 def measure(
@@ -144,41 +208,47 @@ def measure(
     tick: Callable[[], Any],
     budget: float = math.inf,
     profiles: bool = False,
+    only: Collection[str] | None = None,
+    is_half: bool = False,
 ) -> dict[str, Any]:
-    """Each side's first call gives the answers to check. Runs then alternate, for `budget` seconds a variant."""
-    with observe((reports := []).append):
-        first = {name: _seconds(workload.variants[name], 1, device) for name in ("fast", "stock")}
-    if not workload.agree(first["stock"][1], first["fast"][1]):
-        return {"error": "The answers differ from stock's, so no time is reported."}
-    workload = _with_switches(workload, reports, device)
+    """Each variant's first calls warm it up and give the answers to check. Runs then alternate.
+
+    A variant has `budget` seconds to warm up and as many for its runs, but gets one call for each.
+    """
+    if not workload.variants:
+        return {"targets": [], "figures": list(map(vars, workload.figures))}
+    forget_recordings()
+    first = {name: _call(workload.variants[name], device) for name in ("fast", "stock")}
+    workload = _with_switches(workload, first["fast"].tally, device)
+    calls = {name: call for name, call in workload.variants.items() if name in first or only is None or name in only}
+    checks, last = {"fast": workload.agree, **workload.checks}, {}
     times: dict[str, list[float]] = {}
-    for name, call in workload.variants.items():
-        seconds = (first.get(name) or _seconds(call, 1, device))[0]
-        times[name] = [seconds] if seconds > _NEEDS_NO_WARMING else []
+    for name, call in calls.items():
+        first[name] = first.get(name) or _call(call, device)
+        last[name] = warm = _warm_up(call, first[name], device, budget if workload.keeps_recordings else 0)
+        if name in checks and not _agrees(checks[name], first["stock"], first[name], warm):
+            return {"error": f"The answers differ from stock's in the variant {name!r}, so no time is reported."}
+        # Our very first call also checks the kernels, once for the process.
+        is_run = warm.seconds > _NEEDS_NO_WARMING and warm.tally.is_settled and warm is not first["fast"]
+        times[name] = [warm.seconds] if is_run else []
+    tallies = {name: call.tally for name, call in last.items()}  # of each variant's latest run
     for run in range(runs):
         for name, own in list(times.items())[:: -1 if run % 2 else 1]:
-            if len(own) <= run and sum(own) < budget:
-                call = workload.variants[name]
-                seconds = own[-1] if own else _seconds(call, 1, device)[0]
-                repeats = max(1, round(_SHORTEST_RUN / seconds))
-                own.append(_seconds(call, repeats, device)[0] if own or repeats > 1 else seconds)
+            if not own or (len(own) <= run and (len(own) + 1) * max(statistics.mean(own), _SHORTEST_RUN) <= budget):
+                with counting() as tallies[name]:
+                    own.append(_run(calls[name], own, device))
         tick()
-    variants: dict[str, dict[str, Any]] = {
-        name: {"median_s": statistics.median(own), "min_s": min(own), "max_s": max(own), "runs": len(own)}
-        for name, own in times.items()
-    }
-    if profiles or any(target.memory for target in workload.targets):
+    variants = {name: _summary(own, first[name], tallies[name]) for name, own in times.items()}
+    targets = [one for one in workload.targets if one.precision in ("any", "half" if is_half else "float32")]
+    if profiles or (only is None and any(target.memory for target in targets)):
         for name in ("stock", "fast"):
-            variants[name]["peak_bytes"] = peak_bytes(workload.variants[name], device)
-    targets = [result for target in workload.targets if (result := _judge(target, variants))]
-    figures = list(workload.figures)
-    if reports:
-        figures.append(Figure("tokens fed", sum(report.tokens_fed for report in reports)))
-        figures.append(Figure("tokens that stock feeds", sum(report.stock_tokens for report in reports)))
+            variants[name]["peak_bytes"] = peak_bytes(calls[name], device)
+    figures = workload.figures + _counts(workload, last["fast"])
     if profiles and device.type == "cpu":
-        share = _own_share(workload.variants["fast"], math.ceil(1 / variants["fast"]["median_s"]))
+        share = _own_share(calls["fast"], math.ceil(1 / variants["fast"]["median_s"]))
         figures.append(Figure("% of the call in hf_fastgen", 100 * share))
-    return {"variants": variants, "targets": targets, "figures": list(map(vars, figures))}
+    verdicts = [verdict for target in targets if (verdict := _judge(target, variants))]
+    return {"variants": variants, "targets": verdicts, "figures": list(map(vars, figures))}
 
 
 def _judge(target: Target, variants: dict[str, dict]) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """Workloads in which prompts share a prefix, differ in length, or come again."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,8 +8,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import hf_fastgen
 from bench.context import Context
-from bench.generation import SMOL, generate_batch, generate_with
-from bench.measure import NO_MATMUL, Figure, Target, Workload, tokens_fed
+from bench.generation import NEAR_FLOAT32, SMOL, float32_variant, generate_batch, generate_with
+from bench.measure import NO_MATMUL, Figure, Target, Workload
+from bench.rounding import batch_agreement, part_at_a_tie
+from bench.tally import Tally
 
 
 def _questions(context: Context, tokenizer: Any, count: int) -> list[list[int]]:
@@ -19,9 +22,13 @@ def _batch(context: Context, model: Any, tokenizer: Any, prompts: list[list[int]
     """`most` bounds the prompt tokens fed, over the distinct ones."""
     inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(context.device)
     distinct = len({tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))})
-    fed = tokens_fed(generate_with(model, **inputs, max_new_tokens=1)["fast"])[0]
-    figures = [Figure("prompt tokens fed, over the distinct ones", fed / distinct, most)]
-    return Workload(generate_with(model, **inputs, max_new_tokens=8), torch.equal, [], figures)
+    options = {**inputs, "max_new_tokens": 8}
+
+    def count(tally: Tally, _: Any) -> list[Figure]:
+        return [Figure("prompt tokens fed, over the distinct ones", (tally.tokens_fed - tally.tokens) / distinct, most)]
+
+    variants = generate_with(model, **options) | float32_variant(model, **options)
+    return Workload(variants, batch_agreement(model, options), count=count)
 
 
 def few_shot(context: Context) -> Workload:
@@ -31,6 +38,7 @@ def few_shot(context: Context) -> Workload:
     workload = _batch(context, model, tokenizer, prompts, 1.1)
     workload.variants |= generate_batch(model, prompts, max_new_tokens=8)
     workload.targets += [Target(at_least=7), Target(at_least=4, memory=True), Target("generate_batch", at_least=1)]
+    workload.targets.append(NEAR_FLOAT32)
     return workload
 
 
@@ -62,13 +70,14 @@ def _chat(context: Context) -> tuple[Any, Any]:
 
 
 def chat(context: Context) -> Workload:
-    _, talk = _chat(context)
+    model, talk = _chat(context)
 
     def fast(**speed: Any) -> torch.Tensor:
         with hf_fastgen.install(prefix_cache="1GiB", **speed):
             return talk()
 
-    return Workload({"stock": talk, "fast": fast}, torch.equal, [Target(under=NO_MATMUL, at_least=1.7)])
+    agree = functools.partial(part_at_a_tie, model)
+    return Workload({"stock": talk, "fast": fast}, agree, [Target(under=NO_MATMUL, at_least=1.7)])
 
 
 def first_token(context: Context) -> Workload:
@@ -85,7 +94,7 @@ def first_token(context: Context) -> Workload:
             return model.generate(new, attention_mask=torch.ones_like(ids), max_new_tokens=1)
 
     stock = generate_with(model, inputs=ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)["stock"]
-    return Workload({"stock": stock, "fast": fast}, torch.equal, [Target(at_least=6)])
+    return Workload({"stock": stock, "fast": fast}, functools.partial(part_at_a_tie, model), [Target(at_least=6)])
 
 
 def cache_miss(context: Context) -> Workload:
@@ -95,35 +104,47 @@ def cache_miss(context: Context) -> Workload:
 
     def run(level: bool, **speed: Any) -> list:
         with hf_fastgen.install(level, **speed):
-            return [model.generate(ids, max_new_tokens=8, min_new_tokens=8).tolist() for ids in prompts]
+            return [model.generate(ids, max_new_tokens=8, min_new_tokens=8) for ids in prompts]
 
     variants = {
         "stock": lambda: run(False),
         "fast": lambda: run(True, prefix_cache=cache),
         "no prefix_cache": lambda: run(True),
     }
-    return Workload(variants, list.__eq__, [Target("fast", "no prefix_cache", at_most=1.03)])
+
+    def agree(stock: list, fast: list) -> bool:
+        return all(part_at_a_tie(model, *pair) for pair in zip(stock, fast, strict=True))
+
+    return Workload(variants, agree, [Target("fast", "no prefix_cache", at_most=1.03)])
 
 
 def roll_out(context: Context) -> Workload:
     """As a trainer calls it. `top_k=1` makes the samples comparable."""
     model, tokenizer = context.load(SMOL)
     inputs = {name: value.repeat_interleave(8, 0) for name, value in context.articles(tokenizer, 4, 256).items()}
-    options = {"do_sample": True, "top_k": 1, "max_new_tokens": 16, "min_new_tokens": 16}
-    return Workload(generate_with(model.train(), **inputs, **options), torch.equal, [Target(at_least=3)])
+    options = {**inputs, "do_sample": True, "top_k": 1, "max_new_tokens": 16, "min_new_tokens": 16}
+    variants = generate_with(model.train(), **options) | float32_variant(model, **options)
+    return Workload(variants, batch_agreement(model, options), [Target(at_least=3), NEAR_FLOAT32])
 
 
 def image(context: Context) -> Workload:
     from PIL import Image
 
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).to(context.device)
+    model = context.place(AutoModelForImageTextToText.from_pretrained(name, **context.dtype_option))
     processor = AutoProcessor.from_pretrained(name, size={"longest_edge": 1024})  # four tiles, and the whole
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe this image."}]}]
     text, picture = processor.apply_chat_template(chat, add_generation_prompt=True), Image.radial_gradient("L")
     inputs = processor(text=text, images=[picture.convert("RGB")], return_tensors="pt").to(context.device)
-    options = {"do_sample": True, "top_k": 1, "num_return_sequences": 4, "max_new_tokens": 16, "min_new_tokens": 16}
-    return Workload(generate_with(model, **inputs, **options), torch.equal, [Target(at_least=2)])
+    options = {
+        **inputs,
+        "do_sample": True,
+        "top_k": 1,
+        "num_return_sequences": 4,
+        "max_new_tokens": 16,
+        "min_new_tokens": 16,
+    }
+    return Workload(generate_with(model, **options), batch_agreement(model, options), [Target(at_least=2)])
 
 
 WORKLOADS = {

@@ -1,6 +1,7 @@
 """Workloads that need no download: large models with random weights, on random tokens."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import hf_fastgen
 from bench import steps
 from bench.context import Context
 from bench.generation import NO_SLOWER, generate_with
-from bench.measure import Target, Workload
+from bench.measure import GRAPHS, Target, Workload
 from hf_fastgen.sampling.sampler import Sampler
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -28,16 +29,18 @@ SHAPES: dict[str, dict[str, Any]] = {
     "bart": {"model_type": "bart", "forced_eos_token_id": None},  # the defaults are BART-large's
 }
 _DTYPES = {"cpu": torch.float32, "mps": torch.float16}
+_GRAPH_AIMS = {"1b": 3, "8b": 1.3}
+_GRAPH_TYPES = {"cuda"}
 _MOST_MEAN_ERROR = 0.1  # in a log-probability. Half precision gives a few hundredths, and a wrong cache about 1
 
 
 @functools.lru_cache(1)
-def _model(shape: str, device: torch.device) -> Any:
+def _model(shape: str, device: torch.device, dtype: torch.dtype | None) -> Any:
     config = AutoConfig.for_model(**SHAPES[shape])
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     torch.manual_seed(0)
     with device:
-        return auto.from_config(config, dtype=_DTYPES.get(device.type, torch.bfloat16)).eval()
+        return auto.from_config(config, dtype=dtype or _DTYPES.get(device.type, torch.bfloat16)).eval()
 
 
 @torch.no_grad()
@@ -56,20 +59,32 @@ def _follows_the_model(model: Any, options: dict[str, Any]) -> bool:
 
 def _generation(shape: str, rows: int, length: int, tokens: int, *targets: Target, **options: Any) -> Any:
     def workload(context: Context) -> Workload:
-        model = _model(shape, context.device)
+        model = context.place(_model(shape, context.device, context.dtype))
         ids = torch.randint(4, model.config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
         given = {**options, "max_new_tokens": tokens, "min_new_tokens": tokens}
         given |= {"input_ids": ids.to(context.device), "attention_mask": torch.ones_like(ids).to(context.device)}
-        # Random weights leave near ties at every step, so half precision and other draws give other tokens.
-        is_exact = model.dtype == torch.float32 and not options.get("do_sample")
+        # Random weights leave near ties at every step, so batches in half precision and other draws give other tokens.
+        is_one_row = rows == options.get("num_beams", 1) == 1
+        is_exact = (model.dtype == torch.float32 or is_one_row) and not options.get("do_sample")
 
         def agree(stock: torch.Tensor, fast: torch.Tensor) -> bool:
             return (
                 torch.equal(stock, fast) if is_exact else stock.shape == fast.shape and _follows_the_model(model, given)
             )
 
-        return Workload(generate_with(model, **given), agree, list(targets or [NO_SLOWER]))
+        return Workload(
+            generate_with(model, **given), agree, [replace(one, precision="any") for one in targets or [NO_SLOWER]]
+        )
 
+    return workload
+
+
+def one_row(context: Context, shape: str) -> Workload:
+    workload = _generation(shape, 1, 16, 32)(context)
+    if context.device.type in _GRAPH_TYPES:
+        workload.variants[GRAPHS] = functools.partial(workload.variants["fast"], replay="graphs")
+        workload.checks[GRAPHS] = workload.agree
+        workload.targets.append(Target(under=GRAPHS, at_least=_GRAPH_AIMS[shape], precision="any"))
     return workload
 
 
@@ -100,7 +115,7 @@ WORKLOADS["top-p-draw"] = top_p_draw
 WORKLOADS["bart-beams"] = _generation("bart", 4, 512, 56, num_beams=4)
 for size in ("1b", "8b"):
     WORKLOADS |= {
-        f"{size}-one-row": _generation(size, 1, 16, 32),
+        f"{size}-one-row": functools.partial(one_row, shape=size),
         f"{size}-ragged": _generation(size, 32, 64, 128, stopping_criteria=[_ends_by_row]),
         f"{size}-best-of-16": _generation(size, 1, 512, 32, do_sample=True, top_p=0.9, num_return_sequences=16),
         f"{size}-beam-short": _generation(size, 4, 16, 64, num_beams=4),

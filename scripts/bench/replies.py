@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 
 import hf_fastgen
 from bench import llama_cpp
 from bench.context import Context
-from bench.generation import SMOL
+from bench.generation import REPLAY_GAINS, SMOL
 from bench.measure import Figure, Target, Workload, by_make
-from hf_fastgen.cache.shared import SharedCache
+from bench.tally import Tally
 
 _OPEN = "Why is the sky blue?", "Give me three tips for a job interview.", "What should I cook tonight, and how?"
 _MATHS = (
@@ -19,6 +18,11 @@ _MATHS = (
     "A ticket costs 12 dollars. Ann buys 4 tickets and pays with a 50 dollar bill. How much change does Ann get?",
 )
 _LOOKUP = "prompt lookup"
+
+
+def _tokens_a_pass(tally: Tally, replies: list[list[int]]) -> list[Figure]:
+    """Each reply's first token comes from its prompt's pass."""
+    return [Figure("tokens a pass", sum(map(len, replies)) / (tally.passes + len(replies)))] if tally.passes else []
 
 
 def _replies(context: Context, requests: list[str], targets: list[Target], **options: Any) -> Workload:
@@ -36,16 +40,14 @@ def _replies(context: Context, requests: list[str], targets: list[Target], **opt
         with hf_fastgen.install(**speed):
             return run()
 
-    with mock.patch.object(SharedCache, "prepare", autospec=True, side_effect=SharedCache.prepare) as passes:
-        figures = [Figure("tokens a pass", sum(map(len, fast())) / passes.call_count)]
     variants: dict[str, Callable] = {"stock": run, "fast": fast}
     if any(target.over == _LOOKUP for target in targets):
         variants[_LOOKUP] = lambda: run(prompt_lookup_num_tokens=10)
     if options.get("do_sample"):  # stock draws other tokens
-        return Workload(variants, lambda _, ours: ours == fast(speculate=False), targets, figures)
+        return Workload(variants, lambda _, ours: ours == fast(speculate=False), targets, count=_tokens_a_pass)
     if requests == list(_OPEN):
         variants |= llama_cpp.variant(context, [one.input_ids[0].tolist() for one in inputs], 96)
-    return Workload(variants, list.__eq__, targets, figures)
+    return Workload(variants, list.__eq__, targets, count=_tokens_a_pass)
 
 
 def _passages(context: Context, count: int, sentences: int) -> list[str]:
@@ -53,10 +55,17 @@ def _passages(context: Context, count: int, sentences: int) -> list[str]:
     return [" ".join(lines[first : first + sentences]) for first in range(0, len(lines), sentences)]
 
 
+def open_chat(context: Context) -> Workload:
+    targets = [Target(at_least=by_make(1.5, 1)), REPLAY_GAINS]
+    targets += [Target(at_least=2, precision="half"), Target("llama.cpp", at_least=1, precision="half")]
+    return _replies(context, list(_OPEN), targets)
+
+
 def edit(context: Context) -> Workload:
     texts = [text.replace(" the ", " teh ") for text in _passages(context, 4, 3)]
     requests = [f"Fix the spelling in this text and return all of it:\n\n{text}" for text in texts]
-    return _replies(context, requests, [Target(at_least=by_make(2.5, 1.6)), Target(_LOOKUP, at_least=1)])
+    targets = [Target(at_least=by_make(2.5, 1.6)), Target(_LOOKUP, at_least=1), Target(at_least=2.5, precision="half")]
+    return _replies(context, requests, targets)
 
 
 def grounded(context: Context) -> Workload:
@@ -67,7 +76,7 @@ def grounded(context: Context) -> Workload:
 
 
 WORKLOADS = {
-    "open-chat": lambda context: _replies(context, list(_OPEN), [Target(at_least=by_make(1.5, 1))]),
+    "open-chat": open_chat,
     "open-sampled": lambda context: _replies(context, list(_OPEN), [], do_sample=True, min_new_tokens=96),
     "edit": edit,
     "grounded": grounded,

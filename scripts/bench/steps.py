@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ def real_step(context: Context) -> tuple[torch.Tensor, torch.Tensor]:
         generator = torch.Generator().manual_seed(0)
         ids = torch.randint(VOCABULARY, (32, 32), generator=generator)
         return ids.to(context.device), 3 * torch.randn(32, 128_256, generator=generator).to(context.device)
-    model, tokenizer = context.load(GPT2)
+    # Processors get float32 scores, whatever the model is in.
+    model, tokenizer = replace(context, dtype=torch.float32).load(GPT2)
     ids = context.articles(tokenizer, 1, 1024).input_ids.view(32, 32)
     with torch.no_grad():
         return ids, model(ids, logits_to_keep=1).logits[:, -1].clone()
