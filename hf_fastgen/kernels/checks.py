@@ -42,6 +42,8 @@ def _cancelling(rows: int, outputs: int, features: int, dtype: torch.dtype) -> t
     generator = torch.Generator().manual_seed(0)
     order = torch.randperm(features, generator=generator, device="cpu")
     inputs, weight = (wide_noise((count, -(-features // 2)), generator).to(dtype) for count in (rows, outputs))
+    if features % 2:
+        weight[:, -1] = 0  # its opposite has no place, and alone it would drown the errors
     inputs, weight = torch.cat([inputs, inputs], 1)[:, order], torch.cat([weight, -weight], 1)[:, order]
     return inputs.contiguous(), weight.contiguous(), (wide_noise((outputs,), generator) * 1e-5).to(dtype)
 

@@ -32,7 +32,11 @@ def load(path: str, names: Sequence[str] = INSTRUCTION_SETS) -> Library | str:
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if parallel is None:
         return "this torch has no OpenMP threads for our product to run on"
-    kernels, pointer, integer = ctypes.CDLL(path), ctypes.c_void_p, ctypes.c_int64
+    try:
+        kernels = ctypes.CDLL(path)
+    except OSError as error:
+        return f"hf_fastgen's C extension does not load ({error})"
+    pointer, integer = ctypes.c_void_p, ctypes.c_int64
     kernels.fastgen_instruction_set.restype = pointer
     kernels.fastgen_run.argtypes = pointer, pointer, integer, pointer, integer, integer, pointer
     for name in names:
