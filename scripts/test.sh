@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs ruff, mypy, and pytest on each supported transformers version. Arguments go to pytest.
+# Builds the C extension in place, then runs ruff, mypy, and pytest on each supported transformers version.
+# Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python3 -m venv .venv-tox

@@ -30,6 +30,15 @@ jobs:
           restore-keys: checkpoints-
       - run: .ci/run
 
+  kernels:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo apt-get update && sudo apt-get install -y clang gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+      - run: scripts/check_kernels.sh
+
   mps:
     if: github.event_name != 'schedule'
     runs-on: macos-15
