@@ -11,7 +11,6 @@ Code = IntEnum("Code", "PRODUCT COPY ADD SUB MUL DIV NEG RELU SQUARE CUBE RSQRT 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 DIMS = 4
 _LAYOUT = struct.Struct(f"{1 + DIMS + 4 * (4 + DIMS)}q")
-INSTRUCTION_BYTES = _LAYOUT.size
 
 
 class Operand(NamedTuple):
