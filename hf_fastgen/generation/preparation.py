@@ -11,6 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from hf_fastgen.beam.modes import MODE, BeamMode
 from hf_fastgen.kernels import matmul
+from hf_fastgen.kernels.library import why_missing
 from hf_fastgen.options.declarations import OPTIONS, TEXT_OPTIONS, WORD_LISTS
 from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, Settings, Shared, entries_of, unshared
 from hf_fastgen.planning import fallbacks, plan, precision, tested
@@ -100,6 +101,8 @@ def choose_products(call: Call, config: GenerationConfig) -> None:
     reason, is_closed = precision.products_fallback(call, config)
     call.paths[plan.MATMUL] = reason
     call.require(plan.MATMUL, reason)
+    if not is_closed and (missing := why_missing()):  # oneDNN serves in its place
+        call.paths["our own product"] = missing
     call.exits.enter_context(matmul.products(call.model, not is_closed, precision.keeps_bits(call, config)))
 
 

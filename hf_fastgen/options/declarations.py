@@ -125,6 +125,7 @@ OPTIONS: dict[str, Option] = {
     "fast_matmul": Option(FLAG.expected, FLAG.is_valid, "speed"),
     "speculate": Option(FLAG.expected, FLAG.is_valid, "speed"),
     "replay": Option('True, False or "graphs"', lambda value: FLAG.is_valid(value) or value == "graphs", "speed"),
+    "share_passes": Option(FLAG.expected, FLAG.is_valid, "speed"),
     "exact": Option(FLAG.expected, FLAG.is_valid, "speed"),
     "prefix_cache": Option(
         "a PrefixCache or False", lambda value: value is False or _descends_from(type(value), "PrefixCache"), "speed"

@@ -6,15 +6,16 @@ from tests.sweep.compare import compare
 
 ROWS = {plan.DROPPING, plan.PROMPT_ONCE}
 ALL = ROWS | {plan.SHARING, plan.UNPADDED, plan.PREFIX_ONCE, plan.PREFIX_CACHE, plan.DRAFTS}
+REPLAYED = ALL | {plan.REPLAY}
 IS_OLD = compat.installed_version().startswith(("4.", "5.0."))  # hybrids have caches of their own there
 
 
 @pytest.mark.parametrize(
     ("kind", "model_type", "variants", "paths"),
     [
-        ("causal", "llama", {"plain", "rope"}, ALL),
-        ("causal", "qwen2", {"plain", "window", "rope"}, ALL),
-        ("causal", "gemma2", {"plain", "window"}, ALL),
+        ("causal", "llama", {"plain", "rope"}, REPLAYED),
+        ("causal", "qwen2", {"plain", "window", "rope"}, REPLAYED),
+        ("causal", "gemma2", {"plain", "window"}, REPLAYED),
         ("causal", "deepseek_v3", {"plain"}, ALL),
         ("causal", "gpt_oss", {"plain", "window"}, ALL),
         ("causal", "gpt_neo", {"plain", "window"}, ROWS),
