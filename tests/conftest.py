@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import hf_fastgen
 from hf_fastgen.integration import patches
+from hf_fastgen.pipelines.batcher import Batcher
 from hf_fastgen.utils import device as device_paths
 
 settings.register_profile(
@@ -51,6 +52,19 @@ def pristine_transformers():
     yield
     patches.State.is_permanent = False
     hf_fastgen.uninstall()
+
+
+@pytest.fixture(autouse=True)
+def batches_hide_no_fault_of_ours(monkeypatch):
+    """A batch that fails runs again in halves, and would give the right answers in the end."""
+    after_error = Batcher._after_error
+
+    def checked(batcher, error, *rest):
+        if isinstance(error, AttributeError | NameError | AssertionError):
+            raise error
+        return after_error(batcher, error, *rest)
+
+    monkeypatch.setattr(Batcher, "_after_error", checked)
 
 
 @pytest.fixture

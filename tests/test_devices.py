@@ -91,12 +91,13 @@ BUILDERS |= {
     "LoopCriteria": lambda n, ids: (1, 2, 4, 9, [True] * len(ids)),
 }
 ON_THE_HOST = {"Constraint", "GrammarLogitsProcessor", "RowGrammars"}  # the first is abstract
-MODULES = [importlib.import_module(found.name) for found in pkgutil.walk_packages(fast.__path__, "hf_fastgen.")]
+FOUND = pkgutil.walk_packages(fast.__path__, "hf_fastgen.")
+MODULES = [importlib.import_module(found.name) for found in FOUND if not found.name.endswith(("_kernels", "__main__"))]
 CLASSES = {
     name: kind
     for module in MODULES
     for name, kind in inspect.getmembers(module, inspect.isclass)
-    if kind.__module__ == module.__name__ and issubclass(kind, LogitsProcessor | StoppingCriteria)
+    if kind.__module__.startswith("hf_fastgen") and issubclass(kind, LogitsProcessor | StoppingCriteria)
 }
 
 

@@ -73,10 +73,10 @@ class SharedKeys(torch.Tensor):
     """Keys that carry their layout. So the attention function needs no state, and all other calls pass through it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    pool_layout: PoolLayout
+    pool_layout: Any
 
     @classmethod
-    def of(cls, keys: torch.Tensor, layout: PoolLayout) -> "SharedKeys":
+    def of(cls, keys: torch.Tensor, layout: Any) -> "SharedKeys":
         shared = keys.as_subclass(cls)
         shared.pool_layout = layout
         return shared
@@ -87,11 +87,36 @@ class SharedKeys(torch.Tensor):
         return self if moved is self else self.of(moved, self.pool_layout)
 
 
+class JoinedKeys(SharedKeys):
+    """Stands for the keys of several calls. Its layout has each one's rows, keys, values and mask."""
+
+
 def attention(stock: Callable, module: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `stock`, which is transformers' `sdpa` function."""
+    if isinstance(key, JoinedKeys):
+        return _attend_each(stock, module, query, key, *args, **kwargs)
     if isinstance(key, SharedKeys):
         return attend(query, key, *args, **kwargs)
     return stock(module, query, key, *args, **kwargs)
+
+
+def _attend_each(
+    stock: Callable,
+    module: Any,
+    query: torch.Tensor,
+    key: JoinedKeys,
+    value: torch.Tensor,
+    attention_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """For one token a row. The model's own mask knows nothing of the calls' lengths."""
+    outputs, device = [], query.device
+    for rows, keys, values, mask in key.pool_layout:
+        mask = None if mask is None or isinstance(keys, SharedKeys) else mask[..., -keys.shape[2] :].to(device)
+        output, _ = attention(stock, module, query[rows], keys.to(device), values.to(device), mask, *args, **kwargs)
+        outputs.append(output)
+    return torch.cat(outputs), None
 
 
 def attend(

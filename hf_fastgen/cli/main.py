@@ -1,15 +1,11 @@
 """`python -m hf_fastgen`."""
 
 import argparse
-import atexit
-import contextlib
 import os
-import sys
 
 import hf_fastgen
 from hf_fastgen.cli import compare, runner
-from hf_fastgen.cli.summary import Summary
-from hf_fastgen.planning.report import observe, observe_lists
+from hf_fastgen.cli.processes import Plugin
 
 _USAGE = """%(prog)s [options] script.py [argument ...]
        %(prog)s [options] -m module [argument ...]
@@ -60,22 +56,7 @@ def main() -> None:
     if not (arguments.is_module or os.path.exists(command[0])):
         parser.error(f"there is no file {command[0]!r}. For a module, use -m")
     try:
-        hf_fastgen.install(prefix_cache=arguments.prefix_cache, exact=not arguments.no_exact)
+        Plugin(arguments.prefix_cache, exact=not arguments.no_exact, has_summary=not arguments.quiet)
     except ValueError as error:
         parser.error(f"--prefix-cache: {error}")
-    if not arguments.quiet:
-        _summarize_at_exit()
     runner.run(command, arguments.is_module)
-
-
-def _summarize_at_exit() -> None:
-    """After the program's threads and its own exit handlers, which may generate too."""
-    summary, process, observers = Summary(), os.getpid(), contextlib.ExitStack()
-    observers.enter_context(observe(summary.add_call))
-    observers.enter_context(observe_lists(summary.add_paths))
-
-    @atexit.register
-    def show() -> None:
-        observers.close()
-        if os.getpid() == process and sys.stderr is not None and not sys.stderr.closed:
-            print(summary, file=sys.stderr)

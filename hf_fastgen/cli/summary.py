@@ -1,7 +1,6 @@
 """What a program's calls saved, and what stood in their way."""
 
 import os
-import threading
 from collections import Counter
 
 from hf_fastgen.planning.report import Report, closed_by_reason
@@ -19,26 +18,35 @@ def _counted(count: int, noun: str) -> str:
 
 class Summary:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._calls = self._fast_calls = self._tokens_fed = self._stock_tokens = 0
         self._counts: Counter[Reason] = Counter()  # of the calls that gave each reason
         self._paths: dict[Reason, dict[str, None]] = {}  # that it closed
         self._environment = {name: os.environ.get(name) for name in _EARLY}
 
     def add_call(self, report: Report) -> None:
-        with self._lock:
-            self._calls += 1
-            self._fast_calls += bool(report.stock_tokens)
-            self._tokens_fed += report.tokens_fed
-            self._stock_tokens += report.stock_tokens
+        self._calls += 1
+        self._fast_calls += bool(report.stock_tokens)
+        self._tokens_fed += report.tokens_fed
+        self._stock_tokens += report.stock_tokens
         self.add_paths(report.fallback_reasons)
 
     def add_paths(self, paths: Paths) -> None:
-        with self._lock:
-            for reason, closed in closed_by_reason(paths).items():
-                if reason in self._counts or len(self._counts) < _REASONS_KEPT:
-                    self._counts[reason] += 1
-                    self._paths.setdefault(reason, {}).update(dict.fromkeys(closed))
+        for reason, closed in closed_by_reason(paths).items():
+            self._add_reason(reason, closed, 1)
+
+    def merge(self, other: "Summary") -> None:
+        """Adds that of another process."""
+        self._calls += other._calls
+        self._fast_calls += other._fast_calls
+        self._tokens_fed += other._tokens_fed
+        self._stock_tokens += other._stock_tokens
+        for reason, count in other._counts.items():
+            self._add_reason(reason, list(other._paths[reason]), count)
+
+    def _add_reason(self, reason: Reason, closed: list[str], count: int) -> None:
+        if reason in self._counts or len(self._counts) < _REASONS_KEPT:
+            self._counts[reason] += count
+            self._paths.setdefault(reason, {}).update(dict.fromkeys(closed))
 
     def __str__(self) -> str:
         lines = [f"hf_fastgen: {_counted(self._calls, 'generate call')}, {self._fast_calls:,} on its loops."]

@@ -32,12 +32,22 @@ class Runner:
     """All that a loop knows of the model: a batch in, logits out. `indices` count among the batch's fed rows."""
 
     is_compiled = can_trim = False
+    can_join = False  # it has `next_passes`
+    steps_left = 0
     prompt_logprobs: torch.Tensor | None = None  # [rows, length]
     cached_tokens: list[int]  # of each row's prompt
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """[fed rows, vocabulary] for the next token."""
         raise NotImplementedError
+
+    def next_passes(self, batch: Batch) -> list[Any]:
+        """In place of `logits`, for whoever runs these passes together with others."""
+        raise NotImplementedError
+
+    def logits_of(self, batch: Batch, results: list[torch.Tensor]) -> torch.Tensor:
+        """[fed rows, vocabulary] from the results of those passes."""
+        return results[0][:, 0]
 
     def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
         """For each further step that needs no pass: the token that each fed row has to choose first, and the logits."""

@@ -35,8 +35,8 @@ class SamplingLoop(ExitStack):
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self._job, self.requests, device = job, job.requests, job.input_ids.device
-        self._batch = Batch(job.input_ids, job.requests)
+        self.job, self.requests, device = job, job.requests, job.input_ids.device
+        self.batch = Batch(job.input_ids, job.requests)
         kind = job.options.get("output_logprobs")
         self._logprobs = StepLogprobs(kind, job.options.get("top_logprobs"))
         is_sampled = [request.is_sampled for request in self.requests]
@@ -84,32 +84,32 @@ class SamplingLoop(ExitStack):
 
     def step(self) -> None:
         if self._steps == 1:
-            self.enter_context(compat.decoding_context(self._job.model))
+            self.enter_context(compat.decoding_context(self.job.model))
             self.callback(_wait_for, self._late_reads)
         if self._guessed:
-            self._job.runner.logits(self._batch)  # which needs no pass
+            self.job.runner.logits(self.batch)  # which needs no pass
             outcome = self._guessed.popleft()
         elif self._reads_late and self._steps:
             outcome = self._read_late()
         elif self._reads_whole_drafts:
             outcome = self._read_draft()
         else:
-            outcome = self._advance(self._next_logits()).tolist()
-        self._deliver(outcome)
+            outcome = self.advance(self._next_logits()).tolist()
+        self.deliver(outcome)
 
     def _read_late(self) -> Outcome:
         """The device is given the next step before the host waits for this one."""
-        while len(self._late_reads) < min(2, max(self._job.limits) - self._steps):
-            self._late_reads.append(LateRead(self._advance(self._next_logits())))
+        while len(self._late_reads) < min(2, max(self.job.limits) - self._steps):
+            self._late_reads.append(LateRead(self.advance(self._next_logits())))
         return self._late_reads.popleft().tolist()
 
     def _read_draft(self) -> Outcome:
         """Takes all steps of a pass on trust, reads them at once, and takes back those after a wrong guess."""
-        batch = self._batch
-        steps, flags = [self._advance(self._next_logits())], [self._is_live]
-        prefetched = self._job.runner.prefetched(batch)
+        batch = self.batch
+        steps, flags = [self.advance(self._next_logits())], [self._is_live]
+        prefetched = self.job.runner.prefetched(batch)
         for _, logits in prefetched:
-            steps.append(self._advance(logits))
+            steps.append(self.advance(logits))
             flags.append(self._is_live)
         outcomes = torch.stack(steps).tolist() if prefetched else [steps[0].tolist()]
         is_live, right = [request.is_live for request in self.requests], 0
@@ -124,42 +124,45 @@ class SamplingLoop(ExitStack):
         return outcomes[0]
 
     def _trim(self, steps: int) -> None:
-        self._batch.input_ids = self._batch.input_ids[:, : self._job.input_ids.shape[1] + steps]
+        self.batch.input_ids = self.batch.input_ids[:, : self.job.input_ids.shape[1] + steps]
         self._scores, self._logits = (kept and kept[:steps] for kept in (self._scores, self._logits))
         self._logprobs.trim(steps)
 
     def _next_logits(self) -> torch.Tensor:
-        """Finished rows leave first. A cache that is returned holds a closing token, so its row is fed once more."""
-        job, batch = self._job, self._batch
+        self.drop_rows()
+        return self.job.runner.logits(self.batch)
+
+    def drop_rows(self) -> None:
+        """Finished rows leave. A cache that is returned holds a closing token, so its row is fed once more."""
+        job, batch = self.job, self.batch
         fed = [self.requests[row] for row in batch.rows]
         is_needed = [request.was_live if job.config.return_dict_in_generate else request.is_live for request in fed]
         if job.drops_rows and (kept := worth_keeping(is_needed, batch.device)):
             job.runner.filter(batch, kept)
             batch.filter(kept)
             self._sampler.restrict(batch.rows)
-        return job.runner.logits(batch)
 
-    def _advance(self, logits: torch.Tensor) -> torch.Tensor:
+    def advance(self, logits: torch.Tensor) -> torch.Tensor:
         """One step on the device, with no read. Returns its outcome."""
-        batch = self._batch
-        step = batch.input_ids.shape[1] - self._job.input_ids.shape[1]
+        batch = self.batch
+        step = batch.input_ids.shape[1] - self.job.input_ids.shape[1]
         is_all_live = step == self._steps and all(request.is_live for request in self.requests)
         tokens, peaks = self._choose(logits, step, is_all_live)
         if self._pad is not None and not is_all_live:
             tokens = torch.where(self._is_live, tokens, self._pad)
         batch.extend(tokens)
         if self._streams_first:
-            self._job.streamer.put(tokens.cpu())
+            self.job.streamer.put(tokens.cpu())
         for criterion in self._criteria:
             if not _is_far_off(criterion, batch.input_ids.shape[1]):
                 self._is_live = self._is_live > criterion(batch.input_ids, self._scores)
-        logprobs = None if self._job.listener is None else self._logprobs.last
+        logprobs = None if self.job.listener is None else self._logprobs.last
         outcome = [tokens, batch.input_ids[:, -1], peaks, self._is_live]
         return torch.stack(outcome if logprobs is None else [*outcome, logprobs])
 
     def _choose(self, logits: torch.Tensor, step: int, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The whole batch's tokens and peaks. Keeps what the output is to hold of this step."""
-        batch = self._batch
+        batch = self.batch
         # Taken first, since a processor may work in place.
         logprobs = logits.log_softmax(1) if self._logprobs.is_raw else None
         if self._logits is not None:
@@ -175,9 +178,9 @@ class SamplingLoop(ExitStack):
         self._logprobs.add({name: batch.spread(value) for name, value in values.items()})
         return batch.spread(choice.tokens), batch.spread(choice.peaks)
 
-    def _deliver(self, outcome: Outcome) -> None:
+    def deliver(self, outcome: Outcome) -> None:
         """Hands a step to the requests, and to whoever follows them."""
-        job, (chosen, tokens, peaks, goes_on, *logprobs) = self._job, outcome
+        job, (chosen, tokens, peaks, goes_on, *logprobs) = self.job, outcome
         rows = zip(self.requests, peaks, strict=True)
         raise_first([request.is_live and fault_of(peak, request.is_sampled) for request, peak in rows], self._steps)
         self._steps += 1
@@ -193,7 +196,7 @@ class SamplingLoop(ExitStack):
 
     def finish(self) -> Any:
         """What `generate` returns."""
-        job, batch = self._job, self._batch
+        job, batch = self.job, self.batch
         if self._late_reads:
             job.runner.trim(len(self._late_reads))
         job.runner.release(batch, list(range(len(batch.rows))))

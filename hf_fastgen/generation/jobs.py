@@ -109,7 +109,12 @@ def run(
         streamer=kwargs.get("streamer"),
         listener=call.mode.listener,
     )
-    return (BeamLoop if config.num_beams > 1 else SamplingLoop)(job).run()
+    if config.num_beams > 1:
+        return BeamLoop(job).run()
+    if job.pipeline is None or job.pipeline.refill is None:
+        return SamplingLoop(job).run()
+    job.pipeline.refill.run(call, SamplingLoop(job), Forward(call, call_plan, input_ids.device))
+    return input_ids  # the pipeline takes the answers from the loop's record
 
 
 def run_encoder(

@@ -121,6 +121,7 @@ def install(
     speculate: bool | None = None,
     replay: bool | Literal["graphs"] | None = None,
     exact: bool | None = None,
+    share_passes: bool | None = None,
     prefix_cache: PrefixCache | int | float | str | None = None,
 ) -> _Installation:
     """Speed up every `generate` call and every new fill-mask pipeline in this process.
@@ -133,7 +134,7 @@ def install(
     if not (isinstance(prefix_cache, PrefixCache | None) or prefix_cache is False):
         prefix_cache = PrefixCache(prefix_cache)
     speed: dict[str, Any] = {"fast_matmul": fast_matmul, "speculate": speculate, "prefix_cache": prefix_cache}
-    speed |= {"replay": replay, "exact": exact}
+    speed |= {"replay": replay, "exact": exact, "share_passes": share_passes}
     check(speed)
     with State.lock:
         installation = _Installation(Installed(Defaults.level, Defaults.speed))

@@ -19,6 +19,7 @@ from hf_fastgen.planning.call import Call, settings_of
 from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
 from hf_fastgen.planning.precision import keeps_bits, may_round, rowwise_fallback
 from hf_fastgen.processors.rows import is_fastgen, is_warper
+from hf_fastgen.runner.sharing import cache_budget
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
@@ -37,7 +38,7 @@ _OWN_GENERATE = Reason("the model has a `generate` of its own", USE_STOCK_CODE)
 _USE_AUTO = 'Pass `batch_size="auto"` to the pipeline.'
 _USE_OPTION = "Use an option of `generate`, or one of hf_fastgen's classes, in its place."
 _USE_STREAM = "Use `hf_fastgen.stream(pipeline, prompts)` in place of the streamer."
-_LEAST_BYTES, _MOST_TOKENS = 2**30, 2**16
+_MOST_TOKENS = 2**16
 
 
 @dataclass(frozen=True)
@@ -247,10 +248,9 @@ def _vocabulary(model: PreTrainedModel) -> int:
 
 
 def _budget(model: PreTrainedModel) -> int:
-    """The keys and values of a batch take 1 GiB, or half as much as the weights. Free memory would not replay."""
+    """In tokens. It does not go by free memory, or a second run would make other batches."""
     config = model.config.get_text_config(decoder=True)
     heads = getattr(config, "num_attention_heads", None) or 1
     width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
     numbers = 2 * getattr(config, "num_hidden_layers", 1) * (getattr(config, "num_key_value_heads", None) or heads)
-    size = max(_LEAST_BYTES, sum(weight.nbytes for weight in model.parameters()) // 2)
-    return min(size // (numbers * width * model.dtype.itemsize), _MOST_TOKENS)
+    return min(cache_budget(model) // (numbers * width * model.dtype.itemsize), _MOST_TOKENS)

@@ -6,6 +6,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -13,46 +14,31 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
+from hf_fastgen.generation.refill import Refill
 from hf_fastgen.options.settings import LEVEL
 from hf_fastgen.pipelines.batch_rules import BatchRules
+from hf_fastgen.pipelines.prompts import Prompt, by_prefix_and_length
 from hf_fastgen.pipelines.stages import EXTRAS, Stages
-from hf_fastgen.planning.call import call_mode
+from hf_fastgen.planning.call import Prompts, call_mode
+from hf_fastgen.runner.sharing import MOST_ROWS
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.failures import Failure, attempts, name_in, raised
 from hf_fastgen.utils.iterables import entries_of, progress_bar, windows
 
 # Prompts that are sorted together. A list has its whole answer at once; a dataset should yield soon.
 _LIST_WINDOW, _LAZY_WINDOW = 4096, 256
-_MOST_ROWS = 256  # each has a row of logits
-_BLOCK = 16  # tokens; a shorter prefix is not worth keeping prompts together for
+_REFILL_AT = 0.75  # of a full batch. Each refill takes a pass for its prompts, so it waits for several places
 _SPARE_PAD = 1  # for a pad token that the model lacks. Beam search would take 0 for no pad token
 
 
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    place: int
-    text: Any  # a string or a chat
-    ids: list[int]
-    mask: torch.Tensor | None  # [1, length]
-    row: dict[str, Any]  # its entry in `per_row`
-    limit: int  # of generated tokens
-    kind: Any  # only prompts of one kind share a batch
+@dataclass(eq=False)
+class _Running:
+    """A batch whose `generate` call has been made."""
 
-
-def by_prefix_and_length(prompts: list[Prompt]) -> list[Prompt]:
-    """Longest first, so that a batch too big for memory fails at once. Prompts that begin alike stay together."""
-    ordered: list[Prompt] = []
-    stack = [(0, sorted(prompts, key=lambda prompt: -len(prompt.ids)))]
-    while stack:
-        start, family = stack.pop()
-        if len(family) <= 1 or len(family[0].ids) <= start:
-            ordered += family
-            continue
-        branches: dict[tuple[int, ...], list[Prompt]] = {}
-        for prompt in family:
-            branches.setdefault(tuple(prompt.ids[start : start + _BLOCK]), []).append(prompt)
-        stack += [(start + _BLOCK, branch) for branch in reversed(branches.values())]
-    return ordered
+    batch: list[Prompt]
+    prompts: Prompts
+    mask: torch.Tensor | None
+    pad: int
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -95,11 +81,11 @@ class Batcher:
         outcomes: dict[Prompt, dict[str, Any] | Failure] = {}
         for item in window:
             while isinstance(item, Prompt) and item not in outcomes:
-                done = self._serve(queues[item], queues)
+                for done in self._serve(queues[item], queues):
+                    outcomes.update(done)
+                    bar.update(len(done))
                 if call_mode().is_over:
                     return
-                outcomes.update(done)
-                bar.update(len(done))
             yield outcomes.pop(item) if isinstance(item, Prompt) else item
 
     def _list_windows(self) -> Iterator[list[Prompt | Failure]]:
@@ -142,44 +128,72 @@ class Batcher:
             return False
         return len(self._stages.tokenizer.decode(ids[-4 * reach :], skip_special_tokens=True).encode()) <= reach
 
-    def _take(self, waiting: deque[Prompt]) -> list[Prompt]:
+    def _fits(self, prompts: int, tokens: int, load: tuple[int, int]) -> bool:
+        """Whether so many prompts, of so many tokens each, fit beside the rows and tokens that are running."""
+        rows = prompts * self._rules.rows_per_prompt
+        return load[0] + rows <= MOST_ROWS and load[1] + rows * tokens <= self._budget
+
+    def _has_room(self, waiting: deque[Prompt], rows: int, tokens: int) -> bool:
+        if not waiting or max(rows / MOST_ROWS, tokens / max(self._budget, 1)) > _REFILL_AT:
+            return False
+        return self._fits(1, len(waiting[0].ids) + waiting[0].limit, (rows, tokens))
+
+    def _take(self, waiting: deque[Prompt], load: tuple[int, int]) -> list[Prompt]:
         batch = [waiting.popleft()]
         width, limit = len(batch[0].ids), batch[0].limit
         while waiting:
             width, limit = max(width, len(waiting[0].ids)), max(limit, waiting[0].limit)
-            rows = (len(batch) + 1) * self._rules.rows_per_prompt
             # A row that has ended may stay in the batch, and must not run out of positions there.
-            if rows > _MOST_ROWS or rows * (width + limit) > self._budget or width + limit > self._rules.positions:
+            if not self._fits(len(batch) + 1, width + limit, load) or width + limit > self._rules.positions:
                 break
             batch.append(waiting.popleft())
         return batch
 
-    def _serve(self, waiting: deque[Prompt], queues: dict[Prompt, deque[Prompt]]) -> dict[Prompt, Any]:
-        """Runs the next batch. One that fails waits again in halves, until the error is down to one prompt."""
-        batch, listener = self._take(waiting), call_mode().listener
-        steps_before = listener and listener.steps
-        try:
-            return dict(zip(batch, self._run(batch), strict=False))
-        except Exception as error:
-            if len(batch) == 1:
+    def _serve(self, waiting: deque[Prompt], queues: dict[Prompt, deque[Prompt]]) -> Iterator[dict[Prompt, Any]]:
+        """Runs the next batch, and refills it from `waiting` as rows end. Gives the outputs as batches finish."""
+        refill, listener = Refill(partial(self._has_room, waiting), self._rules.is_rowwise), call_mode().listener
+        can_refill = listener is None and self._rules.config.num_beams == 1
+        running: list[_Running] = []
+        while waiting:
+            batch, steps_before = self._take(waiting, refill.load), listener and listener.steps
+            try:
+                running.append(self._run(batch, refill if can_refill and (waiting or running) else None))
+            except Exception as error:
+                if len(batch) > 1 and listener and listener.steps > steps_before:  # a stream cannot take pieces back
+                    places = [one.place for one in batch]
+                    error.args = (f"In the batch of the prompts at positions {places}: {error}",)
+                    raise
                 traceback.clear_frames(error.__traceback__)  # they hold its tensors while the others run
-                return {batch[0]: Failure(error)}
-            if listener and listener.steps > steps_before:  # a stream cannot take its pieces back
-                error.args = (f"In the batch of the prompts at positions {[one.place for one in batch]}: {error}",)
-                raise
-            is_out_of_memory = _is_out_of_memory(error)
-        half = (len(batch) + 1) // 2
-        if is_out_of_memory:  # all later batches are half as big too
-            gc.collect()  # the error's frames hold the batch's tensors
-            tokens = max(len(prompt.ids) for prompt in batch) + max(prompt.limit for prompt in batch)
-            self._budget = half * self._rules.rows_per_prompt * tokens
-            waiting.extendleft(reversed(batch))
+                yield self._after_error(error, [*(one.batch for one in running), batch], waiting, queues)
+                return
+            if call_mode().is_over:
+                return
+            for one in [one for one in running if one.prompts.record is not None]:
+                running.remove(one)
+                yield dict(zip(one.batch, self._outputs(one), strict=True))
+            if not running:
+                return
+        waiting.extend(prompt for one in running for prompt in one.batch)  # the last call could not take them along
+
+    def _after_error(
+        self, error: Exception, batches: list[list[Prompt]], waiting: deque[Prompt], queues: dict[Prompt, deque[Prompt]]
+    ) -> dict[Prompt, Failure]:
+        """What ran together waits again in smaller parts, until the error is down to one prompt."""
+        prompts = [prompt for batch in batches for prompt in batch]
+        if len(prompts) == 1:
+            return {prompts[0]: Failure(error)}
+        half = (len(prompts) + 1) // 2
+        if _is_out_of_memory(error):  # all later batches are half as big too
+            gc.collect()
+            tokens = max(len(prompt.ids) for prompt in prompts) + max(prompt.limit for prompt in prompts)
+            self._budget = min(half * self._rules.rows_per_prompt * tokens, self._budget * 3 // 4)
+            waiting.extendleft(reversed(prompts))
         else:
-            for part in (batch[:half], batch[half:]):
+            for part in batches if len(batches) > 1 else (prompts[:half], prompts[half:]):
                 queues.update(dict.fromkeys(part, deque(part)))
         return {}
 
-    def _run(self, batch: list[Prompt]) -> list[dict[str, Any]]:
+    def _run(self, batch: list[Prompt], refill: Refill | None) -> _Running:
         rules, stages = self._rules, self._stages
         params = {"tokenizer": stages.tokenizer, **self._params, LEVEL: True}
         pad = rules.pad_token_id
@@ -193,17 +207,22 @@ class Batcher:
             params["per_row"] = [prompt.row for prompt in batch]
         if rules.limit_counts_prompt and len({len(prompt.ids) for prompt in batch}) > 1:
             params["per_row"] = [{**prompt.row, "max_new_tokens": prompt.limit} for prompt in batch]
-        mask = inputs["attention_mask"]
-        outputs, prompts = stages.run(inputs, [prompt.place for prompt in batch], params, rules.is_rowwise)
-        if call_mode().is_over:
-            return []
+        if refill is not None and refill.loops:
+            params["speculate"] = False  # the other rows fill the pass
+        mask, places = inputs["attention_mask"], [prompt.place for prompt in batch]
+        _, prompts = stages.run(inputs, places, params, rules.is_rowwise, refill)
+        return _Running(batch, prompts, mask, pad)
 
-        sequences, start = outputs["generated_sequence"], prompts.record.prompt_length  # [prompts, samples, length]
+    def _outputs(self, finished: _Running) -> list[dict[str, Any]]:
+        rules, batch, prompts, pad = self._rules, finished.batch, finished.prompts, finished.pad
+        ids = [torch.tensor(prompt.ids, dtype=torch.long) for prompt in batch]
+        sequences = prompts.record.sequences.cpu().unflatten(0, (len(batch), -1))  # [prompts, samples, length]
+        start = prompts.record.prompt_length
         sample_ends = prompts.record.generated_lengths.view(len(batch), -1).cpu() + start
         if pad != rules.pad_token_id:  # a sample that is shorter than its prompt's others shows the call's own
             is_after_end = torch.arange(sequences.shape[2], device="cpu") >= sample_ends[:, :, None]
             sequences = sequences.masked_fill(is_after_end & (sequences == pad), rules.pad_token_id)
-        ends, extras = sample_ends.amax(1).tolist(), stages.extras(prompts, mask)
+        ends, extras = sample_ends.amax(1).tolist(), self._stages.extras(prompts, finished.mask)
         return [
             {
                 "generated_sequence": sequences[row, None, :, start - len(one) if len(one) else 0 : end].clone(),

@@ -111,10 +111,15 @@ class Stages:
         return outputs
 
     def run(
-        self, model_inputs: Any, places: list[int], params: Mapping[str, Any], are_separate: bool = False
+        self,
+        model_inputs: Any,
+        places: list[int],
+        params: Mapping[str, Any],
+        are_separate: bool = False,
+        refill: Any = None,
     ) -> tuple[Any, Prompts]:
         """The pipeline's `forward` on the prompts at those places."""
-        prompts = Prompts(places, self._seeds, are_separate, wants_reasons=bool(self._constraints))
+        prompts = Prompts(places, self._seeds, are_separate, refill, wants_reasons=bool(self._constraints))
         with mode_with(prompts=prompts):
             return self.pipeline.forward(model_inputs, **params), prompts
 

@@ -50,6 +50,7 @@ class Prompts:
     list_indices: list[int]  # in the pipeline's whole list
     seeds: dict[Any, int]  # what each `torch.Generator` has given for that list
     are_separate: bool = False  # each has to get the bits that it gets alone
+    refill: Any = None  # runs the loop, if other prompts are running or waiting
     record: Any = None  # the loop leaves it here
     wants_reasons: bool = False
     finish_reasons: list[str] | None = None  # after one of stock's loops, which leave no record

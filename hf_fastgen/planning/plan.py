@@ -13,6 +13,7 @@ from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning import fallbacks, precision
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.replay import graphs_fallback, replay_fallback
+from hf_fastgen.planning.sharing import Sharing, joining_fallback, sharing_of
 from hf_fastgen.planning.splitting import Prefill, prefill_for
 from hf_fastgen.processors.rows import is_fastgen
 from hf_fastgen.utils import compat
@@ -24,7 +25,7 @@ LOOP, DROPPING, PROMPT_ONCE = "decoding loop", "finished rows leave the batch", 
 SHARING, NARROWING, PREFIXES = "shared cache", "sampling on the top-k alone", "padded decoder prefixes"
 UNPADDED, PREFIX_ONCE = "no padding is fed", "each prefix computed once"
 MATMUL, DRAFTS, PREFIX_CACHE = "fast_matmul", "speculate", "prefix_cache"
-REPLAY, GRAPHS = "replay", "CUDA graphs"
+REPLAY, GRAPHS, SHARED_PASSES = "replay", "CUDA graphs", "share_passes"
 _CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
 ONE_INPUT = Reason("there is one input", is_moot=True)
 LITTLE_PADDING = Reason("there is too little of it to be worth a pass", is_moot=True)
@@ -49,6 +50,8 @@ class Plan:
     media: dict[str, Any]  # the images and audio of the distinct prompts
     store_prefix: Callable | None
     is_rowwise: bool  # each token has a step of its own, and these share a pass
+    can_join_rows: bool  # with those of another call, in one batch
+    sharing: Sharing | None
     has_graphs: bool
     has_callbacks: bool  # code of the caller's runs between the steps
     may_overrun: bool  # the model may run one step past the end, as it does in stock or where nobody can tell
@@ -106,6 +109,9 @@ def make_plan(
         reasons[PREFIX_CACHE] = unsplit
     if call.speed_option(REPLAY) == "graphs":
         reasons[GRAPHS] = reasons[REPLAY] or graphs_fallback(model)
+    unjoined = indirect or joining_fallback(call, is_recurrent)
+    sharing = indirect or sharing_of(call, reasons[REPLAY], unjoined)
+    reasons[SHARED_PASSES] = sharing if isinstance(sharing, Reason) else None
     _require_paths(call, reasons)
     return Plan(
         MappingProxyType({**call.paths, **reasons}),
@@ -121,6 +127,8 @@ def make_plan(
         media=media,
         store_prefix=store_prefix,
         is_rowwise=is_rowwise,
+        can_join_rows=not unjoined,
+        sharing=None if isinstance(sharing, Reason) else sharing,
         has_graphs=GRAPHS in reasons and reasons[GRAPHS] is None,
         has_callbacks=any(call.arguments.get(name) is not None for name in (*_CALLBACKS, "streamer")),
         may_overrun=_may_overrun(call, config, cache),
@@ -221,7 +229,7 @@ def _rowwise_paths(reasons: Paths) -> Paths:
 def _require_paths(call: Call, reasons: Paths) -> None:
     if call.settings.options.get(REPLAY) and reasons.get(GRAPHS):
         raise ValueError(f'Cannot use `replay="graphs"`: {reasons[GRAPHS]}.')
-    for name in (DRAFTS, PREFIX_CACHE, REPLAY):
+    for name in (DRAFTS, PREFIX_CACHE, REPLAY, SHARED_PASSES):
         call.require(name, reasons.get(name))
 
 

@@ -162,6 +162,7 @@ def prefill_for(
     config = call.model.config.get_text_config()
     costs, store, hits = _model_costs(config, lengths, device), None, []
     if prefix_cache is not None:
+        call.exits.callback(prefix_cache._unclaim)
         store, found = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
         hits = [_paying_part(hit, length, costs) for hit, length in zip(found, lengths, strict=True)]
     if wants_logprobs:  # every token needs its logits, a few at a time

@@ -41,15 +41,16 @@ class Step:
     tokens: int
     state: list[torch.Tensor]  # the inputs that it changes in place
 
-    def checkpoint(self) -> Callable[[], None]:
-        """A function after which the step can run again. Keys and values go to the same slots each time."""
-        saved = [tensor.clone() for tensor in self.state]
 
-        def restore() -> None:
-            for tensor, old in zip(self.state, saved, strict=True):
-                tensor.copy_(old)
+def checkpoint(state: list[torch.Tensor]) -> Callable[[], None]:
+    """A function after which steps on that state can run again. Keys and values go to the same slots each time."""
+    saved = [tensor.clone() for tensor in state]
 
-        return restore
+    def restore() -> None:
+        for tensor, old in zip(state, saved, strict=True):
+            tensor.copy_(old)
+
+    return restore
 
 
 @dataclass(frozen=True)

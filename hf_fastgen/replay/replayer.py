@@ -8,7 +8,7 @@ import torch
 from hf_fastgen.replay.executable import Executable, Values
 from hf_fastgen.replay.graphs import Graphs
 from hf_fastgen.replay.lean import LeanTape, lean
-from hf_fastgen.replay.recorder import Recorder, Step
+from hf_fastgen.replay.recorder import Recorder, Step, checkpoint
 from hf_fastgen.replay.snapshot import Snapshot
 from hf_fastgen.replay.store import Recording, store_of
 from hf_fastgen.replay.tape import GuardFailed, is_same
@@ -38,6 +38,12 @@ def _surroundings(device: torch.device, has_graphs: bool) -> tuple:
     return is_autocast and torch.get_autocast_dtype(kind), has_graphs, torch.is_inference_mode_enabled()
 
 
+def thread_state(device: torch.device, has_graphs: bool = False) -> tuple:
+    """Those, and what else differs between threads. Work on another stream may still be using a recording's buffers."""
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return *_surroundings(device, has_graphs), stream, torch.get_num_threads()
+
+
 def known_failure(modules: list[torch.nn.Module], device: torch.device, has_graphs: bool) -> Reason | None:
     """Why an earlier call could not record this model as it is now."""
     failures = store_of(modules[0]).failures
@@ -60,6 +66,10 @@ class Replayer:
         self.failure = self._store.failures.get((snapshot.digest, self._surroundings))
         return snapshot
 
+    def model_key(self) -> object:
+        """The same for calls that would replay the same recordings."""
+        return (self._snapshot.digest, self._has_graphs) if self._may_replay() else self
+
     def run(self, steps: list[Step], passes_left: int) -> list[torch.Tensor]:
         """Each step's result, as if they ran in turn. Those that one recording serves share a pass."""
         results: list[torch.Tensor] = []
@@ -72,9 +82,7 @@ class Replayer:
     def _run_some(self, steps: list[Step], passes_left: int) -> list[torch.Tensor]:
         """The results of the first step at least."""
         store, step = self._store, steps[0]
-        # Work on another stream may still be using the buffers.
-        stream = torch.cuda.current_stream(self._device).cuda_stream if self._device.type == "cuda" else None
-        key = (*step.key, *self._surroundings, stream, torch.get_num_threads())
+        key = (*step.key, *thread_state(self._device, self._has_graphs))
         is_recorded_now = is_due(store.passes[key] + 1, passes_left, step, self._device)
         self.is_ready = False
         if (store or is_recorded_now) and self._may_replay():
@@ -101,7 +109,7 @@ class Replayer:
         return Executable(tape, lanes, Graphs(self._device) if self._has_graphs else None)
 
     def _record(self, step: Step, key: tuple) -> torch.Tensor:
-        restore = step.checkpoint()
+        restore = checkpoint(step.state)
         try:
             result, tape = Recorder(self._snapshot.tensors, step).record()
         except (TypeError, AttributeError, RuntimeError, ValueError) as error:
@@ -123,7 +131,7 @@ class Replayer:
         for recording in variants:
             fitting = steps if recording.has_served else steps[:1]
             while fitting:
-                restore = [step.checkpoint() for step in fitting]
+                restore = [checkpoint(step.state) for step in fitting]
                 try:
                     results = self._replay_on(recording, fitting)
                 except GuardFailed as failure:
@@ -159,17 +167,17 @@ class Replayer:
 
     def _check(self, executable: Executable, steps: list[Step]) -> list[torch.Tensor]:
         """Compares with the model, on a step or two after the recorded one, so that a frozen value shows."""
-        steps, replayed = steps[:2], []
-        restore = [step.checkpoint() for step in steps]
+        steps, replayed, failure = steps[:2], [], None
+        restore = [checkpoint(step.state) for step in steps]
         for _ in range(1 + self._has_graphs):  # the first run captures them
             try:
                 replayed = self._run(executable, steps)
             except (RuntimeError, TypeError, IndexError) as error:
-                self.failure = Reason(f"a replay raises a {type(error).__name__}: {str(error).partition(chr(10))[0]}")
+                failure = Reason(f"a replay raises a {type(error).__name__}: {str(error).partition(chr(10))[0]}")
             for undo in restore:
                 undo()
         expected = [step.run(step.length) for step in steps]  # if a step itself is at fault, this raises
-        executable.is_checked = self.failure is None and all(map(is_same, replayed, expected))
+        executable.is_checked = failure is None and all(map(is_same, replayed, expected))
         if not executable.is_checked:
-            self._fail(self.failure or Reason("a replay gave other logits than the model"))
+            self._fail(failure or Reason("a replay gave other logits than the model"))
         return expected

@@ -14,7 +14,8 @@ from hf_fastgen.planning.fallbacks import caches_in
 from hf_fastgen.planning.plan import REPLAY, Plan
 from hf_fastgen.replay.recorder import Step
 from hf_fastgen.replay.replayer import Replayer
-from hf_fastgen.runner.inputs import StepInputs
+from hf_fastgen.runner.inputs import StepInputs, joined
+from hf_fastgen.runner.sharing import Sharer
 from hf_fastgen.utils import compat
 
 _FIXED_SHAPES = "input_ids", "decoder_input_ids", "position_ids"
@@ -27,6 +28,7 @@ class Forward:
         if plan.takes(REPLAY):
             modules = [module for _, module in call.modules]
             self._replayer = Replayer(modules, device, plan.has_graphs, plan.has_callbacks)
+        self._sharer = plan.sharing and Sharer(call, plan.sharing, device)
 
     def prefill(self, inputs: StepInputs) -> torch.Tensor:
         """Logits [rows, kept, vocabulary]."""
@@ -38,15 +40,46 @@ class Forward:
         return self.decode_each([inputs], steps_left)[0]
 
     def decode_each(self, passes: list[StepInputs], steps_left: int) -> list[torch.Tensor]:
-        """What `decode` gives for each in turn, bit for bit. A recording runs them side by side."""
+        """What `decode` gives for each in turn. They may share a pass with other calls'."""
+        self._call.tokens_fed += sum(inputs.shape[0] * inputs.shape[1] for inputs in passes)
+        if (sharer := self._sharer) is None:
+            return self._in_lanes(passes, steps_left)
+        execute = self._in_one_batch if sharer.how == "rows" and len(passes) == 1 else self._in_lanes
+        return sharer.run(passes, self._model_key, lambda all_passes: execute(all_passes, steps_left))
+
+    def decode_joined(self, passes: list[StepInputs], steps_left: int) -> list[torch.Tensor]:
+        """The same for passes of one token a row, which become one batch."""
+        if len(passes) == 1:
+            return self.decode_each(passes, steps_left)
+        self._call.tokens_fed += sum(inputs.shape[0] for inputs in passes)
+        return self._in_one_batch(passes, steps_left)
+
+    def _model_key(self) -> object:
+        return self._replayer and self._replayer.model_key()
+
+    def _in_one_batch(self, passes: list[StepInputs], steps_left: int) -> list[torch.Tensor]:
+        if len(passes) == 1:
+            return self._in_lanes(passes, steps_left)
+        (logits,) = self._in_lanes([joined(passes)], steps_left)
+        return list(logits.split([inputs.shape[0] for inputs in passes]))
+
+    def _in_lanes(self, passes: list[StepInputs], steps_left: int) -> list[torch.Tensor]:
+        """Each gets the bits that it gets alone. A recording runs them side by side."""
         if (replayer := self._replayer) is None:
-            return [self.prefill(inputs) for inputs in passes]
-        steps = [self._step(inputs) for inputs in passes]
-        self._call.tokens_fed += sum(step.tokens for step in steps)
-        logits = replayer.run(steps, steps_left)
+            return [self._run(inputs, inputs.access.length) for inputs in passes]
+        logits = replayer.run([self._step(inputs) for inputs in passes], steps_left)
         if replayer.failure is not None:
             self._call.paths[REPLAY], self._replayer = replayer.failure, None
         return logits
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether other calls fill the pass, so that a draft would cost about as much as it saves.
+
+        Never where a draft changes the rounding, unless the call allows that.
+        """
+        sharer = self._sharer
+        return sharer is not None and sharer.company >= 2 and (self.is_rowwise or sharer.how == "rows")
 
     @property
     def is_replaying(self) -> bool:
@@ -77,7 +110,7 @@ class Forward:
         state = tensors_of(inputs.access.state)
         given += [(tensor, ()) for tensor in state]
         objects = [*access.layers, *access.by_window.values()]
-        layouts = tuple(one.layout is None for one in access.by_window.values())
+        layouts = tuple((type(one), one.layout is None) for one in access.by_window.values())
         return Step(
             run=functools.partial(self._run, inputs),
             length=access.length,

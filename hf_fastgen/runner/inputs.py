@@ -1,27 +1,23 @@
 """`StepInputs`: all that the host decides for a pass. What follows touches only tensors, so it can be recorded."""
 
-import functools
-import inspect
-from collections.abc import Callable
+import copy
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from hf_fastgen.cache.joined import joined_access
 from hf_fastgen.cache.layers import CacheAccess
 from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, take
 
 
-@functools.cache
-def _parameters(forward: Callable) -> frozenset[str]:
-    return frozenset(inspect.signature(forward).parameters)
-
-
 def keeps_logits(model: PreTrainedModel) -> bool:
-    return "logits_to_keep" in _parameters(type(model).forward)
+    return compat.takes_input(model, "logits_to_keep")
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,26 @@ class StepInputs:
     shape: tuple[int, int]  # rows, and tokens of each
     kept: int  # the last tokens, whose logits are wanted
 
+    @property
+    def flags(self) -> tuple:
+        """The plain values among the keywords."""
+        return tuple(item for item in self.kwargs.items() if isinstance(item[1], int | float | str))
+
+
+def joined(passes: list[StepInputs]) -> StepInputs:
+    """One pass for the rows of all these, which have one token each."""
+    edges = [0, *accumulate(inputs.shape[0] for inputs in passes)]
+    masks = [inputs.kwargs.get("attention_mask") for inputs in passes]
+    access = joined_access(
+        [inputs.access for inputs in passes],
+        [slice(*pair) for pair in pairwise(edges)],
+        [None if mask is None else mask.bool()[:, None, None] for mask in masks],
+    )
+    cache = copy.copy(passes[0].kwargs[compat.CACHE])
+    cache.layers = access.layers
+    kwargs = {name: torch.cat([inputs.kwargs[name] for inputs in passes]) for name in ("input_ids", "position_ids")}
+    return StepInputs({**dict(passes[0].flags), **kwargs, compat.CACHE: cache}, access, (edges[-1], 1), 1)
+
 
 class InputBuilder:
     """Makes the inputs for any columns of a `SharedCache`'s rows."""
@@ -42,7 +58,7 @@ class InputBuilder:
         self.cache, self._constant, self._padding = cache, constant, padding
         is_seq2seq = model.config.is_encoder_decoder
         self._side = "decoder_" if is_seq2seq else ""
-        self._takes_positions = not is_seq2seq and "position_ids" in _parameters(type(model).forward)
+        self._takes_positions = not is_seq2seq and compat.takes_input(model, "position_ids")
         self._keeps_logits = keeps_logits(model)
 
     def __call__(self, tokens: torch.Tensor, ends: np.ndarray, kept: int, rows: np.ndarray | None = None) -> StepInputs:

@@ -65,11 +65,10 @@ class ModelRunner(Runner):
     def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
         return self.feeder.prefetched(batch)
 
-    def next_inputs(self, batch: Batch) -> StepInputs:
-        """In place of `logits`, for whoever runs this pass together with others."""
+    def next_passes(self, batch: Batch) -> list[StepInputs]:
         assert isinstance(self.feeder, DirectFeeder)
         self._count_step(batch)
-        return self.feeder.inputs(batch)
+        return [self.feeder.inputs(batch)]
 
     def _count_step(self, batch: Batch) -> None:
         self.steps_left -= 1
@@ -93,6 +92,7 @@ class ModelRunner(Runner):
         if isinstance(self.feeder, DirectFeeder):
             self.feeder.build.fork(plan.prompt_of_row)
             self.feeder = self._with_drafts(self._call, self._config, plan, self.feeder)
+            self.can_join = type(self.feeder) is DirectFeeder and (plan.can_join_rows or plan.is_rowwise)
         index = index_of(plan.prompt_of_row, device) if has_repeats else slice(None)
         self.prompt_logprobs = None if logprobs is None else logprobs[index]
         return logits[index]

@@ -8,6 +8,7 @@ import torch
 from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Runner
 from hf_fastgen.runner.forward import Forward
+from hf_fastgen.runner.inputs import StepInputs
 from hf_fastgen.runner.model_runner import MakeRunner, ModelRunner
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, spread, take, tensors_in
@@ -15,6 +16,8 @@ from hf_fastgen.utils.rows import index_of, spread, take, tensors_in
 
 class RowwiseRunner(Runner):
     """A prompt goes through the model alone, in stock's shape. After that the rows' steps share a pass."""
+
+    can_join = True
 
     def __init__(self, make: MakeRunner, forward: Forward, model_kwargs: dict[str, Any]) -> None:
         self._make, self._forward, self._kwargs = make, forward, model_kwargs
@@ -24,18 +27,25 @@ class RowwiseRunner(Runner):
     def logits(self, batch: Batch) -> torch.Tensor:
         if not self.cached_tokens:
             return self._prefill(batch)
-        indices = [i for i, row in enumerate(batch.rows) if batch.requests[row].is_live]
+        return self.logits_of(batch, self._forward.decode_each(self.next_passes(batch), self.steps_left))
+
+    def next_passes(self, batch: Batch) -> list[StepInputs]:
         passes = []
-        for row in (batch.rows[i] for i in indices):
+        for row in (row for row in batch.rows if batch.requests[row].is_live):
             runner, alone = self._rows[row]
             alone.input_ids = batch.input_ids[row : row + 1]
-            passes.append(runner.next_inputs(alone))
-        logits = torch.cat(self._forward.decode_each(passes, runner.steps_left))[:, 0]
-        return spread(logits, index_of(indices, batch.device), len(batch.rows))
+            passes += runner.next_passes(alone)
+        self.steps_left = runner.steps_left
+        return passes
+
+    def logits_of(self, batch: Batch, results: list[torch.Tensor]) -> torch.Tensor:
+        indices = [i for i, row in enumerate(batch.rows) if batch.requests[row].is_live]
+        return spread(torch.cat(results)[:, 0], index_of(indices, batch.device), len(batch.rows))
 
     def _prefill(self, batch: Batch) -> torch.Tensor:
         logits, logprobs, width = [], [], batch.input_ids.shape[1]
-        for row, length in enumerate(self._kwargs["attention_mask"].sum(1).tolist()):
+        mask = self._kwargs.get("attention_mask")  # `generate` drops one that hides nothing
+        for row, length in enumerate([width] * batch.size if mask is None else mask.sum(1).tolist()):
             kwargs = take(self._kwargs, index_of([row], batch.device))
             kwargs |= {name: kwargs[name][..., -length:] for name in tensors_in(kwargs)}
             kwargs[compat.CACHE] = copy.deepcopy(kwargs[compat.CACHE])  # it is still empty

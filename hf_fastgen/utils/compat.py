@@ -92,6 +92,15 @@ def next_forward(
     return forward(**model.prepare_inputs_for_generation(input_ids, **length, **model_kwargs), return_dict=True)
 
 
+@functools.cache
+def _parameters(forward: Callable) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
+
+
+def takes_input(model: PreTrainedModel, name: str) -> bool:
+    return name in _parameters(type(model).forward)
+
+
 def decoding_context(model: PreTrainedModel) -> contextlib.AbstractContextManager:
     """What stock's sampling loop enters after the prompt."""
     return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()

@@ -27,6 +27,24 @@ atexit.register(lambda: print(len(pickle.dumps(Thing()))))
 def fail():
     raise KeyError("lost")
 """
+STARTS_PROCESSES = """
+import multiprocessing, os, signal
+from hf_fastgen.planning.call import Defaults
+from tests.support.models import inputs_for, tiny_model
+EXACT = Defaults.speed["exact"]  # already on import
+def work(*methods):
+    model = tiny_model("llama")
+    model.generate(**inputs_for(model), max_new_tokens=2)
+    print(EXACT, flush=True)
+    for method in methods:
+        child = multiprocessing.get_context(method).Process(target=work, args=["fork"] * (method == "spawn"))
+        child.start()
+        child.join()
+    if not methods:
+        os.kill(os.getpid(), signal.SIGKILL)
+if __name__ == "__main__":
+    work("fork", "spawn")
+"""
 
 
 def python(folder, *arguments):
@@ -63,6 +81,13 @@ def test_unchanged_code_gives_its_answer_and_a_summary(tmp_path):
     model = tiny_model("llama")
     assert (code, out) == (0, f"{model.generate(**inputs_for(model), num_beams=4, max_new_tokens=4).tolist()}\n")
     assert "1 generate call, 1 on its loops.\n  Not computed: " in err and "set HF_HOME after the imports" in err
+
+
+@pytest.mark.slow
+def test_processes_that_the_program_starts_get_the_plugin_and_count(tmp_path):
+    (tmp_path / "job.py").write_text(STARTS_PROCESSES)
+    code, out, err = python(tmp_path, "-m", "hf_fastgen", "--no-exact", "job.py")
+    assert (code, out) == (0, "False\n" * 4) and "hf_fastgen: 4 generate calls, 4 on its loops." in err
 
 
 def test_the_summary_counts_tokens_and_says_what_to_change():

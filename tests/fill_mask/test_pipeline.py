@@ -10,7 +10,7 @@ from transformers.pipelines.pt_utils import KeyDataset
 import hf_fastgen
 from hf_fastgen import FastFillMaskPipeline
 from hf_fastgen.fill_mask import targets
-from hf_fastgen.kernels import matmul
+from hf_fastgen.kernels import matmul, onednn, product
 from hf_fastgen.utils import compat
 from tests.support.compare import lazy_generators, not_on_5_0
 from tests.support.forcing import small_products
@@ -111,12 +111,12 @@ def test_fast_matmul():
     )
     cases = [(fast, None, True), (fast, False, False), (off, None, False), (off, True, True)]
     for use, (pipe, option, is_used) in itertools.product(uses, cases):
-        with calls_to(matmul, "_onednn") as products:
+        with calls_to(onednn, "linear") as wide, calls_to(product, "linear") as narrow:
             use(pipe, fast_matmul=option)
-        assert bool(products) == is_used
-        assert not any(weight is fast.model.get_output_embeddings().weight for _, weight, _ in products)
-    assert fast._paths()["fast_matmul"] is None and "False" in off._paths()["fast_matmul"]
-    fast.model.bfloat16()
+        assert bool(wide or narrow) == is_used
+        assert not any(weight is fast.model.get_output_embeddings().weight for _, weight, *_ in wide)
+    assert fast._paths()["fast_matmul"] is None and "False" in str(off._paths()["fast_matmul"])
+    fast.model.double()
     with pytest.raises(ValueError, match="Cannot use `fast_matmul`: it serves float32"):
         fast(TEXTS, fast_matmul=True)
 

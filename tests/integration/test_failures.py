@@ -109,7 +109,7 @@ def test_the_others_still_share_batches():
     generator, _ = generating()
     with hf_fastgen.install(), calls_to(scheduler.Batcher, "_run") as runs:
         outcomes(generator(Entries([*PROMPTS, None, "q" * 40, *PROMPTS]), **OPTIONS))
-    assert [len(batch) for _, batch in runs] == [16, 1]
+    assert [len(batch) for _, batch, _ in runs] == [16, 1]
     with calls_to(Reader, "run") as runs:
         assert len(outcomes(filling()[0](Entries([*TEXTS, None, *TEXTS])))) == 11 and len(runs) == 1
 

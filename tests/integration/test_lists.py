@@ -44,7 +44,7 @@ def batched(generator, inputs, **options):
     """The results, and the places of the prompts in each batch."""
     with hf_fastgen.install(), calls_to(Batcher, "_run") as runs:
         results = list(generator(inputs, **options))
-    return results, [[prompt.place for prompt in batch] for _, batch in runs]
+    return results, [[prompt.place for prompt in batch] for _, batch, _ in runs]
 
 
 # With the batches that the prompts need: 1, more, or None where they run as in stock.
@@ -158,13 +158,13 @@ def test_an_empty_prompt_and_prompts_near_the_last_position():
     assert results == generator(prompts, **options) and [0] in batches and len(batches) < 5
 
 
-def test_half_precision_batches_only_when_asked():
+def test_half_precision_batches_with_other_rounding_only_when_asked():
     generator, prompts = generator_of(), PROMPTS[:2]
     with torch.autocast("cpu", torch.bfloat16):
         assert not batched(generator, prompts, **BASE)[1]
     generator.model.bfloat16()
-    assert batched(generator, prompts, **BASE) == (generator(prompts, **BASE), [])
-    assert len(batched(generator, prompts, **BASE, batch_size="auto")[1]) == 1
+    assert batched(generator, prompts, **BASE, replay=False) == (generator(prompts, **BASE), [])
+    assert len(batched(generator, prompts, **BASE, replay=False, batch_size="auto")[1]) == 1
     asking = pipeline("text-generation", generator.model, tokenizer=generator.tokenizer, batch_size="auto")
     assert len(batched(asking, prompts, **BASE)[1]) == 1 and not batched(asking, prompts, **BASE, batch_size=1)[1]
     with pytest.raises(ValueError, match="`batch_size` has to be an integer or \"auto\", but is 'Auto'"):
@@ -174,7 +174,7 @@ def test_half_precision_batches_only_when_asked():
 def test_exact_false_opens_batches_in_half_precision():
     generator = generator_of()
     generator.model.bfloat16()
-    options = dict(do_sample=False, max_new_tokens=2)
+    options = dict(do_sample=False, max_new_tokens=2, replay=False)  # so that no batch keeps stock's bits
     config = hf_fastgen.FastGenerationConfig(**options, exact=False)
     assert len(batched(generator, PROMPTS, **options, exact=False)[1]) == 1
     assert len(batched(generator, PROMPTS, generation_config=config)[1]) == 1
@@ -267,7 +267,7 @@ def test_models_that_read_padding_or_other_rows():
 
 
 def test_batches_go_by_length_and_keep_shared_prefixes_together(monkeypatch):
-    monkeypatch.setattr(scheduler, "_MOST_ROWS", 3)
+    monkeypatch.setattr(scheduler, "MOST_ROWS", 3)
     generator, options = generator_of("llama"), {**BASE, "max_new_tokens": 1}
     assert batched(generator, ["x" * length for length in (1, 9, 3, 7, 5, 11)], **options)[1] == [[5, 1, 3], [4, 2, 0]]
     prompts = ["y" * 20 + start * 64 + "z" * length for length in (1, 3, 2) for start in "xq"]

@@ -45,10 +45,10 @@ _INTRODUCTION = """Which [paths](decoding.md) each model type takes, on transfor
 
 `python -m tests.sweep --write --table docs/architectures.md` writes this page and the list that the code goes by. It
 builds a tiny random model of each type, with the kinds of layers that its checkpoints have, and compares greedy search,
-drafts, a prefix cache and beam search with stock, and a replay's bits with the model's own. The rows are very uneven, share prefixes, and cross a sliding window
-and a dynamic RoPE threshold where the type has one. A ✓ is a path that ran there and gave stock's answer.
-Vision-language types are swept on text. Of {count} causal types, {rows:.0%} drop rows and compute a prompt once, and
-{shared:.0%} share the cache.
+drafts, a prefix cache and beam search with stock, and a replay's bits with the model's own. The rows are very
+uneven, share prefixes, and cross a sliding window and a dynamic RoPE threshold where the type has one. A ✓ is a path
+that ran there and gave stock's answer. Vision-language types are swept on text. Of {count} causal types,
+{rows:.0%} drop rows and compute a prompt once, and {shared:.0%} share the cache.
 
 A type that is "not built" takes no path that needs testing: the sweep cannot shrink its config, or stock cannot run it
 on text alone."""

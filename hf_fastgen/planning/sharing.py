@@ -1,0 +1,42 @@
+"""How a call may share passes with others, and the reasons against that."""
+
+import os
+from typing import Literal
+
+import torch
+
+from hf_fastgen.planning import fallbacks
+from hf_fastgen.planning.call import Call
+from hf_fastgen.utils.compat import takes_input
+from hf_fastgen.utils.reason import Reason
+
+# In "lanes" each call's step runs as it would alone, and our product takes them together. "rows" make one batch.
+Sharing = Literal["lanes", "rows"]
+_ALLOW = "Pass `exact=False` or `share_passes=True`, if calls run at the same time and may round differently."
+
+
+def joining_fallback(call: Call, is_recurrent: bool) -> Reason | None:
+    """Against one batch of rows that have different caches."""
+    model = call.model
+    if model.config.is_encoder_decoder or is_recurrent:
+        return Reason("only decoders that keep nothing but keys and values can join the rows of several calls")
+    if not fallbacks.can_attend_pools(model) or not takes_input(model, "position_ids"):
+        return Reason("the model's attention cannot serve the rows of several calls")
+    return fallbacks.padding_fallback(model)
+
+
+def sharing_of(call: Call, against_replay: Reason | None, against_joining: Reason | None) -> Sharing | Reason:
+    option = call.speed_option("share_passes")
+    if option is False:
+        return Reason("`share_passes` is False", "Leave out `share_passes=False`.")
+    is_cpu = call.model.device.type == "cpu"
+    if is_cpu and not option and 4 * torch.get_num_threads() <= (os.cpu_count() or 1):
+        return Reason("torch is set to few of the cores, so other calls run on the rest", is_moot=True)
+    against_lanes = against_replay or call.paths.get("fast_matmul")
+    if is_cpu and not against_lanes:
+        return "lanes"
+    if option or call.speed_option("exact") is False:
+        return against_joining or "rows"
+    if is_cpu and against_lanes:
+        return against_lanes
+    return against_joining or Reason("on this device, a row's rounding depends on the others in its pass", _ALLOW)
