@@ -26,6 +26,7 @@ from bench import (
     random_weights,
     replies,
     steps,
+    threads,
     words,
 )
 from bench.context import DEFAULT_TEXT, Context
@@ -41,6 +42,7 @@ _GROUPS = (
     prompts,
     lists,
     replies,
+    threads,
     first_calls,
     inexact,
     families,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from transformers import pipeline
 
@@ -10,7 +11,9 @@ from bench.context import Context
 from bench.generation import SMOL, generate_batch
 from bench.measure import Target, Workload
 from bench.rounding import is_half
+from hf_fastgen.pipelines import batcher
 
+_DRAINING = "no refill"
 _BATCH_SIZES = 16, 64, 256
 # The model ends each reply itself: the first after a few tokens, the last seldom before the limit.
 _TASKS = (
@@ -51,6 +54,7 @@ def uneven_replies(context: Context) -> Workload:
     variants = _variants(generator, chats, _BATCH_SIZES[0], **options)
     for size in _BATCH_SIZES[1:]:
         variants[f"stock, batches of {size}"] = _variants(generator, chats, size, **options)["stock"]
+    variants[_DRAINING] = mock.patch.object(batcher, "_REFILL_AT", -1)(variants["fast"])
     prompts = generator.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     variants |= generate_batch(generator.model, prompts, max_new_tokens=128)
 
@@ -61,7 +65,8 @@ def uneven_replies(context: Context) -> Workload:
             return not differing
         return all(generator(chats[place], **options) == fast[place] for place in differing[:2])
 
-    return Workload(variants, agree, [Target(name, at_least=1) for name in variants if name != "fast"])
+    targets = [Target(name, at_least=1) for name in variants if name not in ("fast", _DRAINING)]
+    return Workload(variants, agree, [*targets, Target(_DRAINING, at_least=1.2, precision="any")])
 
 
 WORKLOADS = {"prompt-list": prompt_list, "uneven-replies": uneven_replies}

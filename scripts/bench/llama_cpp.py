@@ -14,13 +14,14 @@ import torch
 from bench.context import Context
 
 
-def variant(context: Context, prompts: list[list[int]], new_tokens: int) -> dict[str, Callable[[], Any]]:
+def serve(context: Context, slots: int) -> Callable[[list[int], int], str] | None:
     """Starts `llama-server` on this computer, so that no run pays for loading the model."""
     if context.gguf is None:
-        return {}
+        return None
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = {"--model": context.gguf, "--port": port, "--threads": torch.get_num_threads(), "--ctx-size": 512}
+    flags = {"--model": context.gguf, "--port": port, "--threads": torch.get_num_threads()}
+    flags |= {"--parallel": slots, "--ctx-size": 512 * slots}
     command = ["llama-server", "--log-disable", "--poll", "0", *(str(part) for flag in flags.items() for part in flag)]
     server = subprocess.Popen(command)
     atexit.register(server.terminate)
@@ -33,8 +34,13 @@ def variant(context: Context, prompts: list[list[int]], new_tokens: int) -> dict
 
     while server.poll() is None:
         try:
-            complete(prompts[0], 1)
-            return {"llama.cpp": lambda: [complete(prompt, new_tokens) for prompt in prompts]}
+            complete([1], 1)
+            return complete
         except OSError:  # it is still loading
             time.sleep(0.5)
     raise SystemExit(f"llama-server could not serve {context.gguf}.")
+
+
+def variant(context: Context, prompts: list[list[int]], new_tokens: int) -> dict[str, Callable[[], Any]]:
+    complete = serve(context, slots=1)
+    return {"llama.cpp": lambda: [complete(prompt, new_tokens) for prompt in prompts]} if complete else {}

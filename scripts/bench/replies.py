@@ -17,7 +17,7 @@ _MATHS = (
     "A farmer has 24 cows. He sells 9 of them and then buys 14 more. How many cows does the farmer have now?",
     "A ticket costs 12 dollars. Ann buys 4 tickets and pays with a 50 dollar bill. How much change does Ann get?",
 )
-_LOOKUP = "prompt lookup"
+_LOOKUP, _ALONE = "prompt lookup", "no share_passes"
 
 
 def _tokens_a_pass(tally: Tally, replies: list[list[int]]) -> list[Figure]:
@@ -46,6 +46,7 @@ def _replies(context: Context, requests: list[str], targets: list[Target], **opt
     if options.get("do_sample"):  # stock draws other tokens
         return Workload(variants, lambda _, ours: ours == fast(speculate=False), targets, count=_tokens_a_pass)
     if requests == list(_OPEN):
+        variants[_ALONE] = lambda: fast(share_passes=False)
         variants |= llama_cpp.variant(context, [one.input_ids[0].tolist() for one in inputs], 96)
     return Workload(variants, list.__eq__, targets, count=_tokens_a_pass)
 
@@ -56,7 +57,7 @@ def _passages(context: Context, count: int, sentences: int) -> list[str]:
 
 
 def open_chat(context: Context) -> Workload:
-    targets = [Target(at_least=by_make(1.5, 1)), REPLAY_GAINS]
+    targets = [Target(at_least=by_make(1.5, 1)), REPLAY_GAINS, Target("fast", _ALONE, at_most=1.02, precision="any")]
     targets += [Target(at_least=2, precision="half"), Target("llama.cpp", at_least=1, precision="half")]
     return _replies(context, list(_OPEN), targets)
 

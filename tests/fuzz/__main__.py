@@ -12,6 +12,7 @@ import transformers
 
 from tests.fuzz import controls
 from tests.fuzz.compare import compare, compare_half
+from tests.fuzz.sharing import compare_shared
 
 
 def main():
@@ -25,7 +26,7 @@ def main():
     end, counts = time.monotonic() + 60 * arguments.minutes, Counter()
     for seed in itertools.count(arguments.seed):
         try:
-            for check in [compare, *[[controls.compare], [compare_half], []][seed % 3]]:
+            for check in [compare, *[[controls.compare], [compare_half], [compare_shared]][seed % 3]]:
                 counts["equal" if check(seed) else "not served by stock"] += 1
         except Exception:
             counts["faults"] += 1

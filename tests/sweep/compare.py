@@ -12,6 +12,7 @@ import hf_fastgen
 from hf_fastgen.cache import attention
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.engine import shared_passes
 from hf_fastgen.integration import hooks
 from hf_fastgen.planning import plan, tested
 from hf_fastgen.planning import splitting as prefill
@@ -21,6 +22,7 @@ from tests.fill_mask.test_pipeline import TEXTS, assert_same
 from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products
 from tests.support.models import inputs_for, ragged_ids
 from tests.support.spies import calls_to, replays
+from tests.support.threads import shared, together
 from tests.support.tokenizers import tokenizer_of
 from tests.sweep.tiny import candidates
 
@@ -108,12 +110,29 @@ def _generation(model, variant, search):
             reason = "no recording serves a later step" if search == "one row" else ""
         return {plan.REPLAY: reason} if reason != "" else {}
 
+    def check_joined_rows():
+        """Beside a call with other lengths."""
+        joining = hf_fastgen.install(share_passes=True, fast_matmul=False, speculate=False)
+        with joining, shared(0.05), calls_to(shared_passes._Queue, "retry_alone") as retries:
+            short = {**options, **{name: options[name][2:, -10:] for name in ("input_ids", "attention_mask")}}
+            if plan.SHARED_PASSES not in hf_fastgen.explain(model, **short).fast:
+                return
+            calls = [{**call, "return_dict_in_generate": True, "min_new_tokens": 8} for call in (options, short)]
+            lone = [model.generate(**call) for call in calls]
+            for output, alone in zip(together(model, calls), lone, strict=True):
+                assert not isinstance(output, Exception), output
+                scale = max(torch.stack(alone.logits).abs().max().item(), 1)
+                torch.testing.assert_close(output.logits, alone.logits, atol=1e-4 * scale, rtol=0)
+        assert not retries, "joined passes fail"
+
     def check():
         drafts = guesses(expected.sequences, 0.7)
         with hf_fastgen.install(), cheap_passes(), small_products(), drafts, early_recordings():
             yield agree()
         if search != "no cache":
             yield check_replay()
+        if search == "greedy" and variant != "rope" and not model.config.is_encoder_decoder:
+            check_joined_rows()
         if search == "greedy":  # with stock's first pass, and no cache to return
             with hf_fastgen.install(speculate=False), mock.patch.object(prefill, "pass_cost", lambda _: 999):
                 yield agree(return_dict_in_generate=False, output_logits=False)
