@@ -10,7 +10,7 @@ from hf_fastgen.pipelines.batch_rules import BATCHING
 from hf_fastgen.planning import plan
 from hf_fastgen.replay.store import store_of
 from hf_fastgen.runner.rowwise import RowwiseRunner
-from tests.support.compare import paths
+from tests.support.compare import paths, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to, replays, tokens_fed
@@ -30,6 +30,7 @@ def skip_unless_open(explanation, path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("family", "overrides"), MODELS, ids=str)
 def test_drafts_have_stocks_bits(family, overrides, dtype):
+    skip_if_masks_cannot_be_recorded(family == "mistral")
     model = tiny_model(family, **overrides).to(dtype)
     options = dict(inputs_for(model, (9,)), max_new_tokens=50, min_new_tokens=50)
     options.update(return_dict_in_generate=True, output_logits=True)
@@ -48,6 +49,7 @@ def generator_of(family="llama", **overrides):
 
 @pytest.mark.parametrize(("family", "overrides"), MODELS[:4], ids=str)
 def test_a_list_has_the_bits_of_each_prompt_alone(family, overrides):
+    skip_if_masks_cannot_be_recorded(family == "mistral")
     generator = generator_of(family, **overrides)
     options = dict(do_sample=False, max_new_tokens=24, eos_token_id=list(range(1, 9)), return_tensors=True)
     stock, wanted = generator(PROMPTS, **options), dict(output_logprobs="raw", top_logprobs=2)

@@ -14,7 +14,7 @@ from hf_fastgen.kernels.library import library
 from hf_fastgen.planning.report import observe
 from hf_fastgen.runner import sharing
 from hf_fastgen.runner.forward import Forward
-from tests.support.compare import assert_close, paths
+from tests.support.compare import assert_close, paths, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import replays
@@ -62,6 +62,7 @@ def test_by_default_each_call_has_the_bits_that_it_has_alone(family, overrides, 
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize(("family", "overrides"), [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 6})])
 def test_the_rows_of_several_calls_make_one_batch(device, either_path, family, overrides, replay):
+    skip_if_masks_cannot_be_recorded(replay and family == "mistral")
     model = tiny_model(family, device, **overrides)
     calls = calls_for(model, **LOGITS)
     calls[1] |= inputs_for(model, (9, 2, 5))

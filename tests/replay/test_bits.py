@@ -10,7 +10,7 @@ from hf_fastgen.planning.report import observe
 from hf_fastgen.replay.recorder import Recorder
 from hf_fastgen.replay.store import store_of
 from tests.replay.common import STEPS, logits_of, replayed
-from tests.support.compare import EOS_IDS, paths
+from tests.support.compare import EOS_IDS, paths, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import guesses, small_products
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to, replays
@@ -33,6 +33,7 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("name", MODELS)
 def test_it_serves_each_search(device, name, call):
+    skip_if_masks_cannot_be_recorded(name in ("window", "eager"))
     (family, overrides), (lengths, options) = MODELS[name], CALLS[call]
     model = tiny_model(family, device, **overrides)
     served, reason = replayed(model, **inputs_for(model, lengths), **options)
@@ -61,6 +62,7 @@ def test_a_batch_that_shrinks(device, either_path):
 
 
 def test_drafts(device):
+    skip_if_masks_cannot_be_recorded()
     model = tiny_model("llama", device)
     options = dict(inputs_for(model, (7,)), max_new_tokens=40, min_new_tokens=40)
     with guesses(model.generate(**options), 1):

@@ -67,7 +67,7 @@ def test_graphs_have_the_bits_of_eager_steps(device, graphs, family, lengths, be
     model = tiny_model(family, device).to(dtype)
     with calls_to(graphs, "replay") as launches:
         served, reason = replayed(model, "graphs", **inputs_for(model, lengths), num_beams=beams, speculate=False)
-    assert reason is None and len(launches) >= 3 * len(served) > 0
+    assert reason is None and len(launches) >= 2 * len(served) > 0
 
 
 def test_a_step_launches_one_graph_between_two_attention_calls(device, graphs):

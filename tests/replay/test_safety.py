@@ -174,7 +174,7 @@ def test_threads_never_share_buffers(recorded):
         finally:
             running.discard(executable)
 
-    hf_fastgen.install(speculate=False)
+    hf_fastgen.install(speculate=False, share_passes=False)
     with mock.patch.object(Executable, "run", exclusive), ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda one: model.generate(**one).tolist(), calls)) == expected
     assert len(overlaps) > 100 and not any(overlaps)
