@@ -1,6 +1,7 @@
 """`FastGenerationConfig`."""
 
 import copy
+import json
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -9,8 +10,9 @@ from transformers import GenerationConfig
 
 from hf_fastgen.constraints.grammar_source import source_of
 from hf_fastgen.integration import plugin
-from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, WORD_LISTS
+from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, TOOL_OPTIONS, WORD_LISTS
 from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, check, unshared
+from hf_fastgen.options.tools import schemas_of
 from hf_fastgen.text.entries import as_entries, plain
 
 _LISTS = (*WORD_LISTS, "stop_strings", "dry_sequence_breakers", "thinking_tags")
@@ -57,12 +59,13 @@ class FastGenerationConfig(GenerationConfig):
 
     def _objects(self) -> dict[str, Any]:
         """The options that JSON cannot hold."""
-        values = {name: vars(self).get(name) for name in OPTIONS if name not in (*_LISTS, *GRAMMARS)}
+        values = {name: vars(self).get(name) for name in OPTIONS if name not in (*_LISTS, *GRAMMARS, *TOOL_OPTIONS)}
         return {name: value for name, value in values.items() if not isinstance(value, int | float | str | None)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FastGenerationConfig":
         # Pipelines copy the config for every call, and a copied `torch.Generator` would never move on.
-        memo.update({id(value): value for value in self._objects().values()})
+        # A tool may be a method, whose object would be copied with it.
+        memo.update({id(value): value for value in (*self._objects().values(), vars(self).get("tools"))})
         duplicate = copy.copy(self)
         duplicate.__dict__.update(copy.deepcopy(vars(self), memo))
         return duplicate
@@ -81,6 +84,8 @@ class FastGenerationConfig(GenerationConfig):
         for name in GRAMMARS:  # as text, since a saved dict has its keys sorted, and their order is the answer's
             if not isinstance(value := unshared(vars(self).get(name)), str | None):
                 setattr(storable, name, source_of(name, value))
+        if not isinstance(tools := unshared(vars(self).get("tools")), str | None):  # as text for the same reason
+            storable.tools = json.dumps(schemas_of(tools), ensure_ascii=False, default=dict)
         return GenerationConfig.to_json_string(storable, *args, **kwargs)
 
     def to_json_file(self, *args: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextvars
+import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -11,16 +12,21 @@ from typing import Any
 from hf_fastgen.engine.request import Request
 from hf_fastgen.engine.text import RowText, TextReader
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts, call_mode
+from hf_fastgen.text.call_reader import Reply
 
 _STEPS_AHEAD = 8  # of the reader, after which generation waits
 
 
 class Piece(tuple[int, str]):
-    """`(row, text)`, with the row's tokens since its last piece. `finish_reason` is None until its last one."""
+    """`(row, text)`, with the row's tokens since its last piece.
+
+    `finish_reason` and `tool_calls` are None until its last one.
+    """
 
     token_ids: list[int]
     logprobs: list[float] | None  # with `output_logprobs`
     finish_reason: str | None
+    tool_calls: list[dict[str, Any]] | None
 
     @property
     def row(self) -> int:
@@ -35,17 +41,20 @@ class Piece(tuple[int, str]):
 class _Row:
     number: int
     text: RowText
+    reply_of: Callable[[list[int]], Reply]
     # Not yet given out.
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
-    def add(self, token: int, logprob: float | None, finish_reason: str | None) -> Piece | None:
+    def add(self, request: Request, logprob: float | None) -> Piece | None:
+        token, finish_reason = request.generated[-1], request.finish_reason
         self.token_ids.append(token)
         self.logprobs += [] if logprob is None else [logprob]
         piece = Piece((self.number, self.text.add(token, finish_reason is not None)))
         if not (piece.text or finish_reason):
             return None
         piece.token_ids, piece.logprobs, piece.finish_reason = self.token_ids, self.logprobs or None, finish_reason
+        piece.tool_calls = self.reply_of(request.generated).tool_calls if finish_reason else None
         self.token_ids, self.logprobs = [], []
         return piece
 
@@ -101,7 +110,10 @@ class Channel:
         places = batch.list_indices if batch else [0]
         samples = len(prompts) // len(places)
         numbers = [place * samples + sample for place in places for sample in range(samples)]
-        self.rows = [_Row(number, reader.row(row, prompts[row])) for row, number in enumerate(numbers)]
+        self.rows = [
+            _Row(number, reader.row(row, prompts[row]), functools.partial(reader.calls.read, row, prompts[row]))
+            for row, number in enumerate(numbers)
+        ]
         self._prompts = batch
 
     def step(self, requests: list[Request], logprobs: list[float] | None) -> None:
@@ -109,7 +121,7 @@ class Channel:
             return
         self.steps += 1
         pieces = [
-            state.add(request.generated[-1], logprobs[row] if logprobs else None, request.finish_reason)
+            state.add(request, logprobs[row] if logprobs else None)
             for row, (state, request) in enumerate(zip(self.rows, requests, strict=True))
             if request.was_live
         ]

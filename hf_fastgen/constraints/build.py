@@ -1,5 +1,6 @@
-"""Adds the processors for `choices`, grammars, thinking and `bad_words` to a call's list."""
+"""Adds the processors for `choices`, grammars, tools, thinking and `bad_words` to a call's list."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,19 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.constraints.choice_tokens import wants_space_after
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor, RowChoices
-from hf_fastgen.constraints.constraint import Constraint
+from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor, RowGrammars
 from hf_fastgen.constraints.thinking import ENDLESS, ThinkingBudgetLogitsProcessor
+from hf_fastgen.constraints.tool_grammar import ToolCallLogitsProcessor, tool_source
 from hf_fastgen.options.per_row import PerRow, answer_forms, thinking_rows
 from hf_fastgen.options.settings import TURN_END
+from hf_fastgen.options.tools import ToolUse
 from hf_fastgen.processors.controls import RowOptions, add_controls
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.processors.rows import first_warper
 from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.stopping.stop_set import as_strings
+from hf_fastgen.text.call_format import call_format_of
 from hf_fastgen.text.entries import can_spell
 from hf_fastgen.text.thoughts import TAGS
 from hf_fastgen.text.token_text import TokenText
@@ -77,9 +81,29 @@ class _Answers:
         self.limits = self.rows.each("max_new_tokens", config.max_length - self.length)
         self.budgets = self.rows.each("thinking_budget")
         self.thinks = thinking_rows(self.rows.options, self.rows.per_row)
-        self.waits = list(self.thinks)  # whether a row's answer may come after a thought
         self.tags = tuple(self.rows.options.get("thinking_tags", TAGS))
         self.turn_end = self._add_turn_end(config) if any(self.forms) and not self.has_own_eos else None
+        self._compile_tools()
+        self.waits = list(self.thinks)  # whether a row's answer may come after a thought
+
+    def _compile_tools(self) -> None:
+        """Puts a grammar's source in place of each row's tools. Under a template with thoughts, such a row may think."""
+        uses = {row: form[1] for row, form in enumerate(self.forms) if form and form[0] == "tools"}
+        if not any(self.rows.each("tools")):
+            self.rows.warn_unused("tool_choice", "`tools`")
+            self.rows.warn_unused("parallel_tool_calls", "`tools`")
+        if not uses:
+            return
+        call_format, special_ids = call_format_of(self.tokenizer, self.tags), TokenText(self.tokenizer).special_ids
+        eos_ids = eos_ids_of(self.eos, self.tokenizer, "`tools`")
+
+        @functools.cache
+        def source(use: ToolUse, thinks: bool) -> str:
+            return tool_source(use, call_format, special_ids, eos_ids, thinks)
+
+        for row, use in uses.items():
+            self.thinks[row] |= call_format.has_thoughts
+            self.forms[row] = "tools", source(use, self.thinks[row])
 
     def _add_turn_end(self, config: GenerationConfig) -> int | None:
         """A chat model may end its turn with the tokenizer's EOS, though its config names another."""
@@ -127,6 +151,8 @@ class _Answers:
         rest = self.tokenizer, self.start, self.eos
         if any(numbers):
             processor: GrammarLogitsProcessor = RowGrammars(forms, self.rows.column(numbers, torch.long), *rest)
+        elif forms[0][0] == "tools":
+            processor = ToolCallLogitsProcessor(forms[0][1], *rest)
         else:
             processor = GrammarLogitsProcessor(*rest, **dict(forms))
         processor.turn_end = self.turn_end

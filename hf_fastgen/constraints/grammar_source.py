@@ -52,6 +52,8 @@ def _regex_text(value: str | re.Pattern) -> str:
 
 def source_of(name: str, value: Any) -> str:
     """An option's value as the text that a saved config holds."""
+    if name == "tools":  # `tool_source` has made and checked it
+        return value
     OPTIONS[name].require(name, value)
     if name != "grammar":
         value = schema_text(value) if name == "json_schema" else _regex_text(value)
@@ -82,11 +84,21 @@ class _Vocabulary:
         return []  # it tokenizes only the text that it forces, and that is turned off
 
 
+def _arguments_grammar(number: int, tool: str, schema: dict[str, Any]) -> dict[str, str]:
+    try:
+        return {"name": f"arguments{number}", "lark_grammar": compiler.lark_of(schema)}
+    except ValueError as error:
+        raise ValueError(f"in the parameters of {tool!r}, {error}") from None
+
+
 def _definition(name: str, source: str, has_space: bool) -> str:
     import llguidance
 
-    source = source.lstrip("\ufeff") if name == "grammar" else source
-    if name == "regex":
+    source, inner = source.lstrip("\ufeff") if name == "grammar" else source, []
+    if name == "tools":
+        definition, schemas = json.loads(source)
+        inner = [_arguments_grammar(number, *pair) for number, pair in enumerate(schemas.items())]
+    elif name == "regex":
         definition = llguidance.LLMatcher.grammar_from_regex(source)
     elif name == "json_schema":
         definition = compiler.lark_of(json.loads(source))
@@ -95,7 +107,7 @@ def _definition(name: str, source: str, has_space: bool) -> str:
     body = json.loads(definition)["grammars"][0] if definition.startswith("{") else {"lark_grammar": definition}
     # Forcing would allow one tokenization of a fixed text, which a ban may rule out.
     start = '%llguidance {"no_forcing": true}\nstart: ' + '" " ' * has_space + "@body"
-    return json.dumps({"grammars": [{"lark_grammar": start}, {**body, "name": "body"}]})
+    return json.dumps({"grammars": [{"lark_grammar": start}, {**body, "name": "body"}, *inner]})
 
 
 def _on_large_stack(function: Callable[[], "LLMatcher"]) -> "LLMatcher":

@@ -13,6 +13,7 @@ from transformers.generation import (
 )
 
 from hf_fastgen.engine.text import TextReader
+from hf_fastgen.text.call_reader import Reply
 
 
 @dataclass
@@ -51,6 +52,14 @@ class Record:
         return [self._reading(row, *ids)[0] for row, ids in enumerate(self._rows)]
 
     @cached_property
+    def replies(self) -> list[Reply]:
+        return [self.reader.calls.read(row, *ids) for row, ids in enumerate(self._rows)]
+
+    @property
+    def tool_calls(self) -> list[list[dict[str, Any]]]:
+        return [reply.tool_calls for reply in self.replies]
+
+    @cached_property
     def finish_reasons(self) -> list[str]:
         return [self.finish_reason(row, *ids) for row, ids in enumerate(self._rows)]
 
@@ -86,6 +95,7 @@ class _Attribute:
 
 class _Attributes:
     texts = _Attribute()
+    tool_calls = _Attribute()
     finish_reasons = _Attribute()
     generated_lengths = _Attribute()
     logprobs = _Attribute()

@@ -10,6 +10,7 @@ from hf_fastgen.options.declarations import GRAMMARS
 from hf_fastgen.options.per_row import PerRow, answer_forms
 from hf_fastgen.stopping.stop_set import StopSet
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
+from hf_fastgen.text.call_reader import CallReader
 from hf_fastgen.text.entries import as_entries
 from hf_fastgen.text.thoughts import RowThoughts
 from hf_fastgen.text.token_text import TokenText
@@ -99,6 +100,7 @@ class TextReader:
         self._tokenizer = ours[0].token_text.tokenizer if tokenizer is None and ours else tokenizer
         self._prompt_length = prompt_length
         self._forms = answer_forms(options, per_row)
+        self.calls = CallReader(self._tokenizer, options, per_row)
         self._has_strings: dict[int, bool] = {}  # by a list's id, since many rows may share a long one
         self._skips_special = options.get("skip_special_tokens", True)
         self._token_text: TokenText | None = None

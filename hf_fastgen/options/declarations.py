@@ -66,6 +66,22 @@ def _are_tags(value: Any) -> bool:
     return is_pair and all(isinstance(tag, str) and 0 < len(tag) <= 100 for tag in value) and value[1] not in value[0]
 
 
+def _is_tool_choice(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return isinstance(value, str)
+    function = value.get("function")
+    return value.get("type") == "function" and isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
+def _is_token_id(value: Any) -> bool:
+    return re.fullmatch("[0-9]{1,18}", value) is not None if isinstance(value, str) else _is_count(value, 0)
+
+
+def _are_biases(value: Any) -> bool:
+    is_dict = isinstance(value, Mapping) and all(map(_is_token_id, value))
+    return is_dict and all(_is_number(bias) and -100 <= bias <= 100 for bias in value.values())
+
+
 _NATURAL = Option("a non-negative integer that fits int64", lambda value: _is_count(value, 0))
 _POSITIVE = Option("a number above 0 that fits float32", lambda value: _is_number(value) and value > 0)
 _FRACTION = Option("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
@@ -76,8 +92,9 @@ PROMPT_LENGTH = _NATURAL
 
 WORD_LISTS = ("bad_words", "choices", "force_words")
 GRAMMARS = ("json_schema", "regex", "grammar")
+TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 # Those that need the model's tokenizer. `per_row` may hold any of them.
-TEXT_OPTIONS = (*WORD_LISTS, *GRAMMARS, "thinking_budget", "thinking_tags", "dry_multiplier", "per_row")
+TEXT_OPTIONS = (*WORD_LISTS, *GRAMMARS, "tools", "thinking_budget", "thinking_tags", "dry_multiplier", "per_row")
 OPTIONS: dict[str, Option] = {
     "bad_words": Option("a string or a list of strings", _is_list),
     "bad_words_match": _one_of("word", "substring", needs="processors"),
@@ -86,6 +103,12 @@ OPTIONS: dict[str, Option] = {
     "json_schema": Option("a dict, a JSON string or a pydantic class", _is_schema),
     "regex": Option("a string or a compiled pattern", lambda value: isinstance(value, str | re.Pattern)),
     "grammar": Option("a string in Lark or GBNF syntax", lambda value: isinstance(value, str)),
+    "tools": Option("a list of JSON schemas or functions", lambda value: isinstance(value, list | tuple | str)),
+    "tool_choice": Option(
+        '"auto", "required", "none", the name of a tool or {"type": "function", "function": {"name": ...}}',
+        _is_tool_choice,
+    ),
+    "parallel_tool_calls": FLAG,
     "thinking_budget": _NATURAL,
     "thinking_tags": Option("two different strings of up to 100 characters: the opening and closing tag", _are_tags),
     "stop_on_loop": FLAG,
@@ -144,12 +167,15 @@ ROW_OPTIONS: dict[str, Option] = {
     "repetition_penalty": _POSITIVE,
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
+    "logit_bias": Option("a dict from token ids to numbers from -100 to 100", _are_biases),
     "max_new_tokens": COUNT,
     "stop_strings": Option(
         "a string or a list of strings",
         lambda value: isinstance(value, str | list | tuple) and all(isinstance(entry, str) for entry in value),
     ),
-    **{name: OPTIONS[name] for name in ("seed", "choices", *GRAMMARS, "thinking_budget", "stop_on_loop")},
+    **{
+        name: OPTIONS[name] for name in ("seed", "choices", *GRAMMARS, *TOOL_OPTIONS, "thinking_budget", "stop_on_loop")
+    },
     **{name: OPTIONS[name] for name in ("top_n_sigma", "xtc_probability", "xtc_threshold")},
     **{name: OPTIONS[name] for name in ("dry_multiplier", "dry_base", "dry_allowed_length")},
 }

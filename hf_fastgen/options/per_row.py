@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.options.declarations import GRAMMARS, TOOL_OPTIONS
 from hf_fastgen.options.settings import Settings
+from hf_fastgen.options.tools import ToolUse
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,34 @@ def thinking_rows(options: Mapping[str, Any], per_row: PerRow) -> list[bool]:
 
 
 def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[tuple[str, Any] | None]:
-    """For each row, or once for all: the name and value of its `choices` or grammar, or else the call's."""
+    """For each row, or once for all: the name and value of its `choices`, grammar or `tools`, or else the call's."""
+    uses: dict[tuple, ToolUse] = {}  # rows with the same options share one, which is then compiled once
+
+    def tools_of(entries: Mapping[str, Any], owner: str) -> ToolUse | None:
+        tools, choice, is_parallel = (
+            options.get(name) if entries.get(name) is None else entries[name] for name in TOOL_OPTIONS
+        )
+        use = ToolUse(tools, "auto" if choice is None else choice, is_parallel is not False)
+        if not tools and use.must_call:
+            raise ValueError(f"Cannot use `tool_choice`: it asks for a call, but {owner} has no `tools`.")
+        return uses.setdefault((id(tools), id(choice), is_parallel), use) if tools else None
 
     def form_of(entries: Mapping[str, Any], owner: str) -> tuple[str, Any] | None:
         forms = [(name, entries[name]) for name in ("choices", *GRAMMARS) if entries.get(name) is not None]
+        has_tools = entries.get("tools") or entries.get("tool_choice") is not None
+        if forms and has_tools and (use := tools_of(entries, owner)) and use.choice != "none":
+            forms.insert(0, ("tools", use))
         if len(forms) > 1:
             raise ValueError(
                 f"Cannot use `{forms[0][0]}`: {owner} also has `{forms[1][0]}`, and an answer has one form."
             )
         return forms[0] if forms else None
 
+    def of_row(row: Mapping[str, Any], owner: str) -> tuple[str, Any] | None:
+        if own := form_of(row, owner):
+            return own
+        use = tools_of(row, owner)
+        return common if use is None or (common and use.choice == "none") else ("tools", use)
+
     common = form_of(options, "the call")
-    return [form_of(row, "that entry of `per_row`") or common for row in per_row.rows] or [common]
+    return [of_row(row, "that entry of `per_row`") for row in per_row.rows] or [of_row({}, "the call")]

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import PROMPT_END, Settings
 from hf_fastgen.processors import repetition, scope, truncation
+from hf_fastgen.processors.logit_bias import RowLogitBias
 from hf_fastgen.processors.replacements import fast_processors
 
 # For each option that a row may override: its value when off, one that makes stock build its class, and that class.
@@ -85,6 +86,10 @@ def processors_for(
             processors[built[0]] = truncation.RowTopK(column(values, torch.long), max(values))
         elif built:  # a batch in which no row samples has no warpers
             setattr(processors[built[0]], name, column(values))
+
+    if any(biases := per_row.values("logit_bias", {}) or []):  # where stock has `sequence_bias`: first, after guidance
+        is_guided = bool(processors) and isinstance(processors[0], _PENALTIES[0])
+        processors.insert(is_guided, RowLogitBias(biases, arguments.get("device")))
 
     penalties: list[Any] = []
     for name in ("presence_penalty", "frequency_penalty"):

@@ -1,0 +1,81 @@
+"""`tools` and `tool_choice`: which tools a row has, and what it has to do with them."""
+
+import inspect
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+MODES = ("auto", "required", "none")
+_NAME = re.compile(r'[^"\\\x00-\x1f]+')  # the same in JSON and outside it
+
+
+def schemas_of(tools: Any) -> list[dict[str, Any]]:
+    """The tools as a chat template gets them. A saved config holds them as JSON."""
+    if isinstance(tools, str):
+        try:
+            tools = json.loads(tools)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"`tools` is a string, but not valid JSON: {error}.") from None
+    if not isinstance(tools, list | tuple):
+        raise ValueError(f"`tools` has to be a list, but is {reprlib.repr(tools)}.")
+    return [_schema_of(place, tool) for place, tool in enumerate(tools)]
+
+
+def _schema_of(place: int, tool: Any) -> dict[str, Any]:
+    if isinstance(tool, Mapping):
+        return dict(tool)
+    if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
+        raise ValueError(f"Entry {place} of `tools` has to be a dict or a function, but is {reprlib.repr(tool)}.")
+    try:
+        return get_json_schema(tool)
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise ValueError(f"Entry {place} of `tools` has no schema: {error}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class ToolUse:
+    """A row's options, as they were given."""
+
+    tools: Any
+    choice: str | Mapping[str, Any]
+    is_parallel: bool
+
+    @property
+    def forced_name(self) -> str | None:
+        if isinstance(self.choice, str):
+            return None if self.choice in MODES else self.choice
+        return self.choice["function"]["name"]
+
+    @property
+    def must_call(self) -> bool:
+        return self.choice not in ("auto", "none")
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        """The schema of the arguments, or None, for each tool that the choice leaves."""
+        found: dict[str, Any] = {}
+        for place, schema in enumerate(schemas_of(self.tools)):
+            function = schema.get("function", schema)
+            name = function.get("name") if isinstance(function, Mapping) else None
+            if not (isinstance(name, str) and _NAME.fullmatch(name)):
+                raise ValueError(
+                    f"Entry {place} of `tools` needs a name without quotes or backslashes, as in "
+                    f'{{"type": "function", "function": {{"name": "search"}}}}, but is {reprlib.repr(schema)}.'
+                )
+            if name in found:
+                raise ValueError(f"`tools` has two tools with the name {name!r}.")
+            found[name] = function.get("parameters", function.get("input_schema"))
+        if self.forced_name is None:
+            return found
+        if self.forced_name not in found:
+            raise ValueError(
+                f'`tool_choice` is {self.forced_name!r}, which is not "auto", "required", "none" or the name of '
+                f"one of the `tools`: {reprlib.repr(list(found))}."
+            )
+        return {self.forced_name: found[self.forced_name]}

@@ -1,0 +1,159 @@
+"""How a model writes a tool call, learnt by rendering its chat template with sample calls."""
+
+import enum
+import re
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_fastgen.text.entries import require_tokenizer
+from hf_fastgen.text.token_text import fingerprint
+from hf_fastgen.utils.bounded_cache import BoundedCache
+
+ID_LENGTH = 9  # letters and digits. Mistral's templates take no other id
+_QUESTION, _REPLY = "Zq7question", "Zq7reply"
+_ARGUMENTS = {"zq7a": "zq7value", "zq7b": 7}
+_TAG = re.compile(r'<[^\s>{"]+>?|\[[^\s\]{"]+\]')
+_THROUGH_FIRST_KEY = re.compile(r'[^"]*"[^"]*"')
+
+
+class Slot(enum.Enum):
+    NAME, ARGUMENTS, ID = "name", "arguments", "id"
+
+
+_SAMPLES = {
+    Slot.NAME: r"zq7tool\d",
+    Slot.ID: r"Zq7callN\d",
+    Slot.ARGUMENTS: r'\{\s*"zq7a"\s*:\s*"zq7value"\s*,\s*"zq7b"\s*:\s*7\s*\}',
+}
+_ANY_SAMPLE = re.compile(f"({'|'.join(_SAMPLES.values())})")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A turn with calls is `head`, then `parts` for each call with `separator` between them, then `tail`."""
+
+    head: str
+    parts: tuple[str | Slot, ...]
+    separator: str | None  # None if a turn has one call at most
+    tail: str
+    sample_arguments: str  # shows their layout
+    opener: str  # the first text of `head`, by which a call is told from an answer
+    is_tagged: bool  # otherwise the opener is ordinary text, and counts only at the start of the answer
+    tokens: dict[str, int]  # the added tokens in the fixed texts
+    has_thoughts: bool
+
+
+FORMATS: BoundedCache[CallFormat] = BoundedCache(4)
+
+
+def call_format_of(tokenizer: PreTrainedTokenizerBase, tags: tuple[str, ...]) -> CallFormat:
+    """`tags` are those around a thought."""
+    require_tokenizer(tokenizer, "`tools`")
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("Cannot use `tools`: the tokenizer has no chat template, which says how a call is written.")
+    template = tokenizer.get_chat_template(tools=[])
+    key = fingerprint(tokenizer), template, repr(tokenizer.special_tokens_map), tags
+    return FORMATS.get(key, lambda: _learn(_Template(tokenizer, tags), has_thoughts=tags[1] in template))
+
+
+def _refuse(problem: str, sample: str = "") -> NoReturn:
+    shown = f" It writes a sample as {sample[:300]!r}." if sample else ""
+    raise ValueError(
+        f"Cannot use `tools`: the chat template {problem}. Only formats that write a call's name and its arguments as "
+        f"a JSON object are supported, such as those of Qwen, Llama 3 and Mistral.{shown}"
+    )
+
+
+class _Template:
+    """Renders the assistant's turn after one question."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: tuple[str, ...]) -> None:
+        self.tokenizer, self._tags, self.problem = tokenizer, tags, ""
+        properties = {key: {"type": "string", "description": "A value."} for key in _ARGUMENTS}
+        parameters = {"type": "object", "properties": properties, "required": list(properties)}
+        functions = [{"name": f"zq7tool{n}", "description": "A tool.", "parameters": parameters} for n in range(3)]
+        self._tools: Any = [{"type": "function", "function": function} for function in functions]
+        self._header = (self._after_question([]) or "").partition(tags[0])[0]
+
+    def _after_question(self, replies: list[dict[str, Any]]) -> str | None:
+        from jinja2 import TemplateError  # which only chat templates need
+
+        chat = [{"role": "user", "content": _QUESTION}, *replies]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                chat, tools=self._tools, tokenize=False, add_generation_prompt=not replies
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            self.problem = str(error)
+            return None
+        return str(text).rpartition(_QUESTION)[2]
+
+    def turn(self, **message: Any) -> str | None:
+        """What the model would write, after any thought. None if the template does not take the message."""
+        if (text := self._after_question([{"role": "assistant", **message}])) is None:
+            return None
+        if not text.startswith(self._header.rstrip()):
+            self.problem = "its turn does not begin with the prompt for a reply"
+            return None
+        text = text.removeprefix(self._header if text.startswith(self._header) else self._header.rstrip())
+        _, closed, answer = text.partition(self._tags[1])
+        return answer.lstrip() if closed else text
+
+    def calls(self, count: int) -> str | None:
+        calls = [
+            {"type": "function", "id": f"Zq7callN{n}", "function": {"name": f"zq7tool{n}", "arguments": _ARGUMENTS}}
+            for n in range(count)
+        ]
+        # Templates differ in what they take for no content.
+        turns = (self.turn(tool_calls=calls, **content) for content in ({"content": ""}, {"content": None}, {}))
+        taken = [turn for turn in turns if turn is not None]
+        return next((turn for turn in taken if _ANY_SAMPLE.search(turn)), next(iter(taken), None))
+
+
+def _learn(template: _Template, has_thoughts: bool) -> CallFormat:
+    if (turn := template.calls(1)) is None:
+        _refuse(f"does not take a message with `tool_calls`: {template.problem.rstrip('.')}")
+    if not _ANY_SAMPLE.search(turn):
+        _refuse("leaves out a message's `tool_calls`")
+    head, *pieces, tail = _ANY_SAMPLE.split(turn)
+    parts = [_slot_of(piece) or piece for piece in pieces]
+    if parts.count(Slot.ARGUMENTS) != 1 or Slot.NAME not in parts:
+        _refuse("has another format", turn)
+    before_reply, _, turn_end = (template.turn(content=_REPLY) or "").partition(_REPLY)
+    if before_reply.strip():
+        _refuse("puts replies into channels", before_reply + _REPLY + turn_end)
+    if not head.strip():
+        _refuse("puts nothing before a call that would tell it from an answer", turn)
+
+    separator = _separator(template.calls(3), head, "".join(pieces), tail)
+    tail = tail.rstrip().removesuffix(turn_end.rstrip())
+    fixed = "\0".join([head, *pieces[1::2], separator or "", tail])
+    tokens = {text: token for text, token in template.tokenizer.get_added_vocab().items() if text.strip() in fixed}
+    tokens = {text: token for text, token in tokens.items() if text.strip()}
+    start = head.lstrip()
+    tags = [text for text in tokens if start.startswith(text)] or [tag[0] for tag in [_TAG.match(start)] if tag]
+    first_key = _THROUGH_FIRST_KEY.match(start)
+    return CallFormat(
+        head,
+        tuple(parts),
+        separator,
+        tail,
+        sample_arguments=pieces[parts.index(Slot.ARGUMENTS)],
+        opener=max(tags, key=len, default=first_key[0] if first_key else start),
+        is_tagged=bool(tags),
+        tokens=tokens,
+        has_thoughts=has_thoughts,
+    )
+
+
+def _slot_of(piece: str) -> Slot | None:
+    return next((slot for slot, pattern in _SAMPLES.items() if re.fullmatch(pattern, piece)), None)
+
+
+def _separator(turn: str | None, head: str, first: str, tail: str) -> str | None:
+    """The text between calls, if the `turn` with three of them has them all in the shape of the `first`."""
+    calls = [first.replace("zq7tool0", f"zq7tool{n}").replace("Zq7callN0", f"Zq7callN{n}") for n in range(3)]
+    separator = (turn or "").removeprefix(head + first).partition(calls[1])[0]
+    return separator if turn == head + separator.join(calls) + tail else None
