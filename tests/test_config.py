@@ -1,11 +1,14 @@
+import copy
 import json
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import transformers
 from transformers import AutoModelForCausalLM, GenerationConfig, pipeline
+from transformers.utils import get_json_schema
 
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig, FastNoBadWordsLogitsProcessor
@@ -13,6 +16,7 @@ from tests.integration.test_plugin import is_fast
 from tests.support.models import tiny_model
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
+from tests.support.tools import TOOLS
 
 
 def test_works_without_install_and_after_uninstall_and_leaves_other_calls_alone():
@@ -85,3 +89,15 @@ def test_forced_words_and_breakers_are_saved_from_any_collection(tmp_path):
     loaded = FastGenerationConfig.from_pretrained(tmp_path)
     assert loaded.force_words == ["cat", ["a", "b"], ["c"]] and sorted(loaded.dry_sequence_breakers) == ["\n", ":"]
     assert loaded.skip_special_tokens is False
+
+
+def test_tools_are_saved_as_schemas_in_their_order_and_pickled_as_they_are(tmp_path):
+    choice = {"type": "function", "function": {"name": "get"}}
+    config = FastGenerationConfig(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        config.save_pretrained(tmp_path)
+    loaded = FastGenerationConfig.from_pretrained(tmp_path)
+    assert loaded == config and (loaded.tool_choice, loaded.parallel_tool_calls) == (choice, False)
+    assert loaded.tools == json.dumps([get_json_schema(TOOLS[0]), *TOOLS[1:]])
+    assert pickle.loads(pickle.dumps(config)).tools == TOOLS and copy.deepcopy(config).tools is TOOLS

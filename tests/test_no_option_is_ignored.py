@@ -15,8 +15,10 @@ from hf_fastgen.planning.report import observe
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
+from tests.support.tools import TOOLS, each_call, template_of, tool_of
 
 TOKENIZER, PROMPT = tokenizer_of("byte_level"), "the cat sat"
+TOKENIZER.chat_template = template_of(each_call("<f>{{ f.name }}{{ f.arguments | tojson }}"))
 # A few tokens, so that the text repeats itself and spells some words in two ways.
 LIKELY = ["a", "b", "ab", "A", "Ġthe", "</s>"]
 BASE = dict(max_new_tokens=16, do_sample=False, suppress_tokens=[0, 2, 3])
@@ -31,6 +33,7 @@ REPEATING = {**LONG, "sequence_bias": [[TOKENIZER.encode("a"), 30.0]]}
 DRY = {**REPEATING, "dry_multiplier": 1.0}
 XTC = {**SAMPLED, "xtc_probability": 1.0}
 THINKING = {**LONG, "thinking_tags": ["cat", "!"]}
+CALLING = {**LONG, "tools": TOOLS[2:], "tool_choice": "required"}
 
 
 class Shortest(hf_fastgen.FastBeamScorer):
@@ -59,6 +62,9 @@ CASES = {
     "json_schema": ({"type": "boolean"}, {}),
     "regex": ("[0-9]{3}", {}),
     "grammar": ('root ::= "dog" | "mat"', {}),
+    "tools": ([tool_of("go")], CALLING),
+    "tool_choice": ("auto", CALLING),
+    "parallel_tool_calls": (False, CALLING),
     "thinking_budget": (2, THINKING),
     "thinking_tags": (["cat", "!"], {**LONG, "thinking_budget": 2}),
     "stop_on_loop": (True, {**REPEATING, "max_new_tokens": 110}),
@@ -85,6 +91,7 @@ ROW_CASES = {
     "repetition_penalty": (9.0, LONG),
     "presence_penalty": (2.0, LONG),
     "frequency_penalty": (2.0, LONG),
+    "logit_bias": ({9: 100}, LONG),
     "max_new_tokens": (2, LONG),
     "stop_strings": (["a", "b", "A", "e"], LONG),
     "seed": (1, SAMPLED),
@@ -127,7 +134,7 @@ def test_every_option_has_a_case():
 @pytest.mark.parametrize("case", ALL_CASES)
 def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
     (option, context), name = ALL_CASES[case], case.removeprefix("row ")
-    has_context = not is_alone or name in ("choices", *GRAMMARS, *NEED_THEIR_TEXT)
+    has_context = not is_alone or name in ("choices", "tools", *GRAMMARS, *NEED_THEIR_TEXT)
     context = {**BASE, **(context if has_context else LONG)}
     if is_alone and name == "do_sample":
         context |= {"seed": 0, "temperature": 3.0}

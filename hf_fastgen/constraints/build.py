@@ -87,10 +87,11 @@ class _Answers:
         self.waits = list(self.thinks)  # whether a row's answer may come after a thought
 
     def _compile_tools(self) -> None:
-        """Puts a grammar's source in place of each row's tools. Under a template with thoughts, such a row may think."""
+        """Puts a grammar's source in place of each row's tools. If the template has thoughts, the row may think."""
         uses = {row: form[1] for row, form in enumerate(self.forms) if form and form[0] == "tools"}
         if not any(self.rows.each("tools")):
-            self.rows.warn_unused("tool_choice", "`tools`")
+            if "auto" in self.rows.each("tool_choice"):  # "none" is met, and the others have raised
+                self.rows.warn_unused("tool_choice", "`tools`")
             self.rows.warn_unused("parallel_tool_calls", "`tools`")
         if not uses:
             return

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
 from hf_fastgen.constraints.grammar_source import source_of
+from hf_fastgen.constraints.schema.document import Document
 from hf_fastgen.constraints.schema.source import require_size
 from hf_fastgen.options.tools import ToolUse
 from hf_fastgen.text.call_format import ID_LENGTH, CallFormat, Slot
@@ -16,7 +17,6 @@ from hf_fastgen.text.call_format import ID_LENGTH, CallFormat, Slot
 # With these, a schema may allow keys that its `properties` do not name.
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
 _OPEN_ENDED |= {"allOf", "anyOf", "oneOf", "$ref", "if", "dependencies", "dependentRequired", "dependentSchemas"}
-_DATA = ("const", "enum", "default", "examples")
 
 
 class ToolCallLogitsProcessor(GrammarLogitsProcessor):
@@ -106,17 +106,14 @@ def _layout(sample: str) -> dict[str, str]:
     return {"key_separator": colon, "item_separator": ", " if ", " in sample else ","}
 
 
-def _with_nulls(part: Any) -> Any:
+def _with_nulls(schema: dict[str, Any]) -> dict[str, Any]:
     """transformers writes `int | None` with `nullable`, which is no keyword of JSON Schema."""
-    if isinstance(part, list):
-        return list(map(_with_nulls, part))
-    if not isinstance(part, dict):
-        return part
-    part = {key: value if key in _DATA else _with_nulls(value) for key, value in part.items()}
-    if part.get("nullable") is True:
+    for part in Document(schema).parts.values():
+        if not isinstance(part, dict) or part.get("nullable") is not True:
+            continue
         if isinstance(part.get("type"), str):
             part["type"] = [part["type"]]
         for key, null in {"type": "null", "enum": None, "anyOf": {"type": "null"}}.items():
             if isinstance(part.get(key), list) and null not in part[key]:
                 part[key] = [*part[key], null]
-    return part
+    return schema

@@ -1,4 +1,4 @@
-"""Why each sequence ended, worked out afterwards for a call that one of stock's loops ran."""
+"""Why each sequence ended, and its tool calls, worked out afterwards for a call that one of stock's loops ran."""
 
 from typing import Any
 
@@ -7,14 +7,23 @@ from transformers import MaxTimeCriteria, StopStringCriteria
 
 from hf_fastgen.planning.call import Call
 from hf_fastgen.processors.rows import is_fastgen
+from hf_fastgen.text.call_reader import CallReader, Reply
 
 
-def finish_reasons(call: Call, output: Any) -> list[str] | None:
-    """None if a loop of the caller's has returned something else than sequences."""
+def _sequences_of(call: Call, output: Any) -> list[torch.Tensor]:
+    """Empty if a loop of the caller's has returned something else."""
     sequences = getattr(output, "sequences", output)
-    if not (call.processor_arguments and torch.is_tensor(sequences) and sequences.dim() == 2):
-        return None
-    return [_finish_reason(call, sequence) for sequence in sequences]
+    return list(sequences) if call.processor_arguments and torch.is_tensor(sequences) and sequences.dim() == 2 else []
+
+
+def finish_reasons(call: Call, output: Any) -> list[str]:
+    return [_finish_reason(call, sequence) for sequence in _sequences_of(call, output)]
+
+
+def replies(call: Call, output: Any) -> list[Reply]:
+    reader = CallReader(call.arguments.get("tokenizer"), call.settings.options, call.per_row)
+    start = call.processor_arguments.get("input_ids_seq_length")
+    return [reader.read(0, ids[:start].tolist(), ids[start:].tolist()) for ids in _sequences_of(call, output)]
 
 
 def _finish_reason(call: Call, sequence: torch.Tensor) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from transformers import Pipeline, TextGenerationPipeline
 from hf_fastgen.options.declarations import GRAMMARS, OPTIONS
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import check
+from hf_fastgen.pipelines import tools
 from hf_fastgen.pipelines.settings import is_set, setting
 from hf_fastgen.planning.call import Prompts, mode_with
+from hf_fastgen.text.call_reader import Reply
 from hf_fastgen.utils.failures import Failure, attempts, raised
 
 _PLACE, EXTRAS = "fastgen_place", "fastgen_extras"
@@ -24,7 +27,7 @@ OUTPUTS = {
 }
 _FORMS = "choices", *GRAMMARS  # they fix an answer's very text
 # A result that was cut short does not meet these, so it says why it ended.
-CONSTRAINTS = *_FORMS, "thinking_budget", "force_words"
+CONSTRAINTS = *_FORMS, "tool_choice", "thinking_budget", "force_words"
 _CLEAN_UP = "clean_up_tokenization_spaces"
 
 
@@ -39,6 +42,16 @@ def _is_valid(entry: Any) -> bool:
     except ValueError:
         return False
     return True
+
+
+@dataclass(frozen=True)
+class _Extras:
+    """What one prompt's results gain. The lists have an entry for each sequence, or none."""
+
+    results: list[dict[str, Any]] = field(default_factory=list)
+    is_verbatim: bool = False
+    tools: Any = None
+    replies: list[Reply] = field(default_factory=list)
 
 
 class _Numbered:
@@ -64,6 +77,7 @@ class Stages:
             self.per_row = [None if place in self._bad_entries else entry for place, entry in enumerate(self.per_row)]
         self._constraints = constraints_of(pipeline, params)
         self._outputs = [name for option in OUTPUTS if is_set(pipeline, params, option) for name in OUTPUTS[option]]
+        self._tools = setting(pipeline, params, "tools")
         self._seeds: dict[Any, int] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -91,6 +105,7 @@ class Stages:
         place, given = numbered
         if place in self._bad_entries:
             check({"per_row": [None] * place + [self._bad_entries[place]]})  # so that the error has the entry's index
+        params = tools.for_template(self.pipeline, given, params, self._tools_at(place))
         model_inputs = self.pipeline.preprocess(given, **params)
         ids = model_inputs.get("input_ids")
         if "prompt_logprobs" in self._outputs and ids is not None and not ids.shape[-1]:
@@ -106,7 +121,7 @@ class Stages:
             params["per_row"] = [self.per_row[place] for place in places]
         outputs, prompts = self.run(model_inputs, places, params)
         if any(extras := self.extras(prompts, model_inputs.get("attention_mask"))):
-            # In dicts, which stock takes apart by prompt if it has batched them, and leaves whole otherwise.
+            # Stock takes a list apart by prompt if it has batched them.
             outputs[EXTRAS] = extras if is_batched else extras[0]
         return outputs
 
@@ -116,19 +131,29 @@ class Stages:
         """The pipeline's `forward` on the prompts at those places."""
         prompts = Prompts(places, self._seeds, are_separate, wants_reasons=bool(self._constraints))
         with mode_with(prompts=prompts):
-            return self.pipeline.forward(model_inputs, **params), prompts
+            return self.pipeline.forward(model_inputs, **tools.for_generate(self.pipeline, params)), prompts
 
-    def extras(self, prompts: Prompts, mask: torch.Tensor | None) -> list[dict[str, Any] | None]:
+    def extras(self, prompts: Prompts, mask: torch.Tensor | None) -> list[_Extras | None]:
         """For each prompt, what its results gain."""
         constraints = [self._constraints_at(place) for place in prompts.list_indices]
         results = self._additions(prompts, mask) if self._outputs or any(constraints) else []
         samples = len(results) // len(constraints)
-        extras: list[dict[str, Any] | None] = []
-        for row, names in enumerate(constraints):
-            own = results[row * samples : (row + 1) * samples]
-            extra = {"results": own, "is_verbatim": not names.isdisjoint(_FORMS)}
-            extras.append(extra if self._outputs or names else None)
+        extras: list[_Extras | None] = []
+        for row, (place, names) in enumerate(zip(prompts.list_indices, constraints, strict=True)):
+            own = slice(row * samples, (row + 1) * samples)
+            replies = (prompts.record or prompts).replies[own] if "tool_choice" in names else []
+            extra = _Extras(
+                results[own] if self._outputs or names else [],
+                is_verbatim=not names.isdisjoint(_FORMS) or any(reply.tool_calls for reply in replies),
+                tools=self._tools_at(place),
+                replies=replies,
+            )
+            extras.append(extra if self._outputs or names or extra.tools else None)
         return extras
+
+    def _tools_at(self, place: int) -> Any:
+        entry = (self.per_row and self.per_row[place]) or {}
+        return self._tools if entry.get("tools") is None else entry["tools"]
 
     def _constraints_at(self, place: int) -> set[str]:
         entry = (self.per_row and self.per_row[place]) or {}
@@ -153,15 +178,18 @@ class Stages:
         return results
 
     def postprocess(self, outputs: Any, **params: Any) -> Any:
-        extras = outputs.pop(EXTRAS, None) or {"results": [], "is_verbatim": False}
-        if extras["is_verbatim"] and self._takes_clean_up():
+        extras = outputs.pop(EXTRAS, None) or _Extras()
+        if extras.is_verbatim and self._takes_clean_up():
             params.setdefault(_CLEAN_UP, False)  # it drops spaces before punctuation, which the match may need
-        results = self.pipeline.postprocess(outputs, **params)
+        results = self.pipeline.postprocess(outputs, **tools.for_parsing(self.pipeline, params, extras.tools))
         # A subclass, or the pipeline of another task, need not give a dict for each sequence.
         records = results if isinstance(results, list) else [results]
-        if len(records) == len(extras["results"]) and all(isinstance(record, dict) for record in records):
-            for record, extra in zip(records, extras["results"], strict=True):
+        if len(records) == len(extras.results) and all(isinstance(record, dict) for record in records):
+            for record, extra in zip(records, extras.results, strict=True):
                 record.update(extra)
+            for record, reply in zip(records, extras.replies, strict=False):
+                record["tool_calls"] = reply.tool_calls
+                tools.put_in_chat(record, outputs.get("prompt_text"), reply)
         return results
 
     def _takes_clean_up(self) -> bool:

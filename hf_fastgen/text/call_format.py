@@ -86,7 +86,7 @@ class _Template:
                 chat, tools=self._tools, tokenize=False, add_generation_prompt=not replies
             )
         except (TemplateError, TypeError, ValueError) as error:
-            self.problem = str(error)
+            self.problem = self.problem or str(error)
             return None
         return str(text).rpartition(_QUESTION)[2]
 
@@ -95,7 +95,7 @@ class _Template:
         if (text := self._after_question([{"role": "assistant", **message}])) is None:
             return None
         if not text.startswith(self._header.rstrip()):
-            self.problem = "its turn does not begin with the prompt for a reply"
+            self.problem = self.problem or "its turn does not begin with the prompt for a reply"
             return None
         text = text.removeprefix(self._header if text.startswith(self._header) else self._header.rstrip())
         _, closed, answer = text.partition(self._tags[1])

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.options.per_row import PerRow, answer_forms, thinking_rows
+from hf_fastgen.options.tools import ToolUse
 from hf_fastgen.text.call_format import ID_LENGTH, CallFormat, Slot, call_format_of
 from hf_fastgen.text.thoughts import TAGS, Thoughts, through_first, through_last
 from hf_fastgen.text.token_text import TokenText
@@ -30,8 +31,8 @@ class CallReader:
         self._forms, self._thinks = answer_forms(options, per_row), thinking_rows(options, per_row)
 
     def read(self, row: int, prompt: list[int], generated: list[int]) -> Reply:
-        name, use = self._forms[row % len(self._forms)] or ("", None)
-        if name != "tools" or use.choice == "none":
+        _, use = self._forms[row % len(self._forms)] or ("", None)
+        if not isinstance(use, ToolUse) or use.choice == "none":
             return Reply()
         call_format, token_text = call_format_of(self._tokenizer, self._tags), TokenText(self._tokenizer)
         thinks = call_format.has_thoughts or self._thinks[row % len(self._thinks)]

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AddedToken, PreTrainedTokenizerFast
 
-from tests.support.models import tiny_model
+from tests.support.models import EOS, tiny_model
 from tests.support.tokenizers import SPECIAL, tokenizer_of
 
 
@@ -70,12 +70,12 @@ def get_weather(city: Literal["Paris", "Rome"], days: Literal[1, 7] | None = Non
     """
 
 
-def tool_of(name, **properties):
+def tool_of(name, /, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
 
 
-def call_of(name, **arguments):
+def call_of(name, /, **arguments):
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -114,3 +114,21 @@ def forced_call():
     model.lm_head.bias = torch.nn.Parameter(20.0 * lengths)
     inputs = encoded(tokenizer, tools=[tool])
     return model, dict(inputs, tokenizer=tokenizer, tools=[tool], tool_choice="get_current_weather", max_new_tokens=60)
+
+
+def written(tokenizer, calls):
+    """What the template writes for a turn with these calls."""
+    chat = [*CHAT, {"role": "assistant", "tool_calls": calls}]
+    text = tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=False)
+    return text.rpartition("<|turn|>assistant\n")[2].removesuffix("</s>\n")
+
+
+def wishing(scripts, prompt_length):
+    """A processor under which each row writes its script and then EOS, as far as it is allowed to."""
+
+    def wish(input_ids, scores):
+        step = input_ids.shape[1] - prompt_length
+        tokens = torch.tensor([[script[step] if step < len(script) else EOS] for script in scripts])
+        return scores.scatter_add(1, tokens, torch.full(tokens.shape, 1e3))
+
+    return wish

@@ -196,3 +196,21 @@ def test_a_seed_reaches_through_whispers_generate():
     assert torch.equal(fast(model, **options, seed=1), fast(model, **options, seed=1))
     generator = torch.Generator()
     assert not torch.equal(fast(model, **options, seed=generator), fast(model, **options, seed=generator))
+
+
+def test_a_rows_logit_bias_is_stocks_sequence_bias_for_that_row(device, either_path):
+    model = tiny_model("llama", device)
+    inputs, biases = inputs_for(model, [5] * 4), [{1: 100}, {"7": 4.5, 0: 2, 9: -100}, None, {}]
+    options = dict(max_new_tokens=8, repetition_penalty=1.5, **EVERYTHING)
+    output = fast(model, **inputs, **options, per_row=[{"logit_bias": bias} for bias in biases])
+    for row, bias in enumerate(biases):
+        stock = {(int(token),): float(value) for token, value in (bias or {}).items()} or None
+        alone = model.generate(inputs["input_ids"][row : row + 1], **options, sequence_bias=stock)
+        assert output.generated_lengths[row] == len(alone.scores)
+        assert_close(torch.stack(output.scores, 1)[row, : len(alone.scores)], torch.cat(alone.scores))
+
+
+@pytest.mark.parametrize("bias", [[1], {"the": 1}, {-1: 1}, {5: 101}, {5: float("nan")}, {5: "1"}, {48: 1}, {2**70: 1}])
+def test_a_bad_logit_bias_is_named(bias):
+    with pytest.raises(ValueError, match="logit_bias"):
+        fast(tiny_model("gpt2"), input_ids=torch.tensor([[9]]), max_new_tokens=1, per_row=[{"logit_bias": bias}])

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.fuzz.tools import compare
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(6, marks=pytest.mark.slow)])
+def test_random_tools_give_valid_calls_in_any_loop_and_batch(first):
+    assert sum(map(compare, range(first, first + 6))) > 1
