@@ -68,6 +68,7 @@ def by_part(ids):
 BUILDERS |= {
     "ByPart": lambda n, ids: by_part(ids),
     "RowForcedEos": lambda n, ids: (column(ids, 13), torch.arange(n, device=ids.device)),
+    "RowLogitBias": lambda n, ids: ([dict.fromkeys(range(n), 1.0)] * len(ids), ids.device),
     "RowMaxLength": lambda n, ids: (column(ids, 13)[:, 0],),
     "RowStopStrings": lambda n, ids: (tokenizer_of("byte_level"), [(f"end {row}",) for row in range(len(ids))], 3),
     "RowTopK": lambda n, ids: (column(ids, n), n),
@@ -90,7 +91,8 @@ BUILDERS |= {
     ),
     "LoopCriteria": lambda n, ids: (1, 2, 4, 9, [True] * len(ids)),
 }
-ON_THE_HOST = {"Constraint", "GrammarLogitsProcessor", "RowGrammars"}  # the first is abstract
+# The first is abstract.
+ON_THE_HOST = {"Constraint", "GrammarLogitsProcessor", "RowGrammars", "ToolCallLogitsProcessor"}
 FOUND = pkgutil.walk_packages(fast.__path__, "hf_fastgen.")
 MODULES = [importlib.import_module(found.name) for found in FOUND if not found.name.endswith(("_kernels", "__main__"))]
 CLASSES = {

@@ -81,7 +81,13 @@ CASES = {
     "prompt_logprobs": (True, {}),
 }
 # These change the work, and not the answer.
-SPEED_CASES = {"fast_matmul": False, "speculate": False, "replay": False, "prefix_cache": hf_fastgen.PrefixCache("1MB")}
+SPEED_CASES = {
+    "share_passes": False,
+    "fast_matmul": False,
+    "speculate": False,
+    "replay": False,
+    "prefix_cache": hf_fastgen.PrefixCache("1MB"),
+}
 ROW_CASES = {
     "do_sample": (True, {**LONG, "seed": 0, "temperature": 3.0}),
     "temperature": (0.01, SAMPLED),

@@ -231,7 +231,7 @@ def _may_read_whole_drafts(job: Job) -> bool:
     if is_host(job.input_ids.device) or not job.plan.takes(DRAFTS):
         return False
     sources = job.options, *(request.options for request in job.requests)
-    has_grammar = any(source.get(name) is not None for source in sources for name in GRAMMARS)
+    has_grammar = any(source.get(name) is not None for source in sources for name in (*GRAMMARS, "tools"))
     is_unseen = all(map(is_row_wise, job.processors)) and all(map(is_fastgen, job.custom_criteria))
     return is_unseen and not has_grammar and not (job.streamer is not None and job.custom_criteria)
 

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_fastgen.cache.attention import attention
 from hf_fastgen.constraints.build import add_constraints
 from hf_fastgen.generation import early_exit, jobs, preparation
-from hf_fastgen.generation.finish_reasons import finish_reasons
+from hf_fastgen.generation.finish_reasons import finish_reasons, replies
 from hf_fastgen.generation.preparation import requested
 from hf_fastgen.integration import patches
 from hf_fastgen.options.per_row import PerRow
@@ -55,7 +55,7 @@ def generate(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any)
     if call.paths and call.settings.level and is_outermost:
         report.publish(report.Report(call.paths, call.tokens_fed, call.stock_tokens))
     if (prompts := call.mode.prompts) and prompts.wants_reasons and prompts.record is None:
-        prompts.finish_reasons = finish_reasons(call, output)
+        prompts.finish_reasons, prompts.replies = finish_reasons(call, output), replies(call, output)
     return output
 
 

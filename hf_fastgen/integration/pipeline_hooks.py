@@ -13,6 +13,7 @@ from hf_fastgen.pipelines.columns import as_prompts
 from hf_fastgen.pipelines.results import Results
 from hf_fastgen.pipelines.settings import is_requested, is_set, setting
 from hf_fastgen.pipelines.stages import OUTPUTS, Stages, constraints_of
+from hf_fastgen.pipelines.tools import with_tools
 from hf_fastgen.planning.call import call_mode, mode_with
 
 
@@ -47,10 +48,11 @@ def _needs_places(pipeline: Pipeline, params: Mapping[str, Any]) -> bool:
         return False
     if call_mode().listener is not None or constraints_of(pipeline, params):
         return True
-    return any(is_set(pipeline, params, name) for name in ("seed", "per_row", *OUTPUTS))
+    return any(is_set(pipeline, params, name) for name in ("seed", "per_row", "tools", *OUTPUTS))
 
 
 def run_single(stock: Callable, pipeline: Pipeline, inputs: Any, *params: dict[str, Any]) -> Any:
+    params = with_tools(pipeline, params)
     if not _needs_places(pipeline, params[1]):
         return stock(pipeline, inputs, *params)
     stages = Stages(pipeline, params[1])
@@ -62,7 +64,7 @@ def get_iterator(
     stock: Callable, pipeline: Pipeline, inputs: Any, num_workers: int, batch_size: Any, *params: dict[str, Any]
 ) -> Any:
     is_text = isinstance(pipeline, TextGenerationPipeline)
-    rules = None
+    rules, params = None, with_tools(pipeline, params)
     if is_text:
         is_unset = isinstance(batch_size, _Unset)
         rules = rules_for(pipeline, inputs, None if is_unset else batch_size, params[1])

@@ -99,7 +99,8 @@ def _probed_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> 
     except ValueError:
         if not stages.per_row:
             raise
-        call = _probe(stages, params, None)  # a fault of the first entry is raised in that prompt's turn
+        # A fault of the first entry is raised in that prompt's turn. The call's `tool_choice` may count on rows' tools.
+        call = _probe(stages, params, {"tools": [], "tool_choice": "none"})
     if call is None:
         return _OWN_GENERATE
     if reason := call.paths[plan.LOOP]:

@@ -54,6 +54,7 @@ class Prompts:
     record: Any = None  # the loop leaves it here
     wants_reasons: bool = False
     finish_reasons: list[str] | None = None  # after one of stock's loops, which leave no record
+    replies: list[Any] = field(default_factory=list)  # likewise: their tool calls
 
 
 @dataclass

@@ -10,9 +10,11 @@ from collections import Counter
 import torch
 import transformers
 
-from tests.fuzz import controls
+from tests.fuzz import controls, tools
 from tests.fuzz.compare import compare, compare_half
 from tests.fuzz.sharing import compare_shared
+
+_IN_TURN = controls.compare, compare_half, compare_shared, tools.compare
 
 
 def main():
@@ -26,7 +28,7 @@ def main():
     end, counts = time.monotonic() + 60 * arguments.minutes, Counter()
     for seed in itertools.count(arguments.seed):
         try:
-            for check in [compare, *[[controls.compare], [compare_half], [compare_shared]][seed % 3]]:
+            for check in (compare, _IN_TURN[seed % len(_IN_TURN)]):
                 counts["equal" if check(seed) else "not served by stock"] += 1
         except Exception:
             counts["faults"] += 1
