@@ -8,6 +8,8 @@ from hf_fastgen.options.declarations import OPTIONS, ROW_OPTIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The other pages' examples continue from the first one in usage.md.
+SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md"
 
 
 def examples(page):
@@ -18,7 +20,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shared_start = [] if page.name in ("README.md", "usage.md", "recipes.md") else examples(ROOT / "docs/usage.md")[:1]
+    shared_start = [] if page.name in SELF_CONTAINED else examples(ROOT / "docs/usage.md")[:1]
     exec("\n".join(shared_start + examples(page)), {"__name__": "example"})
 
 
