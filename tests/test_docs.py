@@ -9,7 +9,7 @@ from hf_fastgen.options.declarations import OPTIONS, ROW_OPTIONS
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples continue from the first one in usage.md.
-SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md"
+SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md", "serving.md"
 
 
 def examples(page):
