@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_fastgen.kernels import checks, onednn, product
 from hf_fastgen.kernels.library import library, why_missing
 from hf_fastgen.kernels.program import DTYPES
+from hf_fastgen.utils.quantized import quantizer_of
 from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
 
 SMALLEST_WEIGHT = 2**16  # below it, calling our product from Python costs more than it saves
@@ -55,7 +56,12 @@ def fallback_reason(model: torch.nn.Module, option: bool | None) -> Reason | Non
 
 def other_bits(modules: Iterable[torch.nn.Module]) -> Reason | None:
     """Names a layer in half precision on which our product does not give one row the bits that torch gives it."""
-    layers: Iterable[Any] = (module for module in modules if type(module) in _OURS)
+    layers: list[Any] = []
+    for module in modules:
+        if quantizer := quantizer_of(module):
+            return Reason(f"{quantizer} has its own product for its weights", ALLOW_ROUNDING)
+        if type(module) in _OURS and hasattr(module, "weight"):  # compressed-tensors unpacks it in the first pass
+            layers.append(module)
     by_shape = {(type(one), one.weight.dtype, one.weight.shape, one.bias is None): one for one in layers}
     for (kind, dtype, shape, _), layer in by_shape.items():
         if dtype.itemsize == 2 and layer.weight.is_cpu and shape.numel() >= SMALLEST_WEIGHT:
@@ -110,6 +116,8 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
     has_ours = library() is not None and size >= SMALLEST_WEIGHT
     rows_for_ours = products.rule.rows_for_ours if products.rule else _FEW_ROWS
     if weight.dtype == torch.float32:
+        if products.keeps_bits:  # such as LoRA in a half model, whose next cast would show another order of summation
+            return None
         if has_ours and rows <= rows_for_ours:
             return product.linear
         is_spared = weight.shape[is_conv1d] == products.spared_outputs

@@ -7,11 +7,13 @@ from hf_fastgen.kernels.program import DTYPES, Code, Operand, instruction
 
 _OPS = torch.library.Library("hf_fastgen", "FRAGMENT")
 _OPS.define("linear(Tensor input, Tensor weight, Tensor? bias, bool is_transposed) -> Tensor")
+_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 def can_multiply(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
     """Whether the kernel may read these tensors. `weight` is [outputs, features], or transposed as in `Conv1D`."""
-    if weight.dim() != 2 or not inputs.dim():
+    # A quantized weight may report a float's shape and type, and have other values at its address, or none.
+    if not _PLAIN.issuperset(map(type, (inputs, weight, bias))) or weight.dim() != 2 or not inputs.dim():
         return False
     features, outputs = weight.shape if is_transposed else weight.shape[::-1]
     return (

@@ -10,6 +10,6 @@ def coupling_of(module: torch.nn.Module) -> Reason | None:
     rope_type = str(vars(module).get("rope_type", ""))
     if "dynamic" in rope_type or "longrope" in rope_type:
         return Reason("RoPE depends on the longest row, so rows influence each other")
-    if "quantized.dynamic" in type(module).__module__ or type(module).__name__ == "Linear8bitLt":
-        return Reason("the model quantizes activations by their range, so rows influence each other")
+    if "quantized.dynamic" in type(module).__module__:
+        return Reason("`torch.ao` quantizes activations by their range, so rows influence each other")
     return None

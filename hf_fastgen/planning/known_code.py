@@ -1,4 +1,4 @@
-"""Finds code in a model that is not transformers', torch's, accelerate's or PEFT's.
+"""Finds code in a model that is not transformers', torch's, accelerate's, PEFT's or a known quantizer's.
 
 Such code may hold a value for each row, read the cache or count the passes, so it has to see what stock shows it.
 """
@@ -13,6 +13,9 @@ from torch.nn.modules import module as torch_modules
 from transformers import PreTrainedModel, cache_utils, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hf_fastgen.planning.quantization import is_known_quantizer, unknown_scheme
+from hf_fastgen.utils.adapters import is_adapter_hook
+from hf_fastgen.utils.quantized import library_named, parameters_of
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Reason
 
 _PACKAGES = {"transformers", "torch", "accelerate", "peft", "hf_fastgen"}
@@ -33,6 +36,7 @@ _REMOVE_HOOK = "Remove the hook while generating, unless it has to see each pass
 # Of the many methods that every model inherits, those that decide what it is fed.
 _FEEDING = {"__call__", "_call_impl", "forward", "_old_forward", "prepare_inputs_for_generation", "_prefill"}
 _FEEDING |= {"_update_model_kwargs_for_generation", "_expand_inputs_for_generation", "_get_initial_cache_position"}
+_FEEDING |= {"_original_forward_func"}  # which compressed-tensors' `forward` calls
 # TRL's trainers put this around `forward`. It hands on every call that does not ask for their loss.
 _TRL_WRAPPER = "trl", "_fused_forward"
 _BASES = ("transformers.modeling_utils", "transformers.generation.", "transformers.integrations.peft", "torch.")
@@ -51,24 +55,34 @@ def modules_of(model: torch.nn.Module) -> Modules:
     return found
 
 
-def _package(owner: object) -> str:
+def _file_of(owner: object) -> str:
     # `functools.wraps` copies `__module__`, but not the globals.
     name = owner.__globals__.get("__name__") if isinstance(owner, types.FunctionType) else None
-    return str(name or getattr(owner, "__module__", None) or "builtins").partition(".")[0]
+    return str(name or getattr(owner, "__module__", None) or "builtins")
 
 
-def _is_known(code: object) -> bool:
-    """Whether a callable is known, along with all that it wraps."""
+def _package(owner: object) -> str:
+    return _file_of(owner).partition(".")[0]
+
+
+def _stranger(*codes: object) -> str | None:
+    """The library of the first callable that is not known, or that wraps one which is not."""
+    return next(filter(None, map(_stranger_in, codes)), None)
+
+
+def _stranger_in(code: object) -> str | None:
     if isinstance(code, functools.partial):
-        return _is_known(code.func) and all(map(_is_known, filter(_is_function, [*code.args, *code.keywords.values()])))
+        return _stranger(code.func, *filter(_is_function, [*code.args, *code.keywords.values()]))
     if isinstance(code, types.MethodType | staticmethod | classmethod):
-        return _is_known(code.__func__)
+        return _stranger_in(code.__func__)
     if isinstance(code, types.FunctionType) and (_package(code), code.__code__.co_name) == _TRL_WRAPPER:
         cell = dict(zip(code.__code__.co_freevars, code.__closure__ or (), strict=True)).get("original_forward")
-        return cell is not None and _is_known(cell.cell_contents)
+        return "trl" if cell is None else _stranger_in(cell.cell_contents)
     owner = code if isinstance(code, type | types.FunctionType | types.BuiltinFunctionType) else type(code)
+    if _package(owner) not in _PACKAGES and not is_known_quantizer(owner):
+        return library_named(_file_of(owner)) or _package(owner)
     wrapped = getattr(code, "__dict__", {}).get("__wrapped__")
-    return _package(owner) in _PACKAGES and (wrapped is None or _is_known(wrapped))
+    return None if wrapped is None else _stranger_in(wrapped)
 
 
 def _is_function(value: object) -> bool:
@@ -79,7 +93,7 @@ _verdicts: dict[object, tuple[list[int], list[object], str | None]] = {}
 
 
 def _unknown_in(owner: type | types.ModuleType) -> str | None:
-    """The name of an unknown function of a class or a file. Looked for again only after one of them was replaced."""
+    """Names an unknown function of a class or a file. Looked for again only after one of them was replaced."""
     values = list(vars(owner).values())
     addresses = list(map(id, values))
     if (verdict := _verdicts.get(owner)) is None or verdict[0] != addresses:
@@ -91,7 +105,9 @@ def _unknown_in(owner: type | types.ModuleType) -> str | None:
             names = [name for name, value in vars(owner).items() if _is_function(value)]
         if len(_verdicts) > 1024:
             _verdicts.clear()
-        unknown = next((name for name in names if not _is_known(vars(owner)[name])), None)
+        names.sort(key=lambda name: name != "forward")  # it says the most
+        strangers = ((name, _stranger_in(vars(owner)[name])) for name in names)
+        unknown = next((f"a `{name}` from {library}" for name, library in strangers if library), None)
         verdict = _verdicts[owner] = addresses, values, unknown  # the values keep their addresses taken
     return verdict[2]
 
@@ -102,20 +118,25 @@ def _unknown_in_classes(kinds: Iterable[type]) -> tuple[type, str] | None:
         for base in kind.__mro__[:-1]:
             is_model_file = base.__module__.startswith("transformers.models.")
             for owner in (base, sys.modules[base.__module__]) if is_model_file else (base,):
-                if owner not in seen and (name := _unknown_in(owner)):
-                    return kind, name
+                if owner not in seen and (what := _unknown_in(owner)):
+                    return kind, what
                 seen.add(owner)
     return None
 
 
-def _unknown_hook(module: torch.nn.Module) -> str | None:
+def _unknown_hook(module: torch.nn.Module, follows_adapters: bool) -> tuple[str, str] | None:
+    """With advice."""
     if module._forward_hooks or module._forward_pre_hooks:
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-            # PEFT's hooks hand each row its own adapter.
-            if not _is_known(hook) or _package(getattr(hook, "func", hook)) == "peft":
-                return "a forward hook"
-    if (placer := vars(module).get("_hf_hook")) and not all(map(_is_known, [placer, *getattr(placer, "hooks", ())])):
-        return "a hook that is not accelerate's own"
+            if is_adapter_hook(hook):
+                if not follows_adapters:
+                    return "a forward hook from PEFT, for `adapter_names`", "Use `set_adapter` instead."
+            elif library := _stranger_in(hook):
+                return f"a forward hook from {library}", _REMOVE_HOOK
+            elif _package(getattr(hook, "func", hook)) == "peft":  # such as aLoRA's, with an offset for each row
+                return "a forward hook from PEFT", _REMOVE_HOOK
+    if (placer := vars(module).get("_hf_hook")) and (library := _stranger(placer, *getattr(placer, "hooks", ()))):
+        return f"a hook from {library} among accelerate's", _REMOVE_HOOK
     return None
 
 
@@ -124,36 +145,43 @@ def _unknown_in_instance(module: torch.nn.Module) -> str | None:
     if any(map(callable, state.values())):
         is_model = isinstance(module, PreTrainedModel)
         for name, value in state.items():
-            if callable(value) and (not is_model or name in _FEEDING) and not _is_known(value):
-                return f"a replaced `{name}`"
-    weight = module._parameters.get("weight")
-    if weight is not None and type(weight) is not torch.nn.Parameter and not _is_known(weight):
-        return f"a weight of the type {type(weight).__name__}"
+            may_run = name in _FEEDING if is_model else name != "extra_repr"
+            if callable(value) and may_run and (library := _stranger_in(value)):
+                return f"a replaced `{name}` from {library}"
+    for weight in parameters_of(module):
+        if weight is not None and type(weight) is not torch.nn.Parameter and (library := _stranger_in(weight)):
+            return f"a weight of the type {type(weight).__name__} from {library}"
     return None
 
 
-def foreign_code(modules: Modules) -> Reason | None:
-    """Names the first of `modules` that runs unknown code."""
+def foreign_code(modules: Modules, follows_adapters: bool = False) -> Reason | None:
+    """Names the first of `modules` that runs unknown code.
+
+    With `follows_adapters`, the caller tells PEFT's hooks which rows each pass has, through `RowAdapters`.
+    """
 
     def named(path: str, module: torch.nn.Module) -> str:
         return f"`{path}` ({type(module).__name__})" if path else type(module).__name__
 
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return Reason(f"a forward hook is registered for all modules, {named(*modules[0])} among them", _REMOVE_HOOK)
+    for path, module in modules:
+        if reason := unknown_scheme(module):
+            return Reason(f"{named(path, module)} {reason}", reason.advice)
     first_of = {type(module): (path, module) for path, module in reversed(modules)}
     if found := _unknown_in_classes([*reversed(first_of), *_CACHES]):
-        kind, name = found
+        kind, function = found
         owner = named(*first_of[kind]) if kind in first_of else kind.__name__
-        return Reason(f"{owner} runs a `{name}` that is not transformers' or torch's own", USE_STOCK_CODE)
+        return Reason(f"{owner} runs {function}, which is not known code", USE_STOCK_CODE)
     for path, module in modules:
-        if what := _unknown_hook(module):
-            return Reason(f"{named(path, module)} has {what}", _REMOVE_HOOK)
+        if hook := _unknown_hook(module, follows_adapters):
+            return Reason(f"{named(path, module)} has {hook[0]}", hook[1])
         if what := _unknown_in_instance(module):
             return Reason(f"{named(path, module)} has {what}", USE_STOCK_CODE)
         if isinstance(module, PreTrainedModel):
             kernel = module.config._attn_implementation
             functions = ALL_ATTENTION_FUNCTIONS.get(kernel), masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(kernel)
-            if not all(map(_is_known, [*functions, torch.nn.functional.scaled_dot_product_attention])):
+            if _stranger(*functions, torch.nn.functional.scaled_dot_product_attention):
                 return Reason(
                     f"the attention kernel {kernel!r} of {named(path, module)} is not transformers' own",
                     'Load the model with `attn_implementation="sdpa"`.',

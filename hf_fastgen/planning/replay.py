@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from hf_fastgen.planning import tested
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.fallbacks import untested
+from hf_fastgen.planning.quantization import uncaptured_kernels, unrecordable
 from hf_fastgen.replay.replayer import known_failure
 from hf_fastgen.utils.reason import Reason
 
@@ -29,7 +30,10 @@ def replay_fallback(call: Call, indirect: Reason | None) -> Reason | None:
         return Reason(
             f"the attention kernel {kernel!r} cannot be recorded", 'Load the model with `attn_implementation="sdpa"`.'
         )
-    if any(getattr(vars(module).get("_hf_hook"), "offload", False) for _, module in call.modules):
+    modules = [module for _, module in call.modules]
+    if reason := unrecordable(modules):
+        return reason
+    if any(getattr(vars(module).get("_hf_hook"), "offload", False) for module in modules):
         return Reason("offloaded weights are moved in each pass", "Load the model without offloading, if it fits.")
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     if others := [mode for mode in modes if type(mode) not in HARMLESS_MODES]:
@@ -38,14 +42,11 @@ def replay_fallback(call: Call, indirect: Reason | None) -> Reason | None:
             "Generate outside that mode.",
         )
     has_graphs = call.speed_option("replay") == "graphs" and not graphs_fallback(model)
-    return known_failure([module for _, module in call.modules], model.device, has_graphs)
+    return known_failure(modules, model.device, has_graphs)
 
 
 def graphs_fallback(model: PreTrainedModel) -> Reason | None:
     devices = {weight.device for weight in model.parameters()}
-    is_served = len(devices) == 1 and devices.pop().type in GRAPH_TYPES
-    return (
-        None
-        if is_served
-        else Reason("they need the whole model on one CUDA device", "Load the whole model on one CUDA device.")
-    )
+    if len(devices) != 1 or devices.pop().type not in GRAPH_TYPES:
+        return Reason("they need the whole model on one CUDA device", "Load the whole model on one CUDA device.")
+    return uncaptured_kernels(model.modules())

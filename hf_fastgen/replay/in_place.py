@@ -36,11 +36,17 @@ def _call_and_copy(op: Callable, buffers: list[torch.Tensor | None], /, *args: A
             buffer.copy_(result)
 
 
+def _nothing() -> None:
+    pass
+
+
 def in_place(op: Op) -> tuple[Callable, tuple, dict[str, Any]]:
     """A function and its arguments."""
     function: Any = op.function
     if op.is_eager or not op.results:
         return function, op.args, op.kwargs
+    if function is aten.empty.memory_format:  # HQQ unpacks each weight into one
+        return _nothing, (), {}
     if function in (aten._to_copy.default, aten.clone.default):
         return torch.Tensor.copy_, (op.results[0], op.args[0]), {}
     if len(op.results) == 1 and (with_out := _with_out(function)):

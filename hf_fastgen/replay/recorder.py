@@ -19,6 +19,7 @@ from hf_fastgen.replay.static_ops import HOST_READ, StaticOps, storage_of
 from hf_fastgen.replay.symbols import Sizes, Symbol, varying_dims
 from hf_fastgen.replay.tape import Buffer, Op, Tape, Value, expect, expect_sizes, leaves, mapped, pin
 from hf_fastgen.utils.holes import RECORDER
+from hf_fastgen.utils.quantized import is_wrapper
 from hf_fastgen.utils.reason import Reason
 
 _PLAIN = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
@@ -128,7 +129,10 @@ class Recorder(TorchFunctionMode):
         if value := getattr(owner, "value", owner) or self._objects.get(id(leaf)):
             reads.append(value)
             return value
-        if isinstance(leaf, torch.Tensor):
+        if is_wrapper(type(leaf)):  # such as a quantized embedding. It has no memory of which to take a view
+            if self._static.is_weight(leaf):
+                return weakref.ref(leaf)
+        elif isinstance(leaf, torch.Tensor):
             view = self._static.view_of(leaf)
             reads.append(view.buffer)
             return view

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 
+from hf_fastgen.utils.adapters import is_adapter_hook
+from hf_fastgen.utils.quantized import state_of
+
 _PLAIN = {bool, int, float, str, type(None)}
 _READ_BY_A_PASS = {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _IGNORED = (vars(torch.nn.Module()).keys() - _READ_BY_A_PASS) | {"generation_config"}
@@ -37,7 +40,8 @@ class Snapshot:
         self._containers[id(container)] = container
         marks = self._marks
         for name, value in container.items() if isinstance(container, dict) else enumerate(container):
-            if name in _IGNORED:
+            # PEFT makes its hooks anew for each call. The adapters that they name are in the step's key.
+            if name in _IGNORED or (type(name) is int and is_adapter_hook(value)):
                 continue
             marks.append(name if type(name) in _PLAIN else repr(name))
             if type(value) in _PLAIN:
@@ -48,11 +52,15 @@ class Snapshot:
             elif isinstance(value, torch.Tensor):
                 self.tensors.append(value)
                 marks += id(value), value.data_ptr(), id(value.dtype), value.requires_grad, *value.shape, value.stride()
+                if type(value) is not torch.nn.Parameter and (state := state_of(value)):
+                    self._walk(state)
             elif isinstance(value, PretrainedConfig):
                 marks.append(id(value))
                 self._walk(vars(value))
             else:
                 marks.append(repr(value) if isinstance(value, Number) else (id(value), id(type(value))))
+                if state := state_of(value):
+                    self._walk(state)
 
     def _now(self) -> tuple[list[Any], list[int]]:
         return list(chain.from_iterable(self._contents)), list(map(torch.Tensor.data_ptr, self.tensors))

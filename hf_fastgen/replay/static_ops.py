@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_fastgen.replay.tape import Buffer, Op, Value, View, leaves, mapped
+from hf_fastgen.utils.quantized import is_wrapper
 from hf_fastgen.utils.reason import Reason
 
 aten = torch.ops.aten
@@ -65,6 +66,9 @@ class StaticOps(TorchDispatchMode):
     def fail(self, text: str) -> None:
         self.failure = self.failure or Reason(text)
 
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        return self._weights.get(storage_of(tensor)) is tensor
+
     def view_of(self, tensor: torch.Tensor) -> View:
         storage = storage_of(tensor)
         if (buffer := self.buffers.get(storage)) is None:
@@ -85,6 +89,8 @@ class StaticOps(TorchDispatchMode):
         return buffer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if types and any(map(is_wrapper, types)):
+            return NotImplemented  # the quantized weight takes the op, and those that it runs come back here
         kwargs, traits = kwargs or {}, _traits_of(op)
         if traits.is_composite and not self.failure:
             with self:
