@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ _NAMES = "adapter_names"
 _salts = itertools.count(2**32, 2**32)  # above all token ids
 
 
-def is_adapter_hook(hook: object) -> bool:
+def is_adapter_hook(hook: object) -> TypeGuard[functools.partial]:
     if type(hook) is not functools.partial or _NAMES not in hook.keywords:
         return False
     name = getattr(hook.func, "__module__", None), getattr(hook.func, "__name__", None)

@@ -58,7 +58,7 @@ def test_one_row_in_half_precision_replays_with_stocks_bits(scheme):
     assert_stocks_bits(shared(scheme, torch.bfloat16))
 
 
-@pytest.mark.parametrize("is_inference", [False, True])
+@pytest.mark.parametrize("is_inference", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scheme", WEIGHT_ONLY)
 def test_a_batch_replays(scheme, is_inference):
     if is_inference and scheme == "optimum-quanto int4":
@@ -70,7 +70,7 @@ def test_a_batch_replays(scheme, is_inference):
     assert served and reason is None
 
 
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("beams", [1, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scheme", ONE_OF_EACH)
 def test_lora_on_top(scheme, beams):
     model = with_lora(quantized(scheme))
