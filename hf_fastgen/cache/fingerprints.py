@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from hf_fastgen.utils.quantized import stored_tensors
+
 _SHORT_VECTOR = 2**14  # values. It is read whole
 _MOST_COPIED = 2**20  # values at a time, of a tensor that cannot be summed where it lies
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -16,8 +18,7 @@ _MODULE_STATE = frozenset(vars(torch.nn.Module()))
 
 def of_weights(modules: list[torch.nn.Module]) -> Hashable:
     """An edit through `.data` moves no version, so this reads every weight."""
-    named = (tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values()))
-    tensors = {id(tensor): tensor for tensor in named if tensor is not None}.values()
+    tensors = {id(tensor): tensor for module in modules for tensor in stored_tensors(module)}.values()
     kinds = tuple((tensor.dtype, tensor.device, tensor.shape) for tensor in tensors)
     readable = [tensor for tensor in tensors if not tensor.is_meta and tensor.numel()]
     versions = tuple(tensor._version for tensor in readable if not tensor.is_inference())

@@ -54,7 +54,7 @@ def generate(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any)
         return output
     if call.paths and call.settings.level and is_outermost:
         report.publish(report.Report(call.paths, call.tokens_fed, call.stock_tokens))
-    if (prompts := call.mode.prompts) and prompts.wants_reasons and prompts.record is None:
+    if (prompts := call.mode.prompts) and prompts.wants_reasons and prompts.record is None and prompts.refill is None:
         prompts.finish_reasons, prompts.replies = finish_reasons(call, output), replies(call, output)
     return output
 

@@ -15,6 +15,7 @@ from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import Level, Settings, entries_of
 from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
 from hf_fastgen.utils import compat
+from hf_fastgen.utils.adapters import RowAdapters
 from hf_fastgen.utils.reason import Paths, Reason
 
 HOOK_MARK = "_is_hf_fastgen_hook"
@@ -106,7 +107,13 @@ class Call:
 
     @cached_property
     def foreign_code(self) -> Reason | None:
+        if self.adapters.hooks and not self.model.config.is_encoder_decoder:
+            return foreign_code(self.modules, follows_adapters=True)
         return foreign_code(self.modules)
+
+    @cached_property
+    def adapters(self) -> RowAdapters:
+        return RowAdapters.of(module for _, module in self.modules)
 
     @property
     def inputs(self) -> list[Any]:

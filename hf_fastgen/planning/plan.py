@@ -11,12 +11,14 @@ from transformers import GenerationConfig
 
 from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning import fallbacks, precision
+from hf_fastgen.planning.adapters import adapters_fallback
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.replay import graphs_fallback, replay_fallback
 from hf_fastgen.planning.sharing import Sharing, joining_fallback, sharing_of
 from hf_fastgen.planning.splitting import Prefill, prefill_for
 from hf_fastgen.processors.rows import is_fastgen
 from hf_fastgen.utils import compat
+from hf_fastgen.utils.adapters import NO_ADAPTERS, RowAdapters
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.reason import ALLOW_ROUNDING, Paths, Reason
 from hf_fastgen.utils.rows import groups_of, members_of, renumbered, tensors_in
@@ -41,6 +43,7 @@ class Plan:
     max_new_tokens: int
     selects_rows: bool  # the model may be fed other rows than stock feeds it
     prompt_of_row: list[int]  # each row's distinct prompt
+    adapters: RowAdapters  # each pass has to name its rows to them
     ids: np.ndarray | None  # [distinct prompts, length], unless they are embeddings
     mask: np.ndarray | None  # [distinct prompts, length] for a `SharedCache`. Without one, the cache stays stock's
     attends_pools: bool  # rows may attend over a pool of it, under our mask
@@ -71,8 +74,9 @@ def make_plan(
     model, rows, cache = call.model, len(input_ids), model_kwargs.get(compat.CACHE)
     is_seq2seq, is_recurrent = model.config.is_encoder_decoder, bool(fallbacks.unusual_layers(cache))
     closed = fallbacks.rows_fallback(call, config, model_kwargs, rows)
-    media = {} if closed else _media_of(call, model_kwargs)
     repeats = max(config.num_beams, config.num_return_sequences)
+    closed = closed or adapters_fallback(call, model_kwargs, rows, repeats)
+    media = {} if closed else _media_of(call, model_kwargs)
     prompt_of_row, ids, mask = _read_prompts(call, input_ids, model_kwargs, repeats, bool(media), closed)
     distinct = max(prompt_of_row) + 1
 
@@ -86,7 +90,10 @@ def make_plan(
     prefill, store_prefix = None, None
     if not unsplit and ids is not None:
         prompts = [row[is_real] for row, is_real in zip(ids, mask, strict=True)]
-        prefill, store_prefix = prefill_for(call, prompts, mask.size, input_ids.device, is_recurrent, prefix_cache)
+        adapters = call.adapters.take(members[0] for members in members_of(prompt_of_row))
+        prefill, store_prefix = prefill_for(
+            call, prompts, mask.size, input_ids.device, is_recurrent, prefix_cache, adapters
+        )
 
     alone = _NO_TWINS if distinct == rows else None
     reasons: Paths = {
@@ -118,6 +125,7 @@ def make_plan(
         max_new_tokens,
         selects_rows=not closed,
         prompt_of_row=prompt_of_row,
+        adapters=NO_ADAPTERS if closed else call.adapters,
         ids=ids,
         mask=None if unpooled else mask,
         attends_pools=not unpooled and fallbacks.can_attend_pools(model),
@@ -169,6 +177,8 @@ def _read_prompts(
         inputs = groups_of([input_ids, *others.values()], repeats)[::repeats]
     else:
         inputs = renumbered([row.tobytes() + is_real.tobytes() for row, is_real in zip(ids, flags, strict=True)])
+    if names := call.adapters.names[::repeats]:
+        inputs = renumbered(list(zip(inputs, names, strict=True)))
     firsts = [members[0] for members in members_of(inputs)]
     return np.repeat(inputs, repeats).tolist(), None if ids is None else ids[firsts], flags[firsts]
 

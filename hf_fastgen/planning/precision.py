@@ -8,22 +8,26 @@ from transformers import GenerationConfig
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.fallbacks import level_fallback
+from hf_fastgen.planning.known_code import Modules, modules_of
+from hf_fastgen.planning.quantization import narrower_type
 from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
 
 
-def half_precision_of(model: Any) -> str | None:
+def half_precision_of(model: Any, modules: Modules | None = None) -> str | None:
     """The name of the type that the model computes in, if it is narrower than float32."""
     if not isinstance(getattr(model, "dtype", None), torch.dtype):
         return None
     device_type = model.device.type
     is_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     dtype = torch.get_autocast_dtype(device_type) if is_autocast else model.dtype
+    if dtype.itemsize >= 4:
+        dtype = narrower_type(module for _, module in modules or modules_of(model)) or dtype
     return str(dtype).removeprefix("torch.") if dtype.itemsize < 4 else None
 
 
 def may_round(call: Call) -> bool:
     """Whether passes of other shapes than stock's are allowed."""
-    return call.speed_option("exact") is False or not half_precision_of(call.model)
+    return call.speed_option("exact") is False or not half_precision_of(call.model, call.modules)
 
 
 def keeps_bits(call: Call, config: GenerationConfig) -> bool:

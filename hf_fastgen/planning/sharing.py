@@ -29,6 +29,8 @@ def sharing_of(call: Call, against_replay: Reason | None, against_joining: Reaso
     option = call.speed_option("share_passes")
     if option is False:
         return Reason("`share_passes` is False", "Leave out `share_passes=False`.")
+    if call.adapters.hooks:
+        return Reason("PEFT puts `adapter_names` on the model, where they would reach other calls' rows", is_moot=True)
     is_cpu = call.model.device.type == "cpu"
     if is_cpu and not option and 4 * torch.get_num_threads() <= (os.cpu_count() or 1):
         return Reason("torch is set to few of the cores, so other calls run on the rest", is_moot=True)

@@ -12,6 +12,7 @@ from hf_fastgen.cache.prefix_cache import MISS, Hit
 from hf_fastgen.cache.prefix_tree import common_length
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.split_costs import Costs, length_buckets
+from hf_fastgen.utils.adapters import NO_ADAPTERS, RowAdapters
 from hf_fastgen.utils.device import is_host
 
 _MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`
@@ -32,6 +33,7 @@ class Prefill:
     prompts: list[np.ndarray]  # the distinct ones, without padding
     passes: list[list[Node]]  # each node comes after its parent
     hits: list[Hit]  # of a `PrefixCache`, or empty
+    adapters: RowAdapters = NO_ADAPTERS  # of the prompts
 
     @property
     def tokens(self) -> int:
@@ -150,7 +152,13 @@ def _cost_of(nodes: list[Node], costs: Costs) -> float:
 
 
 def prefill_for(
-    call: Call, prompts: list[np.ndarray], rectangle: int, device: torch.device, is_recurrent: bool, prefix_cache: Any
+    call: Call,
+    prompts: list[np.ndarray],
+    rectangle: int,
+    device: torch.device,
+    is_recurrent: bool,
+    prefix_cache: Any,
+    adapters: RowAdapters = NO_ADAPTERS,
 ) -> tuple[Prefill | None, Callable | None]:
     """The passes, unless stock's one pass over `rectangle` tokens will do, and what stores to the `prefix_cache`."""
     wants_logprobs = call.settings.options.get("prompt_logprobs")
@@ -161,14 +169,15 @@ def prefill_for(
 
     config = call.model.config.get_text_config()
     costs, store, hits = _model_costs(config, lengths, device), None, []
+    salted = [adapters.salted(row, prompt) for row, prompt in enumerate(prompts)]
     if prefix_cache is not None:
         call.exits.callback(prefix_cache._unclaim)
-        store, found = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
+        store, found = prefix_cache._look_up([module for _, module in call.modules], salted, is_recurrent)
         hits = [_paying_part(hit, length, costs) for hit, length in zip(found, lengths, strict=True)]
     if wants_logprobs:  # every token needs its logits, a few at a time
         hits, longest = [], max(_MOST_LOGITS // config.vocab_size, 1)
         costs = replace(costs, most_tokens=min(costs.most_tokens, longest), longest=longest)
-    prefill = plan_prefill(prompts, hits, costs, is_recurrent)
+    prefill = replace(plan_prefill(salted, hits, costs, is_recurrent), prompts=prompts, adapters=adapters)
 
     is_padded = min(lengths) < width
     is_too_large = len(prompts) > int(costs.most_rows(0, width, is_padded)) or costs.chunk(0, width) < width

@@ -116,7 +116,7 @@ class Forward:
             length=access.length,
             inputs=[value for value, _ in given] + objects,
             varying=[dims for _, dims in given] + [()] * len(objects),
-            key=(inputs.shape, inputs.kept, len(given), layouts, matmul.current(), *flags),
+            key=(inputs.shape, inputs.kept, len(given), layouts, matmul.current(), self._call.adapters.current, *flags),
             tokens=inputs.shape[0] * inputs.shape[1],
             state=state,
         )

@@ -60,7 +60,8 @@ class ModelRunner(Runner):
         if not self._length:
             return self._prefill(batch)
         self._count_step(batch)
-        return self.feeder.logits(batch, self.steps_left)
+        with self._plan.adapters.serving(batch.rows):
+            return self.feeder.logits(batch, self.steps_left)
 
     def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
         return self.feeder.prefetched(batch)
@@ -114,7 +115,8 @@ class ModelRunner(Runner):
         if self._shared is not None:
             self._shared.prepare(np.full(*shape), self._length, mask=plan.mask).activate()
         self._call.tokens_fed += len(firsts) * self._length
-        return self._stock.first(batch.input_ids, firsts, plan, wants_logprobs)
+        with plan.adapters.serving(firsts):
+            return self._stock.first(batch.input_ids, firsts, plan, wants_logprobs)
 
     def _make_caches(self, device: torch.device, has_repeats: bool) -> None:
         plan, parts = self._plan, caches_in(self._stock.kwargs.get(compat.CACHE))
@@ -172,7 +174,7 @@ class ModelRunner(Runner):
             tokens = np.append(plan.prefill.prompts[plan.prompt_of_row[row]], batch.requests[row].generated)[:end]
             if len(tokens) == end or not cache.state:  # or the state has taken in padding
                 read = functools.partial(cache.run, i, end=len(tokens))
-                plan.store_prefix(tokens, read, row_of(cache.state, i))
+                plan.store_prefix(plan.adapters.salted(row, tokens), read, row_of(cache.state, i))
 
     def _length_of(self, cache: KVCache) -> int:
         return self._length if cache is self._shared else cache.cache.get_seq_length()

@@ -36,7 +36,8 @@ def run_prefill(
             cache.state = joined([states[row] for row in rows])
             cache.count_state(nodes[0].start)
         tokens = torch.from_numpy(last_tokens([prompts[row] for row in rows], ends, width)).to(cache.device)
-        logits = feeder.forward.prefill(feeder.build(tokens, ends, 1 if logprobs is None else width, rows))
+        with prefill.adapters.serving(rows):
+            logits = feeder.forward.prefill(feeder.build(tokens, ends, 1 if logprobs is None else width, rows))
         last = logits[:, -1].clone()  # a view would keep all positions alive
         for i, node in enumerate(nodes):
             first, state = node.prompts[0], row_of(cache.state, i)
@@ -48,7 +49,8 @@ def run_prefill(
             if logprobs is not None:
                 _score(logprobs, logits[i, node.start - node.end :], node, prompts)
             if store_prefix is not None:
-                store_prefix(prompts[first][: node.end], functools.partial(cache.run, first, end=node.end), state)
+                prefix = prefill.adapters.salted(first, prompts[first][: node.end])
+                store_prefix(prefix, functools.partial(cache.run, first, end=node.end), state)
         del logits
     if empty:
         cache.state = joined(states)

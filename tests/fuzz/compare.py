@@ -165,7 +165,8 @@ def compare_half(seed):
     if not model.config.is_encoder_decoder:
         options.update({name: options[name][:, -length:] for name in ("input_ids", "attention_mask")})
     try:
-        expected = _stock(model, options, {})
+        with hf_fastgen.install():  # or `fastgen=False` is an unknown keyword
+            expected = _stock(model, options, {})
     except (ValueError, TypeError, IndexError, RuntimeError, AttributeError):
         return False
     if not torch.stack(expected.scores).amax(2).isfinite().all():
