@@ -116,10 +116,14 @@ class GrammarLogitsProcessor(Constraint):
         states: list[_State | None] = []
         for number, start, *ids in torch.cat([*columns, input_ids[:, first:]], 1).tolist():  # the one read
             start = max(start, self.prompt_length) - first
-            before = (self._token_text.shown(token, True) for token in reversed(ids[:start]))
-            has_space = self._drops_space and start > 0 and all(text is None for text in before)
+            has_space = self._opens_text(ids[:start])
             states.append((number, has_space, tuple(ids[start:])) if number >= 0 and start <= len(ids) else None)
         return states
+
+    def _opens_text(self, before: list[int]) -> bool:
+        """Whether the token after these begins with a space that decoding drops."""
+        shown = (self._token_text.shown(token, True) for token in reversed(before))
+        return self._drops_space and bool(before) and all(text is None for text in shown)
 
     def _matchers(self, states: set[_State]) -> "dict[_State, LLMatcher | None]":
         """None for a row that has ended or left its grammar, as one that is padded has."""
@@ -138,8 +142,11 @@ class GrammarLogitsProcessor(Constraint):
             matchers[state] = matcher if matcher is not None and self._takes(matcher, tokens) else None
         return matchers
 
+    def _is_text(self, token: int) -> bool:
+        return token not in self.eos_ids and self._token_text.knows(token)
+
     def _takes(self, matcher: "LLMatcher", tokens: tuple[int, ...]) -> bool:
-        is_text = all(token not in self.eos_ids and self._token_text.knows(token) for token in tokens)
+        is_text = all(map(self._is_text, tokens))
         return is_text and (not tokens or matcher.try_consume_tokens(list(tokens)) == len(tokens) or matcher.is_error())
 
     def _banned(self, state: _State, matcher: "LLMatcher | None", width: int) -> np.ndarray:

@@ -1,37 +1,78 @@
 """Sets up a call's drafts."""
 
+import torch
 from transformers import GenerationConfig
 
-from hf_fastgen.drafts.costs import draft_costs
+from hf_fastgen.drafts.assistant import AssistantProposer
+from hf_fastgen.drafts.assistant_runner import AssistantRunner, positions_of
+from hf_fastgen.drafts.constrained import with_constraints
+from hf_fastgen.drafts.costs import Pricing, draft_costs
 from hf_fastgen.drafts.ngrams import NgramIndex, NgramProposer
+from hf_fastgen.drafts.proposer import Proposer
 from hf_fastgen.drafts.verifier import DraftRow, Verifier
+from hf_fastgen.planning import assistants
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.plan import DRAFTS, Plan
+from hf_fastgen.planning.plan import DRAFTS, Plan, is_large_batch
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.utils.device import is_host
 
-_POSITION_LIMITS = "max_position_embeddings", "max_target_positions", "max_seq_len"
+_WIDEST = 16
 
 
 def with_drafts(call: Call, config: GenerationConfig, plan: Plan, feeder: DirectFeeder) -> DirectFeeder:
     if not plan.takes(DRAFTS) or plan.ids is None or plan.max_new_tokens < 3:
         return feeder
     prompts = [prompt.tolist() for prompt in (plan.ids if plan.prefill is None else plan.prefill.prompts)]
-    text_config = call.model.config.get_text_config(decoder=True)
-    positions = min(getattr(text_config, name, None) or 2**31 for name in _POSITION_LIMITS)
-    limits = call.per_row.values("max_new_tokens", plan.max_new_tokens) or [plan.max_new_tokens] * len(
-        plan.prompt_of_row
-    )
+    size, device, positions = len(plan.prompt_of_row), feeder.cache.device, positions_of(call.model)
+    limits = call.per_row.values("max_new_tokens", plan.max_new_tokens) or [plan.max_new_tokens] * size
     rows = []
     for group, limit in zip(plan.prompt_of_row, limits, strict=True):
         prompt = prompts[group]
-        # A row's last token is never fed, and some models start their positions at 2.
-        rows.append(DraftRow(list(prompt), min(len(prompt) + limit - 1, positions - 2), known=len(prompt)))
-    proposer = _ngram_proposer(call, config, plan, prompts)
-    cost_of = draft_costs(call.model, feeder.cache.device, plan.is_rowwise)
-    runs_ahead = plan.is_ragged and is_host(feeder.cache.device)  # it takes a further read
-    return Verifier(feeder, proposer, rows, cost_of, runs_ahead, call.lookup_tokens)
+        # A row's last token is never fed.
+        rows.append(DraftRow(list(prompt), min(len(prompt) + limit - 1, positions), known=len(prompt)))
+    # A batch may be too large for all guesses but the assistant's.
+    is_assisted_only = call.assistant is not None and is_large_batch(size, device) and not call.speed_option(DRAFTS)
+    proposer = Proposer() if is_assisted_only else _ngram_proposer(call, config, plan, prompts)
+    proposer = with_constraints(proposer, call.processors, [row.tokens for row in rows])
+    pricing = _pricing(call, plan, device)
+    if call.assistant is not None:
+        proposer = _assistant_proposer(call, call.assistant, config, plan, proposer, pricing, limits, device)
+    return Verifier(feeder, proposer, rows, pricing)
+
+
+def _pricing(call: Call, plan: Plan, device: torch.device) -> Pricing:
+    # Each width of a whole pass needs a recording for itself.
+    widths = range(1, _WIDEST + 1) if plan.is_rowwise else (1, 2, 4, 8, _WIDEST)
+    return Pricing(
+        draft_costs(call.model, device, plan.is_rowwise),
+        sorted({min(width, (call.lookup_tokens or _WIDEST) + 1) for width in widths}),
+        runs_ahead=plan.is_ragged and is_host(device),  # it takes a further read
+    )
+
+
+def _assistant_proposer(
+    call: Call,
+    assistant: Call,
+    config: GenerationConfig,
+    plan: Plan,
+    inner: Proposer,
+    pricing: Pricing,
+    limits: list[int],
+    device: torch.device,
+) -> AssistantProposer:
+    share, own_cost = assistants.step_cost(assistant.model, call.model), draft_costs(assistant.model, device, False)
+    lengths = (getattr(one, "num_assistant_tokens", None) for one in (config, assistant.model.generation_config))
+    return AssistantProposer(
+        inner,
+        AssistantRunner(assistant, plan, device),
+        pricing,
+        cost_of=lambda tokens: share * own_cost(tokens),
+        prompt_cost=draft_costs(call.model, device, False)(call.tokens_fed),
+        limits=limits,
+        is_sampled=any(call.per_row.values("do_sample", config.do_sample) or [config.do_sample]),
+        longest=int(min(filter(None, lengths), default=_WIDEST)),
+    )
 
 
 def _ngram_proposer(call: Call, config: GenerationConfig, plan: Plan, prompts: list[list[int]]) -> NgramProposer:

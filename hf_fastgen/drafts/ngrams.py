@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from hf_fastgen.drafts.proposer import Draft
+from hf_fastgen.drafts.proposer import Draft, HitRate, Proposer
 
 # The length of a match, longest first, and how often the token that followed it before comes again.
 _PRIORS = {8: 0.85, 5: 0.7, 3: 0.5, 2: 0.35, 1: 0.2}
-_PRIOR_WEIGHT, _DECAY = 3.0, 0.9
 _CONTEXT = max(_PRIORS)
 
 
@@ -16,8 +15,7 @@ class NgramIndex:
 
     def __init__(self, is_sampled: bool) -> None:
         self._following: dict[tuple[int, ...], int] = {}
-        self._priors = {length: chance * (0.6 if is_sampled else 1) for length, chance in _PRIORS.items()}
-        self._right, self._seen = dict.fromkeys(_PRIORS, 0.0), dict.fromkeys(_PRIORS, 0.0)
+        self._rates = {length: HitRate(chance * (0.6 if is_sampled else 1)) for length, chance in _PRIORS.items()}
 
     def read(self, text: list[int]) -> None:
         for length in _PRIORS:
@@ -28,8 +26,7 @@ class NgramIndex:
         """Note a real token. The guess that it would have had is judged, whether or not it was drafted."""
         if (found := self._guess(context)) is not None:
             guess, length = found
-            self._right[length] = self._right[length] * _DECAY + (guess == token)
-            self._seen[length] = self._seen[length] * _DECAY + 1
+            self._rates[length].add(guess == token)
         self._following.update((tuple(context[-length:]), token) for length in _PRIORS)
 
     def _guess(self, context: Sequence[int]) -> tuple[int, int] | None:
@@ -42,13 +39,12 @@ class NgramIndex:
         text, chances = list(context[-_CONTEXT:]), [1.0]
         while len(chances) <= most and chances[-1] > 0.1 and (found := self._guess(text)) is not None:
             token, length = found
-            right = self._right[length] + self._priors[length] * _PRIOR_WEIGHT
-            chances.append(chances[-1] * right / (self._seen[length] + _PRIOR_WEIGHT))
+            chances.append(chances[-1] * self._rates[length].value)
             text.append(token)
         return Draft(text[len(text) + 1 - len(chances) :], chances[1:])
 
 
-class NgramProposer:
+class NgramProposer(Proposer):
     def __init__(self, indexes: list[NgramIndex], vocabulary: int) -> None:
         """An index for each row. The samples of a prompt share one."""
         self._indexes, self._vocabulary = indexes, vocabulary

@@ -3,18 +3,19 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from hf_fastgen.drafts.costs import Pricing
 from hf_fastgen.drafts.proposer import Draft, Proposer
 from hf_fastgen.engine.batch import Batch
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.runner.inputs import last_tokens
 
 _MOST_AHEAD = 32  # tokens of a row whose logits wait for the loop
-_LEAST_GAIN = 1.05
 
 
 class _Prefetched(NamedTuple):
@@ -48,14 +49,25 @@ class DraftRow:
         del self.tokens[self.known :]
         self.ahead.clear()
 
-    def run_ahead(self, is_live: bool) -> None:
-        """Keep the guesses that are the model's best tokens, and take its next best token for one more."""
-        agreed = 0
-        while agreed + 1 < len(self.ahead) and self.tokens[self.known + agreed] == self.ahead[agreed].best:
+    def run_ahead(self, is_live: bool, allowed_length: Callable[[list[int]], int]) -> None:
+        """Keep the guesses that are the model's best tokens, and take its next best token for one more.
+
+        Where the row's constraint bans the best token, a guess that it allows stays.
+        """
+
+        def best_after(guesses: int) -> int | None:
+            best, end = self.ahead[guesses].best, self.known + guesses
+            return best if best is not None and allowed_length([*self.tokens[:end], best]) > end else None
+
+        agreed, allowed = 0, min(len(self.ahead) - 1, allowed_length(self.tokens) - self.known)
+        while agreed < allowed:
+            guess = self.tokens[self.known + agreed]
+            if guess != self.ahead[agreed].best and best_after(agreed) is not None:
+                break
             agreed += 1
         del self.tokens[self.known + agreed :]
         self.ahead = deque(list(self.ahead)[: agreed + 1])
-        best = self.ahead[-1].best
+        best = best_after(agreed)
         if is_live and best is not None and agreed < _MOST_AHEAD and len(self.tokens) < self.limit:
             self.tokens.append(best)
 
@@ -63,23 +75,13 @@ class DraftRow:
 class Verifier(DirectFeeder):
     """Feeds each row's new token together with a draft, whenever some row has no logits waiting.
 
-    With `runs_ahead`, the other rows use that pass to get further. Without it, all are fed again, and keep in step.
+    Where rows may run ahead, the others use that pass to get further. Otherwise all are fed again, and keep in step.
     """
 
-    def __init__(
-        self,
-        feeder: DirectFeeder,
-        proposer: Proposer,
-        rows: list[DraftRow],
-        cost_of: Callable[[int], float],
-        runs_ahead: bool,
-        longest: int | None,
-    ) -> None:
+    def __init__(self, feeder: DirectFeeder, proposer: Proposer, rows: list[DraftRow], pricing: Pricing) -> None:
         super().__init__(feeder.build, feeder.forward)
-        self._proposer, self._rows, self._cost_of, self._runs_ahead = proposer, rows, cost_of, runs_ahead
-        # Each width of a whole pass needs a recording for itself.
-        widths = range(1, 17) if self.forward.is_rowwise else (1, 2, 4, 8, 16)
-        self._widths = sorted({min(width, (longest or 16) + 1) for width in widths})
+        self._proposer, self._rows, self._pricing = proposer, rows, pricing
+        self._runs_ahead, self._widths = pricing.runs_ahead, pricing.widths
         self._prompt_lengths = np.array([row.known for row in rows])
         self._steps = 0
 
@@ -115,9 +117,9 @@ class Verifier(DirectFeeder):
     def _verify(self, batch: Batch, rows: list[DraftRow], steps_left: int) -> None:
         """One pass."""
         is_live = [batch.requests[number].is_live for number in batch.rows]
-        for row, live in zip(rows, is_live, strict=True):
+        for number, row, live in zip(batch.rows, rows, is_live, strict=True):
             if self._runs_ahead and row.ahead:
-                row.run_ahead(live)
+                row.run_ahead(live, partial(self._proposer.allowed_length, number))
             else:
                 row.rewind()
         if self._runs_ahead:
@@ -132,10 +134,13 @@ class Verifier(DirectFeeder):
         room = np.where(may_draft, np.clip(room, 0, most), 0)
         drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], room.tolist())
         width = self._best_width([draft for draft, live in zip(drafts, is_live, strict=True) if live])
-        for row, draft, start in zip(rows, drafts, starts, strict=True):
+        if width > room.max() + 1:
+            width = max(narrower for narrower in self._widths if narrower <= room.max() + 1)
+        for row, draft, start, spare in zip(rows, drafts, starts, room, strict=True):
             row.tokens += draft.tokens[: width - 1]
-            if not self._runs_ahead:
-                row.tokens += row.tokens[-1:] * (start + width - len(row.tokens))
+            end = start + (min(width, spare + 1) if self._runs_ahead else width)
+            if spare or not self._runs_ahead:  # a draft that is too short for the pass is filled up
+                row.tokens += row.tokens[-1:] * (end - len(row.tokens))
         self._feed(rows, starts, steps_left)
 
     def _feed(self, rows: list[DraftRow], starts: np.ndarray, steps_left: int) -> None:
@@ -161,17 +166,7 @@ class Verifier(DirectFeeder):
         return torch.cat(self.forward.decode_each(passes, steps_left), 1)
 
     def _best_width(self, drafts: list[Draft]) -> int:
-        """The most tokens for their cost. Rows that keep in step gain only what all of them do."""
-        chances = np.zeros((max(len(drafts), 1), self._widths[-1]))
-        for line, draft in zip(chances, drafts, strict=False):
-            line[: len(draft.chances) + 1] = [1, *draft.chances]
-        gains = (chances.mean(0) if self._runs_ahead else chances.prod(0)).cumsum()
-        rows, longest = len(self.cache.ends), 1 + max((len(draft.tokens) for draft in drafts), default=0)
-
-        def worth(width: int) -> float:
-            return gains[width - 1] / self._cost_of(rows * width) / (_LEAST_GAIN if width > 1 else 1)
-
-        return max((width for width in self._widths if width <= longest), key=worth)
+        return self._pricing.best(drafts, len(self.cache.ends))[0]
 
     def release(self, batch: Batch, indices: list[int]) -> None:
         ends = self.cache.ends.copy()

@@ -11,12 +11,13 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_fastgen.cache.attention import attention
 from hf_fastgen.constraints.build import add_constraints
 from hf_fastgen.generation import early_exit, jobs, preparation
+from hf_fastgen.generation.assisted import take_assistant
 from hf_fastgen.generation.finish_reasons import finish_reasons
 from hf_fastgen.generation.preparation import requested
 from hf_fastgen.integration import patches
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning import conflicts, fallbacks, plan, report
-from hf_fastgen.planning.call import CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
+from hf_fastgen.planning.call import ASSISTANT, CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
 from hf_fastgen.stopping.replacements import fast_criteria
@@ -96,7 +97,14 @@ def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs
         call.settings = settings_of(config)
         preparation.choose_products(call, config)
         preparation.take_prompt_lookup(call, config)
+        take_assistant(call, config, model_kwargs)
     return config, model_kwargs
+
+
+def generation_mode(stock: Callable, config: GenerationConfig, assistant_model: Any = None) -> Any:
+    """To transformers, a call whose assistant we take is a plain one."""
+    call = CURRENT.get()
+    return stock(config, None if call is not None and call.takes_assistant else assistant_model)
 
 
 def encode_media(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict:
@@ -141,6 +149,8 @@ def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **
     processors = processors_for(model, build, arguments, settings, per_row) if settings.level else build(**arguments)
     if call is not None and settings.options and not config.is_assistant:
         add_constraints(processors, arguments, settings.options, per_row, model, call.arguments)
+    if call is not None:
+        call.processors = processors
     plan.note_classes(call, processors, arguments.get("logits_processor"))
     return processors
 
@@ -168,7 +178,7 @@ def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, *
 
 def _reaches_decode(call: Call, config: GenerationConfig) -> bool:
     """Whether `generate` goes on to one of the two loops that `decode` wraps."""
-    mode = config.get_generation_mode(call.arguments.get("assistant_model")).value
+    mode = config.get_generation_mode(call.arguments.get(ASSISTANT)).value
     loop = getattr(type(call.model), fallbacks.LOOPS.get(mode, ""), None)
     return call.arguments.get("custom_generate") is None and hasattr(loop, HOOK_MARK)
 
@@ -184,6 +194,7 @@ def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -
     call = call_on(model)
     if call is not None and call.settings.level:
         kwargs.pop("tokenizer", None)  # transformers 4 hands it on to the model, which may not take it
+        kwargs.pop(ASSISTANT, None)
     if call is not None and not call.loop_fallback:
         rest = _by_name(stock, args, kwargs)
         input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])

@@ -18,6 +18,7 @@ from hf_fastgen.utils import compat
 from hf_fastgen.utils.reason import Paths, Reason
 
 HOOK_MARK = "_is_hf_fastgen_hook"
+ASSISTANT = "assistant_model"  # the argument, and its path
 
 
 class Defaults:
@@ -88,11 +89,14 @@ class Call:
     # The hooks fill in the rest, in this order.
     given_max_length: int | None = None  # before `generate` adds the prompt's length to it
     processor_arguments: dict[str, Any] = field(default_factory=dict)
+    processors: list = field(default_factory=list)
     per_row: PerRow = PerRow([])
     loop_fallback: Reason | None = Reason("the model builds its processors itself")
     criteria: list = field(default_factory=list)
     settings: Settings = Settings(False, {})
     lookup_tokens: int | None = None  # `prompt_lookup_num_tokens`, where our drafts stand in for it
+    takes_assistant: bool = False  # our loop stands in for stock's assisted generation
+    assistant: "Call | None" = None  # of the assistant's own passes, where it is to make drafts
     media: dict[str, Any] | None = None  # encoded images and audio, before `generate` repeats them
     exits: ExitStack = field(default_factory=ExitStack)  # unwound when `generate` ends
     tokens_fed: int = 0

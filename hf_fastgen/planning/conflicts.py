@@ -19,6 +19,28 @@ _OUTPUTS = "output_logprobs", "top_logprobs", "prompt_logprobs"
 _SWITCHES = "fast_matmul", "speculate", "replay", "prefix_cache", "prompt_logprobs", "stop_on_loop"
 
 
+def _needs(call: Call | None, settings: Settings) -> dict[str, str]:
+    """What each option that is on needs of hf_fastgen."""
+    needs: dict[str, str] = {
+        name: OPTIONS[name].needs
+        for name, value in settings.options.items()
+        if value is not False or name not in _SWITCHES
+    }
+    if settings.options.get("exact"):  # every path keeps that promise, stock's too
+        del needs["exact"]
+    if call is not None and call.mode.listener is not None:
+        needs["stream"] = "sampling"
+    return needs
+
+
+def _needs_loop(name: str, need: str) -> bool:
+    return need != "processors" and name != "fast_matmul"
+
+
+def needs_our_loop(call: Call) -> bool:
+    return any(_needs_loop(name, need) for name, need in _needs(call, call.settings).items())
+
+
 def refuse_conflicts(
     model: PreTrainedModel,
     call: Call | None,
@@ -27,20 +49,12 @@ def refuse_conflicts(
     fallback_reason: Reason | None,
 ) -> None:
     """`fallback_reason` is the one against our loops."""
-    needs = {
-        name: OPTIONS[name].needs
-        for name, value in settings.options.items()
-        if value is not False or name not in _SWITCHES
-    }
-    if settings.options.get("exact"):  # every path keeps that promise, stock's too
-        del needs["exact"]
     held = set(_OUTPUTS if call is not None and call.mode.prompts else ())  # by a pipeline's results
     if call is not None and call.mode.listener is not None:
-        needs["stream"] = "sampling"
         held.add("output_logprobs")
-    for name, need in needs.items():
+    for name, need in _needs(call, settings).items():
         conflict = None
-        if fallback_reason and (need != "processors" and name != "fast_matmul" or not settings.level or call is None):
+        if fallback_reason and (_needs_loop(name, need) or not settings.level or call is None):
             conflict = f"hf_fastgen does not run this call's loop: {fallback_reason}"
         elif need == "sampling" and config.num_beams > 1:
             conflict = f"it does not work with beam search, and `num_beams` is {config.num_beams}"

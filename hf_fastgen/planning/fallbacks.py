@@ -21,7 +21,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from hf_fastgen.cache.layers import POOLED_KINDS
 from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning import tested
-from hf_fastgen.planning.call import HOOK_MARK, Call
+from hf_fastgen.planning.call import ASSISTANT, HOOK_MARK, Call
 from hf_fastgen.planning.coupling import coupling_of
 from hf_fastgen.planning.known_code import foreign_code, modules_of
 from hf_fastgen.utils import compat
@@ -67,7 +67,9 @@ def loop_fallback(
             "`custom_generate` replaces the loop",
             "Leave out `custom_generate`. Beam groups and forced words are built in.",
         )
-    mode = config.get_generation_mode(call.arguments.get("assistant_model")).value
+    mode = config.get_generation_mode(call.arguments.get(ASSISTANT)).value
+    if mode == "assisted_generation" and (reason := call.paths.get(ASSISTANT)):
+        return reason
     if config.is_assistant or mode == "assisted_generation":
         return Reason(
             "the call uses assisted generation", "Leave out the assistant. Drafts from the text so far need none."

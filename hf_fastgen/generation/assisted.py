@@ -1,0 +1,54 @@
+"""Decides whose loop serves a call that has an `assistant_model`."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers import GenerationConfig
+
+from hf_fastgen.generation.preparation import _sync_fallback
+from hf_fastgen.planning import assistants, conflicts, fallbacks, plan, precision
+from hf_fastgen.planning.call import ASSISTANT, Call, CallMode
+from hf_fastgen.planning.replay import replay_fallback
+from hf_fastgen.utils.reason import Reason
+from hf_fastgen.utils.warning import warn
+
+
+def take_assistant(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any]) -> None:
+    """Our drafts stand in for stock's assisted generation, where both models can take them."""
+    if (model := call.arguments.get(ASSISTANT)) is None or call.settings.level is not True:
+        return
+    if (config.num_beams or 1) > 1:  # stock warns that it ignores the assistant
+        call.paths[ASSISTANT] = Reason("the call uses beam search", is_moot=True)
+        return
+    if config.get_generation_mode().value not in fallbacks.LOOPS:  # such as prompt lookup, which wins in stock
+        return
+    plain = replace(call, arguments={**call.arguments, ASSISTANT: None})
+    assistant = Call(model, {}, CallMode(), call.defaults, settings=call.settings)
+    reason = fallbacks.loop_fallback(call.model, plain, config, call.settings) or _sync_fallback(call)
+    reason = reason or assistants.call_fallback(call, config, model_kwargs)
+    if reason := reason or assistants.assistant_fallback(assistant, call, config):
+        _leave_to_stock(call, reason)
+    elif reason := assistants.cost_fallback(model, call.model):
+        call.takes_assistant, call.paths[ASSISTANT] = True, reason
+    elif not (reason := _rounding_fallback(call, config)):
+        call.takes_assistant, call.assistant = True, assistant
+    elif _stock_can_serve(call, config):  # which may be much quicker than no assistant
+        _leave_to_stock(call, reason)
+    else:
+        call.takes_assistant, call.paths[ASSISTANT] = True, reason
+        warn(f"`assistant_model` has no effect, since {reason}. {reason.advice}")
+
+
+def _rounding_fallback(call: Call, config: GenerationConfig) -> Reason | None:
+    if call.speed_option(plan.DRAFTS) or precision.may_round(call):
+        return None
+    return plan.rounding_fallback(call, precision.keeps_bits(call, config), replay_fallback(call, None))
+
+
+def _stock_can_serve(call: Call, config: GenerationConfig) -> bool:
+    rows = (len(call.inputs[0]) if call.inputs else 1) * (config.num_return_sequences or 1)
+    return rows == 1 and not conflicts.needs_our_loop(call)
+
+
+def _leave_to_stock(call: Call, reason: Reason) -> None:
+    call.paths[ASSISTANT] = Reason(f"{reason}, so assisted generation is stock's", reason.advice)

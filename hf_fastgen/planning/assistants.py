@@ -1,0 +1,95 @@
+"""The reasons against drafting with an `assistant_model`, and what its steps cost."""
+
+from typing import Any
+
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+
+from hf_fastgen.planning import fallbacks
+from hf_fastgen.planning.call import Call
+from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.reason import USE_STOCK_CODE, Reason
+
+_EXPERTS_OF_A_TOKEN = "num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts"
+_EXPERTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
+# A layer's small ops, or its launches, take as long as reading so many bytes of weights.
+_LAYER_ON_A_CPU, _LAYER_ON_AN_ACCELERATOR = 2**22, 2**28
+_MOST_COST = 0.5  # beyond it, even four right guesses in five gain nothing
+_OTHER_METHODS = "assistant_ensemble_weight", "speculation_type"
+
+
+def _count(model: PreTrainedModel, names: tuple[str, ...]) -> int:
+    config = model.config.get_text_config(decoder=True)
+    return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), 0)
+
+
+def experts_of_a_token(model: PreTrainedModel) -> int:
+    return _count(model, _EXPERTS_OF_A_TOKEN)
+
+
+def _step_bytes(model: PreTrainedModel) -> float:
+    """A step reads the head, the layers and some of their experts. Of an embedding it reads one row."""
+    share = (experts_of_a_token(model) or 1) / (_count(model, _EXPERTS) or 1)
+    embedding = model.get_input_embeddings().weight
+    is_tied = getattr(model.get_output_embeddings(), "weight", embedding) is embedding
+    weights = [(name, weight) for name, weight in model.named_parameters() if is_tied or weight is not embedding]
+    read = sum(weight.nbytes * (share if ".experts." in name else 1) for name, weight in weights)
+    layer = _LAYER_ON_A_CPU if is_host(model.device) else _LAYER_ON_AN_ACCELERATOR
+    return read + layer * _count(model, ("num_hidden_layers",))
+
+
+def step_cost(assistant: PreTrainedModel, model: PreTrainedModel) -> float:
+    """In steps of the model. No clock is read, so calls repeat."""
+    return _step_bytes(assistant) / _step_bytes(model)
+
+
+def cost_fallback(assistant: PreTrainedModel, model: PreTrainedModel) -> Reason | None:
+    if (cost := step_cost(assistant, model)) <= _MOST_COST:
+        return None
+    return Reason(
+        f"a step of the assistant costs about {cost:.0%} of the model's, which its drafts cannot repay",
+        "Use an assistant of a fifth of the model's size or less, or none.",
+    )
+
+
+def _drafting_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any]) -> Reason | None:
+    """Against feeding a model drafts and taking them back, as far as that is known before the inputs are prepared."""
+    model = call.model
+    if model.config.is_encoder_decoder:
+        return Reason(f"{type(model).__name__} has an encoder")
+    reason = fallbacks.model_fallback(model, config, call)
+    if reason := reason or fallbacks.direct_fallback(call, model_kwargs, model.device):
+        return reason
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+    if getattr(model, "_is_stateful", False) or fallbacks.unusual_layers(cache):
+        return Reason("a recurrent state cannot be trimmed")
+    return fallbacks.pool_fallback(model, cache)
+
+
+def call_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any]) -> Reason | None:
+    """Against any assistant in this call."""
+    if call.speed_option("speculate") is False:
+        return Reason("`speculate` is False", "Leave out `speculate=False`.")
+    if name := next((name for name in _OTHER_METHODS if getattr(config, name, None) is not None), None):
+        return Reason(f"`{name}` is set")
+    if call.has_custom_cache or config.cache_implementation not in (None, "dynamic") or config.use_cache is False:
+        return Reason("the call has another cache than the default one, or none", "Leave the cache to `generate`.")
+    if model_kwargs.get("inputs_embeds") is not None:
+        return Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
+    return _drafting_fallback(call, config, model_kwargs)
+
+
+def assistant_fallback(assistant: Call, call: Call, config: GenerationConfig) -> Reason | None:
+    """Against this one."""
+    models = own, model = assistant.model, call.model
+    if not isinstance(own, PreTrainedModel):
+        return Reason(f"the assistant is a {type(own).__name__}", USE_STOCK_CODE)
+    sizes = {_count(one, ("vocab_size",)) for one in models}
+    if call.arguments.get("assistant_tokenizer") is not None or len(sizes) > 1:
+        return Reason("the assistant has another tokenizer", "Use an assistant with the model's own vocabulary.")
+    if reason := _drafting_fallback(assistant, config, {}) or fallbacks.padding_fallback(own):
+        return Reason(f"in the assistant, {reason}", reason.advice)
+    if own.get_input_embeddings().weight.shape[0] != model.get_input_embeddings().weight.shape[0]:
+        return Reason("the assistant has embeddings for other tokens than the model")
+    if own.device != model.device:
+        return Reason("the assistant is not on the model's device", "Move the assistant to `model.device`.")
+    return None
