@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from bench import (
+    assisted,
     awkward,
     chart,
     controls,
@@ -44,6 +45,7 @@ _GROUPS = (
     lists,
     replies,
     threads,
+    assisted,
     first_calls,
     inexact,
     quantized,

@@ -172,7 +172,11 @@ def test_a_speed_option_switches_its_path(name, way):
 
 @pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
 def test_exact_false_opens_drafts_in_half_precision(way):
-    with hf_fastgen.install(), observe((reports := []).append), mock.patch.object(precision, "half_precision_of", lambda *_: "float16"):
+    with (
+        hf_fastgen.install(),
+        observe((reports := []).append),
+        mock.patch.object(precision, "half_precision_of", lambda *_: "float16"),
+    ):
         way(**BASE, replay=False)
         way(**BASE, replay=False, exact=False)
     assert [report.fallback_reasons[plan.DRAFTS] is None for report in reports] == [False, True]

@@ -39,7 +39,8 @@ class AssistantRunner:
         """`call` is the assistant's own, and `plan` the model's."""
         self._model, self._device, self._steps = call.model, device, plan.max_new_tokens
         # Its rounding changes no token of the reply.
-        own_plan = replace(plan, fallback_reasons={REPLAY: replay_fallback(call, None)}, is_rowwise=False)
+        reasons = {REPLAY: replay_fallback(call, None)}
+        own_plan = replace(plan, fallback_reasons=reasons, is_rowwise=False, sharing=None)
         self._forward = Forward(call, own_plan, device)
         self.positions = positions_of(call.model)
         self._skipped: dict[int, int] = {}  # by row, the tokens at the start of its text that it has not read

@@ -129,7 +129,8 @@ class Verifier(DirectFeeder):
         room = np.array([row.limit for row in rows]) - starts - 1
         room = room if self._runs_ahead else room.min()
         # Without a recording, steps of one token cannot share a pass.
-        most = self._widths[-1] - 1 if self.forward.is_replaying or not self.forward.is_rowwise else 0
+        can_widen = self.forward.is_replaying or not self.forward.is_rowwise
+        most = self._widths[-1] - 1 if can_widen and not self.forward.is_crowded else 0
         may_draft = [live and row.fed < len(row.tokens) for row, live in zip(rows, is_live, strict=True)]
         room = np.where(may_draft, np.clip(room, 0, most), 0)
         drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], room.tolist())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from transformers import AttentionInterface, GenerationMixin, Pipeline, TextGenerationPipeline
+from transformers import AttentionInterface, GenerationConfig, GenerationMixin, Pipeline, TextGenerationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 from transformers.pipelines.base import ChunkPipeline
 
@@ -45,6 +45,7 @@ State.patches = [
     Patch(_Kernels(), "sdpa", hooks.sdpa, "query key value attention_mask"),
     Patch(GenerationMixin, "generate", hooks.generate, "inputs generation_config"),
     Patch(GenerationMixin, "_prepare_generation_config", hooks.prepare_config, "generation_config"),
+    Patch(GenerationConfig, "get_generation_mode", hooks.generation_mode, "assistant_model"),
     Patch(
         GenerationMixin,
         "_get_logits_processor",

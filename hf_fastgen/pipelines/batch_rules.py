@@ -31,6 +31,7 @@ BATCHING, PADDING = "prompts in batches", "unequal prompts in one batch"
 _STAGES = "preprocess", "forward", "_forward", "postprocess"
 _BY_HAND = "logits_processor", "stopping_criteria"
 _KEYWORDS = {*vars(GenerationConfig()), *OPTIONS, *_BY_HAND, LEVEL, "generation_config", "tokenizer", "prefix_length"}
+_KEYWORDS |= {"assistant_model"}
 # Settings of stock, each with its value when off: those that hold for a whole call, and those that read padding.
 _PER_CALL = {"max_time": None, "guidance_scale": 1, "watermarking_config": None, "cache_implementation": "dynamic"}
 _READ_PADDING = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}

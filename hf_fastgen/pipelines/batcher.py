@@ -207,8 +207,6 @@ class Batcher:
             params["per_row"] = [prompt.row for prompt in batch]
         if rules.limit_counts_prompt and len({len(prompt.ids) for prompt in batch}) > 1:
             params["per_row"] = [{**prompt.row, "max_new_tokens": prompt.limit} for prompt in batch]
-        if refill is not None and refill.loops:
-            params["speculate"] = False  # the other rows fill the pass
         mask, places = inputs["attention_mask"], [prompt.place for prompt in batch]
         _, prompts = stages.run(inputs, places, params, rules.is_rowwise, refill)
         return _Running(batch, prompts, mask, pad)

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning import fallbacks, precision
 from hf_fastgen.planning.adapters import adapters_fallback
-from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.call import ASSISTANT, Call
 from hf_fastgen.planning.replay import graphs_fallback, replay_fallback
 from hf_fastgen.planning.sharing import Sharing, joining_fallback, sharing_of
 from hf_fastgen.planning.splitting import Prefill, prefill_for
@@ -33,6 +33,7 @@ ONE_INPUT = Reason("there is one input", is_moot=True)
 LITTLE_PADDING = Reason("there is too little of it to be worth a pass", is_moot=True)
 _NO_TWINS = Reason("no two rows have the same prompt", is_moot=True)
 _NO_PREFIX = Reason("no common prefix is worth a pass", is_moot=True)
+_FULL_PASS = Reason("the rows of the list fill the pass", is_moot=True)
 _NO_IDS = Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
 _LEFT = 'Load the tokenizer with `padding_side="left"`.'
 
@@ -106,12 +107,14 @@ def make_plan(
         reasons |= _prefill_paths(prefill, mask, unsplit)
     reasons[REPLAY] = replay_fallback(call, indirect)
     keeps_bits = precision.keeps_bits(call, config)
-    rounding = _rounding_fallback(call, keeps_bits, reasons[REPLAY])
+    rounding = rounding_fallback(call, keeps_bits, reasons[REPLAY])
     # The prompts of a list stay apart even where their steps can no longer share a pass.
     is_rowwise = keeps_bits and not (rounding if rows == 1 else indirect)
     reasons[DRAFTS] = _drafts_fallback(call, config, rows, has_pad, ids is not None, is_recurrent, indirect, rounding)
     if is_rowwise and rows > 1:
         reasons |= _rowwise_paths(reasons)
+    if call.assistant is not None:
+        reasons[ASSISTANT] = reasons[DRAFTS]
     if prefix_cache is not None:
         reasons[PREFIX_CACHE] = unsplit
     if call.speed_option(REPLAY) == "graphs":
@@ -232,7 +235,7 @@ def _rowwise_paths(reasons: Paths) -> Paths:
     paths: Paths = dict.fromkeys(
         (SHARING, PREFIX_ONCE), Reason("each prompt keeps stock's shape, and so its bits", ALLOW_ROUNDING)
     )
-    paths[DRAFTS] = Reason("the rows of the list fill the pass", is_moot=True)
+    paths[DRAFTS] = _FULL_PASS
     return {**paths, UNPADDED: None} if UNPADDED in reasons else paths
 
 
@@ -266,7 +269,9 @@ def _drafts_fallback(
         return Reason("there is no pad or EOS token, so finished rows run on", "Pass `pad_token_id=`.")
     if option or call.lookup_tokens:
         return None
-    if rounding:
+    if (prompts := call.mode.prompts) and prompts.refill and prompts.refill.loops:
+        return _FULL_PASS
+    if rounding or call.assistant is not None:
         return rounding
     device = call.model.device
     if not is_host(device) and any(map(call.arguments.get, _CALLBACKS)):
@@ -274,11 +279,14 @@ def _drafts_fallback(
             "the caller's code has to see each token, which takes a read from the device for each",
             "Use an option of `generate` in place of that code.",
         )
-    most_rows = 4 if is_host(device) else 8
-    return Reason("the batch is too large to gain", is_moot=True) if rows > most_rows else None
+    return Reason("the batch is too large to gain", is_moot=True) if is_large_batch(rows, device) else None
 
 
-def _rounding_fallback(call: Call, keeps_bits: bool, against_replay: Reason | None) -> Reason | None:
+def is_large_batch(rows: int, device: torch.device) -> bool:
+    return rows > (4 if is_host(device) else 8)
+
+
+def rounding_fallback(call: Call, keeps_bits: bool, against_replay: Reason | None) -> Reason | None:
     if keeps_bits:
         return precision.rowwise_fallback(call, against_replay)
     return (

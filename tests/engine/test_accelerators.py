@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hf_fastgen
-from hf_fastgen.cache.attention import SharedKeys
+from hf_fastgen.cache.attention import JoinedKeys, SharedKeys
 from hf_fastgen.cache.kv_cache import SharedCrossCache
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
@@ -25,7 +25,6 @@ from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
 from tests.support.two_devices import two_devices
-from tests.sweep.tiny import candidates
 
 PER_ROW = [{"top_k": 0, "top_p": 0.8}, {"do_sample": False}, {"seed": 1, "stop_strings": "end", "max_new_tokens": 2}]
 CALLS = {
@@ -190,20 +189,12 @@ def test_a_fault_that_is_heard_late_names_its_own_step(monkeypatch):
     assert reads
 
 
-def test_shared_keys_keep_their_layout_when_they_are_moved(monkeypatch):
-    """Gemma 3n's last layers read an earlier layer's keys, which may be on another device."""
-    model, move = next(iter(candidates("causal", "gemma3n_text", "plain")))(), torch.Tensor.to
-    options = dict(inputs_for(model, (7, 4)), num_beams=3, max_new_tokens=6, **EVERYTHING)
-    expected = model.generate(**options)
-
-    def copied(tensor, *args, **kwargs):
-        return move(tensor, *args, **kwargs).clone()
-
-    monkeypatch.setattr(torch.Tensor, "to", copied)
-    with calls_to(SharedKeys, "to") as moves:
-        output = fast(model, **options)
-    assert torch.equal(output.sequences, expected.sequences) and (moves or compat.installed_version() < "5")
-    torch.testing.assert_close(output.sequences_scores, expected.sequences_scores, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("kind", [SharedKeys, JoinedKeys])
+def test_shared_keys_keep_their_layout_when_they_are_moved(kind):
+    """On some versions, Gemma 3n's last layers move an earlier layer's keys to their own device."""
+    layout = object()
+    moved = kind.of(torch.ones(1, 2, 3, 4), layout).to("meta")
+    assert type(moved) is kind and moved.pool_layout is layout and moved.is_meta
 
 
 def attention_inputs(model, calls):

@@ -15,9 +15,9 @@ from hf_fastgen.planning.report import observe
 from hf_fastgen.runner import sharing
 from hf_fastgen.runner.forward import Forward
 from tests.support.compare import assert_close, paths, skip_if_masks_cannot_be_recorded
-from tests.support.forcing import early_recordings, small_products
+from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
-from tests.support.spies import replays
+from tests.support.spies import calls_to, replays
 from tests.support.threads import in_thread, shared, together
 
 pytestmark = pytest.mark.skipif(library() is None, reason="the C kernels are missing")
@@ -245,3 +245,18 @@ def test_threads_on_a_checkpoint_as_it_loads_have_stocks_tokens():
         reason = hf_fastgen.explain(model, **calls[0]).stock.get("share_passes")
         assert all(map(torch.equal, together(model, calls), expected))
     assert "another order" in reason if reason else max(groups) == 3
+
+
+def test_drafts_pause_while_other_calls_fill_the_pass():
+    model = tiny_model("llama").bfloat16()
+    calls = [dict(inputs_for(model, (9,)), max_new_tokens=60, min_new_tokens=60)] * 4
+    expected = model.generate(**calls[0])
+    with small_products(), early_recordings(), guesses(expected, 1), shared(), hf_fastgen.install():
+        if reason := hf_fastgen.explain(model, **calls[0]).stock.get("speculate"):
+            assert "another order" in reason
+            pytest.skip(reason)
+        with calls_to(Forward, "decode_each") as alone:
+            model.generate(**calls[0])
+        with calls_to(Forward, "decode_each") as crowded:
+            assert all(torch.equal(output, expected) for output in together(model, calls))
+    assert len(alone) < 25 and len(crowded) > 4 * 30
