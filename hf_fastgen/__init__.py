@@ -4,6 +4,7 @@ import sys
 
 from hf_fastgen import released_paths
 from hf_fastgen.api.explanation import explain
+from hf_fastgen.api.scoring import Scores, score
 from hf_fastgen.api.streaming import stream
 from hf_fastgen.beam.legacy import BeamSearchScorer
 from hf_fastgen.beam.merging import PrefixMerger
@@ -78,11 +79,13 @@ __all__ = [
     "PrefixMerger",
     "ScopedNoRepeatNGramLogitsProcessor",
     "ScopedRepetitionPenaltyLogitsProcessor",
+    "Scores",
     "ThinkingBudgetLogitsProcessor",
     "TopNSigmaLogitsWarper",
     "XTCLogitsWarper",
     "explain",
     "install",
+    "score",
     "stream",
     "uninstall",
 ]

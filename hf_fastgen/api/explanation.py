@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import FillMaskPipeline, Pipeline, PreTrainedModel
 
+from hf_fastgen.api.scoring import score, scoring_paths
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.generation.early_exit import dry_run
 from hf_fastgen.generation.preparation import requested
@@ -61,12 +62,15 @@ class _SilentStreamer:
         """Takes the prompt in place of the caller's streamer."""
 
 
-def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Explanation:
+def explain(model: PreTrainedModel | Pipeline | Callable, *args: Any, **kwargs: Any) -> Explanation:
     """The fast paths that `model.generate(*args, **kwargs)` takes, and why not the others.
 
     The call is prepared for real, so bad arguments raise and an encoder runs, but no token is generated.
-    `model` may also be a fill-mask pipeline, or a text-generation pipeline with the arguments of its call.
+    `model` may also be a fill-mask pipeline, or a text-generation pipeline with the arguments of its call,
+    or `hf_fastgen.score` with its arguments.
     """
+    if model is score:
+        return Explanation.of(scoring_paths(*args, **kwargs))
     if isinstance(model, FillMaskPipeline):
         return Explanation.of(_fill_mask_paths(model, kwargs))
     if isinstance(model, Pipeline):

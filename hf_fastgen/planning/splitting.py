@@ -1,6 +1,6 @@
 """Splits prompts into passes of a bounded size, so that no padding is fed and a common prefix is computed once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -55,7 +55,7 @@ def device_costs(device: torch.device) -> Costs:
     return Costs(pass_cost(device), most_tokens=2**15, most_scores=2**26, mask_slowdown=2)
 
 
-def _model_costs(config: Any, lengths: list[int], device: torch.device) -> Costs:
+def model_costs(config: Any, lengths: list[int], device: torch.device) -> Costs:
     costs, is_eager = device_costs(device), config._attn_implementation == "eager"
     if is_eager:  # it holds several copies of each head's scores, and is quickest while a cache has room for them
         heads = _size(config, "num_attention_heads", 16)
@@ -73,20 +73,25 @@ def _size(config: Any, name: str, default: int) -> int:
     return value if isinstance(value, int) and value > 0 else default
 
 
-def _is_worth_sharing(start: int, end: int, lengths: list[int], costs: Costs) -> bool:
-    """Whether prompts of these lengths gain a pass's cost if their tokens from `start` to `end` are computed once."""
+def _gain(start: int, end: int, lengths: list[int], costs: Costs) -> float:
+    """What prompts of these lengths save if their tokens from `start` to `end` are computed once."""
     saved = sum(costs.of_tokens(start, length) - costs.of_tokens(end, length) for length in lengths)
-    return saved - costs.of_tokens(start, end) >= costs.per_pass
+    return saved - costs.of_tokens(start, end)
 
 
-def _children(prompts: list[np.ndarray], rows: list[int], start: int, costs: Costs) -> list[Node]:
+def _children(
+    prompts: list[np.ndarray], rows: list[int], start: int, costs: Costs, contexts: Sequence[int]
+) -> list[Node]:
     """The nodes after `start` tokens. `rows` are in lexical order."""
     common = np.array([common_length(prompts[one], prompts[other]) for one, other in pairwise(rows)])
     nodes, runs = [], [(0, len(rows))]
     for first, last in runs:
         lengths = [len(prompts[row]) for row in rows[first:last]]
         end = int(common[first : last - 1].min()) if len(lengths) > 1 else lengths[0]
-        if len(lengths) == 1 or (end > start and _is_worth_sharing(start, end, lengths, costs)):
+        # All contexts go into the same passes, so each has to pay only for its part of one.
+        ends_context = bool(contexts) and any(start < contexts[row] <= end for row in rows[first:last])
+        price = costs.per_pass * (len(lengths) / len(prompts) if ends_context else 1)
+        if end == max(lengths) or (end > start and _gain(start, end, lengths, costs) >= price):
             nodes.append(Node(rows[first:last], start, end))
         else:
             cuts = first + 1 + np.flatnonzero(common[first : last - 1] == end)
@@ -115,8 +120,10 @@ def _passes_of(nodes: list[Node], costs: Costs, is_recurrent: bool) -> list[list
     return passes
 
 
-def plan_prefill(prompts: list[np.ndarray], hits: list[Hit], costs: Costs, is_recurrent: bool) -> Prefill:
-    """Walks down the prompts' tree, a level at a time."""
+def plan_prefill(
+    prompts: list[np.ndarray], hits: list[Hit], costs: Costs, is_recurrent: bool, contexts: Sequence[int] = ()
+) -> Prefill:
+    """Walks down the prompts' tree, a level at a time. `score` gives the length of each prompt's context."""
     parents: dict[tuple, list[int]] = {}
     for row in sorted(range(len(prompts)), key=lambda row: prompts[row].tobytes()):
         done = hits[row].length if hits else 0
@@ -128,13 +135,13 @@ def plan_prefill(prompts: list[np.ndarray], hits: list[Hit], costs: Costs, is_re
         nodes = []
         for parent in level:
             if rows := [row for row in parent.prompts if len(prompts[row]) > parent.end]:
-                nodes += _children(prompts, rows, parent.end, costs)
+                nodes += _children(prompts, rows, parent.end, costs, contexts)
         level = [_first_chunk(node, stops, costs) for node in nodes]
         passes += _passes_of(level, costs, is_recurrent)
     return Prefill(prompts, passes, hits)
 
 
-def _paying_part(hit: Hit, length: int, costs: Costs) -> Hit:
+def paying_part(hit: Hit, length: int, costs: Costs) -> Hit:
     """What follows a hit needs a mask, which can cost more than a short hit saves."""
     afresh = costs.of_tokens(0, length)
     if hit.length and costs.of_tokens(hit.length, length) <= afresh:
@@ -160,10 +167,10 @@ def prefill_for(
         return None, None
 
     config = call.model.config.get_text_config()
-    costs, store, hits = _model_costs(config, lengths, device), None, []
+    costs, store, hits = model_costs(config, lengths, device), None, []
     if prefix_cache is not None:
         store, found = prefix_cache._look_up([module for _, module in call.modules], prompts, is_recurrent)
-        hits = [_paying_part(hit, length, costs) for hit, length in zip(found, lengths, strict=True)]
+        hits = [paying_part(hit, length, costs) for hit, length in zip(found, lengths, strict=True)]
     if wants_logprobs:  # every token needs its logits, a few at a time
         hits, longest = [], max(_MOST_LOGITS // config.vocab_size, 1)
         costs = replace(costs, most_tokens=min(costs.most_tokens, longest), longest=longest)

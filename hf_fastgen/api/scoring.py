@@ -1,0 +1,109 @@
+"""`score`."""
+
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from hf_fastgen.cache.prefix_cache import PrefixCache
+from hf_fastgen.integration import patches
+from hf_fastgen.kernels import matmul
+from hf_fastgen.planning import report
+from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.plan import MATMUL, PREFIX_CACHE, PREFIX_ONCE
+from hf_fastgen.scoring.causal import CausalTree
+from hf_fastgen.scoring.pairs import Pair, read_pairs
+from hf_fastgen.scoring.plain import score_one_by_one
+from hf_fastgen.scoring.plan import BATCHING, ENCODED_ONCE, plan_scoring, refuse_other_models
+from hf_fastgen.scoring.scorer import Scorer
+from hf_fastgen.scoring.seq2seq import score_seq2seq
+from hf_fastgen.utils.iterables import progress_bar
+from hf_fastgen.utils.reason import Paths, Reason
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """What `score` returns, with an entry for each pair. The tensors are on the CPU."""
+
+    logprobs: torch.Tensor  # [pairs] the sum over each continuation's tokens
+    token_logprobs: list[torch.Tensor]
+    token_ids: list[list[int]]  # those that were scored
+    is_greedy: torch.Tensor  # [pairs] whether each of those is the likeliest token in its place
+
+
+def score(
+    model: PreTrainedModel,
+    contexts: Iterable[Any],
+    continuations: Iterable[Any],
+    tokenizer: Any = None,
+    *,
+    prefix_cache: PrefixCache | Literal[False] | None = None,
+    fast_matmul: bool | None = None,
+) -> Scores:
+    """The log-probability of each continuation after its context, by a causal or sequence-to-sequence model.
+
+    The two lists have equal lengths, and hold texts or token ids. A context may also be a chat. Texts and chats need
+    the `tokenizer`. The speed options default to those of `install`, which need not be called.
+    """
+    with patches.attached():
+        refuse_other_models(model)
+        call = plan_scoring(model, {PREFIX_CACHE: prefix_cache, MATMUL: fast_matmul})
+        return score_pairs(call, read_pairs(model, contexts, continuations, tokenizer))
+
+
+def scoring_paths(
+    model: PreTrainedModel, contexts: Any, continuations: Any, tokenizer: Any = None, **options: Any
+) -> Paths:
+    """For the arguments of `score`. The model does not run."""
+    inspect.signature(score).bind(model, contexts, continuations, **options)
+    with patches.attached():
+        refuse_other_models(model)
+        call, pairs = plan_scoring(model, options), read_pairs(model, contexts, continuations, tokenizer)
+        _steps(Scorer(call, pairs), pairs)
+        return call.paths
+
+
+def _steps(scorer: Scorer, pairs: list[Pair]) -> Iterator[int]:
+    """The work, which runs as it is iterated. Notes the paths that these pairs have no use for."""
+    paths = scorer.call.paths
+    if paths[BATCHING] or not pairs:
+        return score_one_by_one(scorer, pairs)
+    if len(pairs) == 1:
+        paths[BATCHING] = Reason("there is one pair", is_moot=True)
+    if scorer.call.model.config.is_encoder_decoder:
+        if len({pair.context.tobytes() for pair in pairs}) == len(pairs):
+            paths[ENCODED_ONCE] = Reason("no two pairs have the same context", is_moot=True)
+        return score_seq2seq(scorer, pairs)
+    tree = CausalTree(scorer, pairs)
+    if not tree.shares_prefix():
+        paths[PREFIX_ONCE] = Reason("no common prefix is worth a pass", is_moot=True)
+    return tree.run()
+
+
+def score_pairs(call: Call, pairs: list[Pair], is_quiet: bool = False) -> Scores:
+    """The hooks have to be attached."""
+    scorer, is_plain = Scorer(call, pairs), bool(call.paths[BATCHING])
+    steps = _steps(scorer, pairs)
+    report.log_plan(call.model, call.paths)
+    products = matmul.products(call.model, call.paths[MATMUL] is None, keeps_bits=False)
+    bar = progress_bar([] if is_quiet else pairs, "Scoring", "pair")
+    with torch.no_grad(), products, contextlib.closing(bar):
+        for count in steps:
+            bar.update(count)
+
+    lengths = [len(pair.continuation) for pair in pairs]
+    contexts = 0 if call.model.config.is_encoder_decoder else sum(len(pair.context) - 1 for pair in pairs)
+    counts = (0, 0) if is_plain else (call.tokens_fed, contexts + sum(lengths))
+    report.publish(report.Report(call.paths, *counts))
+    starts = scorer.starts[:-1]
+    return Scores(
+        logprobs=torch.from_numpy(np.add.reduceat(scorer.logprobs, starts, dtype=np.float64)).float(),
+        token_logprobs=list(torch.from_numpy(scorer.logprobs).split(lengths)),
+        token_ids=[pair.continuation.tolist() for pair in pairs],
+        is_greedy=torch.from_numpy(np.logical_and.reduceat(scorer.is_greedy, starts)),
+    )

@@ -1,0 +1,87 @@
+"""Which paths scoring takes with a model, and why not the others."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_fastgen.kernels import matmul
+from hf_fastgen.options.settings import Settings, entries_of
+from hf_fastgen.planning import fallbacks
+from hf_fastgen.planning.call import Call, CallMode
+from hf_fastgen.planning.known_code import foreign_code
+from hf_fastgen.planning.plan import MATMUL, PREFIX_CACHE, PREFIX_ONCE
+from hf_fastgen.scoring.head import head_fallback
+from hf_fastgen.scoring.pairs import first_position
+from hf_fastgen.utils import compat
+from hf_fastgen.utils.reason import Reason
+
+BATCHING, HEAD, ENCODED_ONCE = "pairs share passes", "head at the scored tokens", "each context encoded once"
+_NO_PREFIXES = Reason("the decoder's keys and values depend on the encoder's input", is_moot=True)
+
+
+def plan_scoring(model: Any, options: dict[str, Any]) -> Call:
+    """A call whose `paths` hold for any pairs."""
+    call = Call(_without_lora_wrapper(model), {}, CallMode())
+    given = {name: value for name, value in options.items() if value is not None}
+    call.settings = (
+        Settings.resolve(True, entries_of(getattr(model, "generation_config", None)), given) or call.settings
+    )
+    closed, is_seq2seq = _batching_fallback(call), model.config.is_encoder_decoder
+    call.paths = {BATCHING: closed, ENCODED_ONCE if is_seq2seq else PREFIX_ONCE: closed, HEAD: head_fallback(call)}
+    call.paths[MATMUL] = matmul.fallback_reason(call.model, call.speed_option(MATMUL)) or call.foreign_code
+    if call.speed_option(PREFIX_CACHE):
+        call.paths[PREFIX_CACHE] = _NO_PREFIXES if is_seq2seq else closed
+    for path in MATMUL, PREFIX_CACHE:
+        call.require(path, call.paths.get(path))
+    return call
+
+
+def refuse_other_models(model: Any) -> None:
+    name = type(model).__name__
+    needs = "`score` needs a causal or sequence-to-sequence language model"
+    if not (isinstance(model, torch.nn.Module) and hasattr(model, "get_output_embeddings")):
+        raise TypeError(f"{needs}, but got a {name}.")
+    if model.get_output_embeddings() is None and not model.can_generate():
+        raise ValueError(f"{needs}, but {name} has no head that predicts tokens.")
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"{needs}, but {name} takes `{model.main_input_name}`.")
+    if name.endswith("ForMaskedLM") or fallbacks._bidirectional(model):
+        raise ValueError(f"{needs}, but the attention of {name} sees the tokens that would be scored.")
+
+
+def device_of(model: Any) -> torch.device:
+    """Where inputs go. accelerate moves those of an offloaded model."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+def new_cache(model: PreTrainedModel) -> Any:
+    inputs: dict[str, Any] = {}
+    compat.ensure_cache(model, inputs)
+    return inputs[compat.CACHE]
+
+
+def _without_lora_wrapper(model: Any) -> Any:
+    """PEFT puts LoRA into the model's own layers. For other adapters, its wrapper adds inputs."""
+    if type(model).__module__ != "peft.peft_model" or "forward" in vars(model) or foreign_code([("", model)]):
+        return model
+    configs = model.peft_config.values()
+    is_plain = all(one.peft_type == "LORA" and not getattr(one, "alora_invocation_tokens", None) for one in configs)
+    return model.get_base_model() if is_plain else model
+
+
+def _batching_fallback(call: Call) -> Reason | None:
+    model, config = call.model, GenerationConfig(use_cache=True)
+    if reason := fallbacks.model_fallback(model, config, call):
+        return reason
+    if not isinstance(model, PreTrainedModel):
+        return Reason(f"{type(model).__name__} may add to the model's inputs", "Use an adapter such as plain LoRA.")
+    if reason := fallbacks.direct_fallback(call, {}, device_of(model)) or fallbacks.padding_fallback(model):
+        return reason
+    if model.config.is_encoder_decoder:
+        return None
+    if first_position(model):
+        return Reason("the model counts positions from its pad id")
+    cache = new_cache(model) if compat.CACHE in inspect.signature(model.forward).parameters else None
+    return fallbacks.rows_fallback(call, config, {compat.CACHE: cache}, 1) or fallbacks.pool_fallback(model, cache)
