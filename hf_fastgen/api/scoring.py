@@ -102,7 +102,7 @@ def score_pairs(call: Call, pairs: list[Pair], is_quiet: bool = False) -> Scores
     report.publish(report.Report(call.paths, *counts))
     starts = scorer.starts[:-1]
     return Scores(
-        logprobs=torch.from_numpy(np.add.reduceat(scorer.logprobs, starts, dtype=np.float64)).float(),
+        logprobs=torch.from_numpy(np.add.reduceat(scorer.logprobs, starts, dtype=np.float64).astype(np.float32)),
         token_logprobs=list(torch.from_numpy(scorer.logprobs).split(lengths)),
         token_ids=[pair.continuation.tolist() for pair in pairs],
         is_greedy=torch.from_numpy(np.logical_and.reduceat(scorer.is_greedy, starts)),

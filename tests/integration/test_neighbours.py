@@ -109,6 +109,33 @@ def test_lm_eval_through_the_runner(tmp_path):
 
 
 @pytest.mark.slow
+def test_lm_evals_command_line_finds_our_model(tmp_path):
+    pytest.importorskip("lm_eval")
+    choices = ["yes", "no, not at all", "3, 4 and 5"]
+    lines = [json.dumps({"question": text, "choices": choices, "label": i % 3}) for i, text in enumerate(PROMPTS)]
+    (tmp_path / "questions.jsonl").write_text("\n".join(lines))
+    files = {"data_files": {"test": "questions.jsonl"}, "cache_dir": str(tmp_path / "cache")}
+    task = dict(task="mine", dataset_path="json", dataset_kwargs=files, test_split="test", doc_to_text="question")
+    task.update(output_type="multiple_choice", doc_to_choice="choices", doc_to_target="label")
+    task.update(description="These are some questions, each with the right answer after it.\n\n")
+    (tmp_path / "mine.yaml").write_text(json.dumps({**task, "metric_list": [{"metric": "acc"}]}))
+    options = "--model_args pretrained=distilbert/distilgpt2 --device cpu --tasks mine --include_path . --log_samples"
+
+    def evaluate(folder, command):
+        code, _, err = python(tmp_path, *command.split(), *options.split(), "--output_path", folder)
+        assert code == 0, err
+        samples = list(map(json.loads, next((tmp_path / folder).rglob("samples*")).read_text().splitlines()))
+        values = [float(value) for sample in samples for value, _ in sample["filtered_resps"]]
+        return [sample["acc"] for sample in samples], values, err
+
+    accuracy, expected, _ = evaluate("stock", "-m lm_eval --model hf")
+    for folder, program in ("module", "hf_fastgen.lm_eval"), ("runner", "hf_fastgen -m lm_eval"):
+        found_accuracy, found, err = evaluate(folder, f"-m {program} --model hf-fastgen")
+        assert found_accuracy == accuracy and len(found) == 12 and found == pytest.approx(expected, abs=1e-3)
+    assert re.search(r"Not computed: .* \([5-9]\d%\)", err)
+
+
+@pytest.mark.slow
 def test_trls_grpo_roll_outs(tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 

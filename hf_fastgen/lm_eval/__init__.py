@@ -1,10 +1,9 @@
-"""lm-eval's model `hf-fastgen`, which importing this registers. As a program, this is lm-eval's command line."""
+"""lm-eval's model `hf-fastgen`, which importing this registers."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
@@ -72,7 +71,3 @@ class FastHFLM(HFLM):
     def _model_generate(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         with patches.attached():
             return super()._model_generate(*args, **{"fastgen": True, **kwargs})
-
-
-if __name__ == "__main__":
-    cli_evaluate()
