@@ -62,7 +62,7 @@ class _SilentStreamer:
         """Takes the prompt in place of the caller's streamer."""
 
 
-def explain(model: PreTrainedModel | Pipeline | Callable, *args: Any, **kwargs: Any) -> Explanation:
+def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Explanation:
     """The fast paths that `model.generate(*args, **kwargs)` takes, and why not the others.
 
     The call is prepared for real, so bad arguments raise and an encoder runs, but no token is generated.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hf_fastgen.kernels import matmul
 from hf_fastgen.options.settings import Settings, entries_of
@@ -41,13 +42,17 @@ def plan_scoring(model: Any, options: dict[str, Any]) -> Call:
 def refuse_other_models(model: Any) -> None:
     name = type(model).__name__
     needs = "`score` needs a causal or sequence-to-sequence language model"
-    if not (isinstance(model, torch.nn.Module) and hasattr(model, "get_output_embeddings")):
+    if not hasattr(model, "get_output_embeddings"):
         raise TypeError(f"{needs}, but got a {name}.")
-    if model.get_output_embeddings() is None and not model.can_generate():
+    if model.get_output_embeddings() is None and not hasattr(model, "prepare_inputs_for_generation"):
         raise ValueError(f"{needs}, but {name} has no head that predicts tokens.")
     if model.main_input_name != "input_ids":
         raise ValueError(f"{needs}, but {name} takes `{model.main_input_name}`.")
-    if name.endswith("ForMaskedLM") or fallbacks._bidirectional(model):
+    # Some causal models, such as GIT, only name their layers like an encoder's.
+    is_certain = model.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or not hasattr(
+        model.base_model, "encoder"
+    )
+    if name.endswith(("ForMaskedLM", "ForBlockDiffusion")) or (is_certain and fallbacks._bidirectional(model)):
         raise ValueError(f"{needs}, but the attention of {name} sees the tokens that would be scored.")
 
 

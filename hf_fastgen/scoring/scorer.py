@@ -50,7 +50,7 @@ class Scorer:
         inputs = {**inputs, **self._flags, "return_dict": True}
         if keeps_logits(self.call.model):
             inputs["logits_to_keep"] = -int(columns.min(initial=-1))
-        self.call.tokens_fed += inputs.get("decoder_input_ids", inputs.get("input_ids")).numel()
+        self.call.tokens_fed += inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"].numel()
         # Continuations that begin alike have places in common.
         places, owners = np.unique(np.stack([rows, columns]), axis=1, return_inverse=True)
         owners = owners.ravel()
