@@ -49,6 +49,7 @@ class CausalTree:
             if prefix_cache := call.speed_option(PREFIX_CACHE):
                 modules = [module for _, module in call.modules]
                 store, hits = prefix_cache._look_up(modules, contexts, self._is_recurrent)
+                prefix_cache._unclaim()  # or other threads would wait for a whole group
                 kept = dict.fromkeys(range(len(group)), np.iinfo(np.int64).max)
             else:  # with no other modules, no weights are read to see whether they have changed
                 store, hits = carried._look_up([self._model], contexts, self._is_recurrent)

@@ -129,6 +129,7 @@ def test_a_prefix_cache_serves_score_and_generate_alike(device):
         score(model, contexts[:1], endings[:1], prefix_cache=False)
         assert fed == [1, 64]
     assert_right(scores, model, contexts[:6], endings[:6])
+    assert not cache._claims
     model.model.layers[0].mlp.up_proj.weight.data *= 2
     assert_right(score(model, contexts, endings, prefix_cache=cache), model, contexts, endings)
 
@@ -159,7 +160,12 @@ def test_a_hook_sees_a_plain_pass_for_each_pair(family):
 
 @pytest.mark.parametrize(
     ("model_type", "variant", "reason"),
-    [("roberta", "plain", "pad id"), ("llama", "rope", "RoPE"), ("mamba", "plain", ""), ("bart", "plain", "padding")],
+    [
+        ("roberta", "plain", "pad id"),
+        ("llama", "rope", "RoPE"),
+        ("rwkv", "plain", ""),
+        ("bart", "plain", "padding"),
+    ],
 )
 def test_models_whose_paths_are_closed(model_type, variant, reason):
     model, pairs = next(candidates("causal", model_type, variant))(), questions(2, header=0, length=4)
