@@ -27,6 +27,7 @@ from bench import (
     quantized,
     random_weights,
     replies,
+    scoring,
     steps,
     threads,
     words,
@@ -44,6 +45,7 @@ _GROUPS = (
     prompts,
     lists,
     replies,
+    scoring,
     threads,
     assisted,
     first_calls,
@@ -103,6 +105,8 @@ def run(build: Callable, context: Context, arguments: argparse.Namespace, tick: 
         result = measure(workload, arguments.runs, context.device, tick, *limits, is_half=is_half)
     except torch.OutOfMemoryError:
         return {"skipped": "It does not fit the device's memory."}
+    except ModuleNotFoundError as error:
+        return {"skipped": f"It needs the module {error.name}."}
     finally:
         in_float32.cache_clear()
     return {"dtype": ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in context.dtypes)), **result}

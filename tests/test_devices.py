@@ -94,7 +94,8 @@ BUILDERS |= {
 # The first is abstract.
 ON_THE_HOST = {"Constraint", "GrammarLogitsProcessor", "RowGrammars", "ToolCallLogitsProcessor"}
 FOUND = pkgutil.walk_packages(fast.__path__, "hf_fastgen.")
-MODULES = [importlib.import_module(found.name) for found in FOUND if not found.name.endswith(("_kernels", "__main__"))]
+LEFT_OUT = "_kernels", "__main__", "lm_eval"
+MODULES = [importlib.import_module(found.name) for found in FOUND if not found.name.endswith(LEFT_OUT)]
 CLASSES = {
     name: kind
     for module in MODULES

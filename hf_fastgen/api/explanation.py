@@ -13,7 +13,7 @@ from hf_fastgen.generation.early_exit import dry_run
 from hf_fastgen.generation.preparation import requested
 from hf_fastgen.integration import patches
 from hf_fastgen.pipelines.settings import is_requested, require_text_generation
-from hf_fastgen.planning.plan import LOOP
+from hf_fastgen.planning.plan import LOOP, SHARED_PASSES
 from hf_fastgen.planning.report import closed_by_reason, observe_lists
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Paths, Reason
 
@@ -21,8 +21,8 @@ _OFF = Reason("call `hf_fastgen.install()`, or use a `FastGenerationConfig`", "E
 _STOCK_PIPELINE = Reason(
     "make the pipeline after `hf_fastgen.install()`, or with `FastFillMaskPipeline`", "Either turns the plugin on."
 )
-# Nearly every call takes these, and they save little by themselves.
-_MINOR = LOOP, "FastEosTokenCriteria"
+# Nearly every call takes these, and they save a lone call little.
+_MINOR = LOOP, SHARED_PASSES, "FastEosTokenCriteria"
 
 
 class Explanation(str):

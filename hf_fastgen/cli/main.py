@@ -1,6 +1,7 @@
 """`python -m hf_fastgen`."""
 
 import argparse
+import importlib
 import os
 
 import hf_fastgen
@@ -59,4 +60,6 @@ def main() -> None:
         Plugin(arguments.prefix_cache, exact=not arguments.no_exact, has_summary=not arguments.quiet)
     except ValueError as error:
         parser.error(f"--prefix-cache: {error}")
+    if arguments.is_module and command[0] == "lm_eval":
+        importlib.import_module("hf_fastgen.lm_eval")  # for its `--model hf-fastgen`
     runner.run(command, arguments.is_module)

@@ -7,6 +7,7 @@ import torch
 import hf_fastgen
 from tests.support.compare import fast, paths
 from tests.support.models import EOS, tiny_model
+from tests.support.spies import tokens_fed
 from tests.support.tokenizers import tokenizer_of
 from tests.support.tools import (
     CHAT,
@@ -287,3 +288,12 @@ def test_the_last_piece_of_a_stream_has_the_calls():
     pieces = list(stream := hf_fastgen.stream(model, **options, return_dict_in_generate=True))
     assert [piece.tool_calls for piece in pieces] == [None] * (len(pieces) - 1) + stream.output.tool_calls
     assert pieces[-1].tool_calls
+
+
+def test_a_forced_call_of_30_tokens_takes_few_passes():
+    model, options = forced_call()
+    with tokens_fed(model) as undrafted:
+        expected = fast(model, **options, speculate=False)
+    with tokens_fed(model) as passes:
+        assert torch.equal(fast(model, **options), expected)
+    assert len(undrafted) == 30 and len(passes) <= 12

@@ -10,11 +10,12 @@ from collections import Counter
 import torch
 import transformers
 
-from tests.fuzz import controls, drafts, quantized, tools
+from tests.fuzz import controls, drafts, quantized, scoring, tools
 from tests.fuzz.compare import compare, compare_half
 from tests.fuzz.sharing import compare_shared
 
-_IN_TURN = controls.compare, compare_half, compare_shared, tools.compare, drafts.compare, *quantized.CHECKS
+_IN_TURN = controls.compare, compare_half, compare_shared, tools.compare, drafts.compare, scoring.compare
+_IN_TURN += tuple(quantized.CHECKS)
 
 
 def main():
