@@ -45,7 +45,7 @@ from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.loops import LoopCriteria
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BadWordsLogitsProcessor",

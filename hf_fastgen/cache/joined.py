@@ -27,7 +27,7 @@ class JoinedLayer(PooledLayer):
         return cache_hole(JoinedLayer.write_each, self, self.access, key_states, value_states)
 
     def write_each(self, access: JoinedAccess, key_states: torch.Tensor, value_states: torch.Tensor) -> tuple:
-        parts = [
+        parts: list[tuple] = [
             (rows, *layer.write_and_read(own, key_states[rows], value_states[rows]), mask)
             for layer, (own, rows, mask) in zip(self.members, access.parts, strict=True)
         ]
