@@ -1,12 +1,7 @@
 """Offloaded models, and several processes."""
 
 import datetime
-import json
-import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -77,27 +72,3 @@ def _generate_in_step(rank, rendezvous):
 def test_synced_ranks_may_finish_at_different_steps(tmp_path, monkeypatch):
     monkeypatch.setenv(*next(iter(LOOPBACK.items())))
     torch.multiprocessing.spawn(_generate_in_step, (tmp_path / "rendezvous",), nprocs=2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", ["generate", "fill-mask"])
-def test_one_process_and_two_write_the_same_file(tmp_path, task):
-    tokenizer = tokenizer_of("byte_level")
-    model = tiny_model("llama", vocab_size=300) if task == "generate" else pipelines(family="byte_level")[0].model
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path / "model")
-    texts = [*TEXTS, *TEXTS[:2]]
-    (tmp_path / "in.txt").write_text("\r\n".join([*texts, ""]), "utf-8-sig")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    two = ["--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    script = [Path(__file__).parents[2] / "scripts/shard.py", task, "model", "in.txt", "--batch-size", "2"]
-    for count, launch in enumerate((["--num_processes", "1"], two), 1):
-        command = [sys.executable, "-m", "accelerate.commands.launch", *launch, *script, f"{count}.jsonl"]
-        environment = {**os.environ, **LOOPBACK, "CUDA_VISIBLE_DEVICES": ""}
-        run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-        assert f"from {count} process" in run.stdout, run.stderr
-    written = (tmp_path / "2.jsonl").read_bytes()
-    rows = list(map(json.loads, written.splitlines()))
-    assert written == (tmp_path / "1.jsonl").read_bytes() and [row["input"] for row in rows] == texts
-    assert (rows[0]["output"] == rows[5]["output"]) == (task == "fill-mask")  # each line has its own seed

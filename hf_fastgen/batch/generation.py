@@ -1,0 +1,171 @@
+"""`Generation`: the task that answers chats and completions, through the text-generation pipeline's lists."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TextGenerationPipeline
+
+from hf_fastgen.api.streaming import stream
+from hf_fastgen.batch.parameters import Parameters, check_defaults, parameters_of
+from hf_fastgen.batch.prompts import Encoder, Prompt
+from hf_fastgen.batch.records import Entry, Result, TooLong, isolating, prepared
+from hf_fastgen.batch.replies import Replies, Sample
+from hf_fastgen.batch.system_prompts import Ids, SystemPrompts
+from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
+from hf_fastgen.integration.plugin import install
+from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.planning.precision import half_precision_of
+from hf_fastgen.sampling.rng import as_integer, seed_at
+
+CHAT_TOKENS, COMPLETION_TOKENS = 1024, 16  # for a request that names no limit
+_OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_MOST_PREFIX_TOKENS = 8192  # of the system prompts that are held at once, unless one alone is longer
+_MOST_LATE_REQUESTS = 64  # of a call whose results come only at its end
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that has passed all checks."""
+
+    entry: Entry
+    parameters: Parameters
+    prompts: list[Prompt]
+    rows: list[tuple[Prompt, dict[str, Any]]]  # for each choice, its prompt and its entry of `per_row`
+
+    @property
+    def kind(self) -> tuple:
+        """Jobs of one kind can share a call."""
+        first = self.prompts[0]
+        return first.adds_special_tokens, bool(first.prefix), self.parameters.top_logprobs
+
+    @property
+    def is_late(self) -> bool:
+        """Whether it needs more than a stream's pieces hold."""
+        return bool(self.parameters.top_logprobs)
+
+
+class Generation:
+    def __init__(
+        self, model: Any, tokenizer: Any, name: str, defaults: dict[str, Any], seed: int = 0, exact: bool = True
+    ) -> None:
+        """`defaults` has parameters for the requests that lack them, and replies give `name` as their model."""
+        check_defaults(defaults)
+        self.pipeline = TextGenerationPipeline(model=model, tokenizer=tokenizer, device=model.device)
+        self._defaults, self._seed, self._exact = defaults, seed, exact
+        self._encoder = Encoder(tokenizer, finds_prefixes=exact and bool(half_precision_of(model)))
+        self._replies, self._system_prompts = Replies(name, tokenizer), SystemPrompts(model)
+        config = model.config.get_text_config(decoder=True)
+        self._positions = getattr(config, "max_position_embeddings", None) or math.inf
+        # What the checkpoint recommends comes before OpenAI's defaults.
+        own = model.generation_config.to_diff_dict()
+        self._sampling = _OPENAI_SAMPLING | {name: own[name] for name in _OPENAI_SAMPLING if own.get(name) is not None}
+        # A chat model may end its turn with the tokenizer's EOS, though its config names another.
+        ends = model.generation_config.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+        self._eos_ids = sorted({token for token in ends if token is not None and token < config.vocab_size})
+
+    def __call__(self, entries: list[Entry]) -> Iterator[Result]:
+        jobs, failed = prepared(entries, self._job)
+        yield from failed
+        for group in _groups(jobs):
+            yield from isolating(self._run, group, torch.ones(1, device=self.pipeline.device).item)
+
+    def _job(self, entry: Entry) -> Job:
+        parameters = parameters_of(entry.url, json.loads(entry.body), self._defaults)
+        if parameters.is_chat:
+            prompts = [self._encoder.chat(parameters.prompts[0], parameters.template_options)]
+        else:
+            prompts = list(map(self._encoder.text, parameters.prompts))
+        if len({prompt.adds_special_tokens for prompt in prompts}) > 1:
+            raise ValueError("`prompt` cannot have both strings and token ids.")
+        if grammar := {name: parameters.row[name] for name in GRAMMARS if name in parameters.row}:
+            GrammarLogitsProcessor(self.pipeline.tokenizer, 0, self._eos_ids, **grammar)  # a bad one raises here
+        seed = as_integer(parameters.row.get("seed", self._seed_of(entry)))
+        options = {**self._sampling, **parameters.row, "do_sample": True}
+        rows = [
+            (prompt, {**options, "max_new_tokens": self._limit(parameters, prompt), "seed": seed_at(seed, sample)})
+            for prompt in prompts
+            for sample in range(parameters.samples)
+        ]
+        return Job(entry, parameters, prompts, rows)
+
+    def _seed_of(self, entry: Entry) -> int:
+        key = json.dumps([self._seed, entry.custom_id]).encode()
+        return int.from_bytes(hashlib.sha256(key).digest()[:8], "little")
+
+    def _limit(self, parameters: Parameters, prompt: Prompt) -> int:
+        asked, room = parameters.row.get("max_new_tokens"), self._positions - len(prompt.ids)
+        if room < (asked or 1):
+            raise TooLong(
+                f"The model takes {self._positions} tokens, but the prompt has {len(prompt.ids)} and the reply needs "
+                f"{asked or 1}. Shorten the prompt, or lower `max_tokens`."
+            )
+        return asked or int(min(CHAT_TOKENS if parameters.is_chat else COMPLETION_TOKENS, room))
+
+    def _options(self, job: Job, per_row: list[dict[str, Any]]) -> dict[str, Any]:
+        """For a call of that job's kind."""
+        top = job.parameters.top_logprobs
+        return {
+            "per_row": per_row,
+            "max_new_tokens": max(row["max_new_tokens"] for row in per_row),
+            "add_special_tokens": job.prompts[0].adds_special_tokens,
+            "do_sample": False,
+            "num_beams": 1,
+            "num_return_sequences": 1,
+            "stop_scope": "generated",
+            "return_tensors": True,
+            **({"eos_token_id": self._eos_ids} if self._eos_ids else {}),
+            **({} if top is None else {"output_logprobs": "raw"}),
+            **({"top_logprobs": top} if top else {}),
+        }
+
+    def _run(self, jobs: list[Job]) -> Iterator[Result]:
+        """One call, as a stream, which tells when each row ends."""
+        rows = [row for job in jobs for row in job.rows]
+        samples = [[Sample() for _ in job.rows] for job in jobs]
+        owners = [(job, own, sample) for job, own in zip(jobs, samples, strict=True) for sample in own]
+        prefixes = {prompt.ids: prompt.prefix for prompt, _ in rows if prompt.prefix}
+        self._system_prompts.serve(prefixes)
+        options = self._options(jobs[0], [row for _, row in rows])
+        pieces = stream(self.pipeline, [prompt.text for prompt, _ in rows], **options)
+        with install(exact=self._exact, prefix_cache=self._system_prompts if prefixes else None), closing(pieces):
+            for piece in pieces:
+                job, own, sample = owners[piece.row]
+                sample.add(piece)
+                if piece.finish_reason and not job.is_late and all(one.finish_reason for one in own):
+                    yield self._result(job, own)
+        if jobs[0].is_late:
+            for (_, _, sample), (output,) in zip(owners, pieces.output, strict=True):
+                steps = zip(output["top_token_ids"], output["top_logprobs"], strict=True)
+                sample.top = [list(zip(*step, strict=True)) for step in steps]
+            yield from map(self._result, jobs, samples)
+
+    def _result(self, job: Job, samples: list[Sample]) -> Result:
+        prompt_tokens = sum(len(prompt.ids) for prompt in job.prompts)
+        body = self._replies.body(job.parameters, prompt_tokens, samples)
+        return Result(job.entry.position, job.entry.custom_id, body)
+
+
+def _groups(jobs: list[Job]) -> Iterator[list[Job]]:
+    """The jobs of each call. Those with one system prompt stay together."""
+    kinds: dict[tuple, list[Job]] = {}
+    for job in sorted(jobs, key=lambda job: job.prompts[0].prefix):
+        kinds.setdefault(job.kind, []).append(job)
+    for alike in kinds.values():
+        group: list[Job] = []
+        prefixes: set[Ids] = set()
+        for job in alike:
+            prefix = job.prompts[0].prefix
+            has_no_room = prefix not in prefixes and sum(map(len, prefixes)) + len(prefix) > _MOST_PREFIX_TOKENS
+            if group and (has_no_room or (job.is_late and len(group) == _MOST_LATE_REQUESTS)):
+                yield group
+                group, prefixes = [], set()
+            group.append(job)
+            prefixes.add(prefix)
+        yield group

@@ -1,0 +1,182 @@
+"""Reads the requests of a file: OpenAI's Batch format, a column of a table, or plain lines."""
+
+import csv
+import glob
+import json
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hf_fastgen.batch.records import CHAT, COMPLETION, Entry, Refusal
+
+FORMATS = "jsonl", "csv", "parquet", "lines"
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_SUFFIXES |= {".parquet": "parquet", ".pq": "parquet"}
+_DELIMITERS = ",;\t|"
+_LONGEST_FIELD = 2**31 - 1
+
+Rows = Iterator[tuple[str, dict[str, Any] | ValueError]]  # each with its place in the file
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: str | None = None  # by the suffix
+    column: str | None = None
+    id_column: str | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None  # the one that sets `column` apart in the header
+    is_chat: bool = False  # a text is a user's message
+    system: str | None = None
+
+    def entries(self) -> Iterator[Entry]:
+        kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), "lines")
+        is_batch = kind == "jsonl" and self.column is None
+        if kind == "lines" and (self.column or self.id_column):
+            raise Refusal(f"{self.path} is read as plain lines, which have no columns. Pass --format.")
+        if is_batch and (self.is_chat or self.system is not None or self.id_column):
+            raise Refusal("--chat, --system and --id-column need a --column in a JSONL file.")
+        readers = {"jsonl": self._json_rows, "csv": self._csv_rows, "parquet": self._parquet_rows}
+        for position, (place, row) in enumerate(readers.get(kind, self._plain_rows)()):
+            custom_id = f"request-{position + 1}"
+            try:
+                if isinstance(row, ValueError):
+                    raise row
+                if is_batch or self.id_column:
+                    custom_id = _id_of(row, self.id_column or "custom_id")
+                url, body = _batch_request(row) if is_batch else self._request_for(_cell(row, self.column or "text"))
+                yield Entry(position, place, custom_id, url, json.dumps(body))
+            except (ValueError, TypeError, RecursionError) as error:
+                yield Entry(position, place, custom_id, error=str(error))
+
+    def _request_for(self, value: Any) -> tuple[str, dict[str, Any]]:
+        if not isinstance(value, str | list):
+            raise ValueError(f"`{self.column}` has to be a text or a list of messages, but is {reprlib.repr(value)}.")
+        if isinstance(value, str) and not self.is_chat and self.system is None:
+            return COMPLETION, {"prompt": value}
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return CHAT, {"messages": system + ([{"role": "user", "content": value}] if isinstance(value, str) else value)}
+
+    def _lines(self) -> Iterator[str]:
+        advice = "If it is a text file, name its encoding, as in --encoding cp1252 or --encoding utf-16."
+        try:
+            with self.path.open(encoding=self.encoding) as file:
+                for number, line in enumerate(file):
+                    if number == 0 and "\0" in line:  # UTF-16 without a mark passes for UTF-8
+                        raise UnicodeError("it has null bytes")
+                    yield line.removeprefix("\ufeff")  # files that were joined have several
+        except UnicodeError as error:
+            raise Refusal(f"{self.path} is not in {self.encoding}: {error}. {advice}") from None
+
+    def _filled_lines(self) -> Iterator[tuple[str, str]]:
+        numbered = enumerate(self._lines(), 1)
+        return ((f"Line {number}", line.removesuffix("\n")) for number, line in numbered if line.strip())
+
+    def _plain_rows(self) -> Rows:
+        for position, (place, line) in enumerate(self._filled_lines()):
+            if position == 0 and self.format is None and isinstance(_json_row(line), dict):
+                raise Refusal(f"{self.path} begins with a JSON object. Pass --format jsonl, or --format lines.")
+            yield place, {"text": line}
+
+    def _json_rows(self) -> Rows:
+        for position, (place, line) in enumerate(self._filled_lines()):
+            if position == 0 and line.strip() in ("[", "{", "[{"):
+                raise Refusal(f"{self.path} has JSON that runs over several lines. Put each request on one line.")
+            yield place, _json_row(line)
+
+    def _csv_rows(self) -> Rows:
+        """`datasets` would lose the whole file to one bad row, and read "NA" or "007" as something else."""
+        csv.field_size_limit(_LONGEST_FIELD)
+        lines = self._lines()
+        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n"))
+        header_line, header = next(filled, (0, ""))
+        delimiter = self.delimiter or max(_DELIMITERS, key=lambda one: self._fit(header, one))
+        names = _names_in(header, delimiter)
+        self._require_columns(names)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
+        while True:
+            first = reader.line_num + 1
+            place = f"Line {header_line + first}"
+            try:
+                fields = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                if reader.line_num > first:  # it has swallowed other rows
+                    raise Refusal(f"{place} of {self.path} has a quote that is not closed properly: {error}.") from None
+                yield place, ValueError(f"The row is not valid CSV: {error}.")
+                continue
+            if any(field.strip() for field in fields[len(names) :]):
+                advice = f"Put quotes around a text that has {delimiter!r}, or pass another --delimiter."
+                yield place, ValueError(f"The row has {len(fields)} fields, and the header {len(names)}. {advice}")
+            elif any(field.strip() for field in fields):
+                yield place, dict(zip(names, fields, strict=False))
+
+    def _fit(self, header: str, delimiter: str) -> tuple[bool, int]:
+        names = _names_in(header, delimiter)
+        return self.column in names, len(names)
+
+    def _parquet_rows(self) -> Rows:
+        try:
+            from datasets import IterableDataset
+        except ImportError:
+            raise Refusal('Parquet needs datasets. Install it with `pip install "hf_fastgen[datasets]"`.') from None
+        try:
+            table = IterableDataset.from_parquet(glob.escape(str(self.path.absolute())))
+            self._require_columns(table.column_names)
+            wanted = list(dict.fromkeys(filter(None, (self.column, self.id_column))))
+            for number, row in enumerate(table.select_columns(wanted), 1):
+                yield f"Row {number}", row
+        except ValueError as error:
+            raise Refusal(f"Cannot read {self.path} as Parquet: {error}") from None
+
+    def _require_columns(self, names: list[str]) -> None:
+        known = f"Its header has {', '.join(map(repr, names)) or 'nothing'}."
+        if self.column is None:
+            raise Refusal(f"Pass --column to say where {self.path} has its texts. {known}")
+        for name in filter(None, (self.column, self.id_column)):
+            if names.count(name) != 1:
+                raise Refusal(f"{self.path} has {names.count(name) or 'no'} columns named {name!r}. {known}")
+
+
+def _names_in(header: str, delimiter: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _json_row(line: str) -> dict[str, Any] | ValueError:
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        return ValueError(f"The line is not valid JSON. {error.msg}: column {error.colno}.")
+    except (ValueError, RecursionError) as error:
+        return ValueError(f"The line cannot be read as JSON: {error}.")
+    return row if isinstance(row, dict) else ValueError(f"A line has to be one JSON object, not {reprlib.repr(row)}.")
+
+
+def _cell(row: dict[str, Any], name: str) -> Any:
+    if row.get(name) in (None, ""):
+        raise ValueError(f"There is no value for `{name}`. The keys are {reprlib.repr(list(row))}.")
+    return row[name]
+
+
+def _id_of(row: dict[str, Any], name: str) -> str:
+    if name == "custom_id" and not {name, "body"} & row.keys():
+        raise ValueError(f"There is no `custom_id` or `body`. To read one of {reprlib.repr(list(row))}, pass --column.")
+    if not isinstance(value := _cell(row, name), str | int):
+        raise ValueError(f"`{name}` has to be a string, but is {reprlib.repr(value)}.")
+    return str(value)
+
+
+def _batch_request(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    url, body = _cell(row, "url"), _cell(row, "body")
+    if unknown := row.keys() - {"custom_id", "method", "url", "body"}:
+        raise ValueError(f"The key `{min(unknown)}` is unknown. Parameters go into `body`.")
+    if row.get("method", "POST") != "POST":
+        raise ValueError(f'`method` has to be "POST", but is {reprlib.repr(row["method"])}.')
+    if url not in (CHAT, COMPLETION):
+        raise ValueError(f'`url` has to be "{CHAT}" or "{COMPLETION}", but is {reprlib.repr(url)}.')
+    if not isinstance(body, dict):
+        raise ValueError(f"`body` has to be an object, but is {reprlib.repr(body)}.")
+    return url, body

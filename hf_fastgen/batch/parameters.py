@@ -1,0 +1,171 @@
+"""Checks the body of a request, and maps OpenAI's parameters to the options of `per_row`."""
+
+import json
+import reprlib
+from dataclasses import dataclass
+from typing import Any
+
+from hf_fastgen.batch.records import CHAT, COMPLETION
+from hf_fastgen.options.declarations import COUNT, FLAG, ROW_OPTIONS, Option
+from hf_fastgen.options.per_row import PerRow, answer_forms
+
+
+def _integer(least: int, most: int) -> Option:
+    return Option(f"an integer from {least} to {most}", lambda value: type(value) is int and least <= value <= most)
+
+
+def _only(allowed: Any) -> Option:
+    return Option(f"{json.dumps(allowed)} in a batch", lambda value: value == allowed)
+
+
+_OBJECT = Option("an object", lambda value: isinstance(value, dict))
+_LIST = Option("a list that is not empty", lambda value: isinstance(value, list) and bool(value))
+_TEXT = Option("a string", lambda value: isinstance(value, str))
+_ANY = Option("anything", lambda _: True)
+_TOP = _integer(0, 20)
+
+# OpenAI's names for some options. Every other option of `per_row` goes by its own.
+_RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop": "stop_strings"}
+_AS_THEY_ARE = {name: one for name, one in ROW_OPTIONS.items() if name not in ("do_sample", *_RENAMED.values())}
+# These mean something only to OpenAI's service.
+_WITHOUT_EFFECT = "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"
+_COMMON = {
+    **_AS_THEY_ARE,
+    **dict.fromkeys(_WITHOUT_EFFECT, _ANY),
+    "max_tokens": COUNT,
+    "stop": ROW_OPTIONS["stop_strings"],
+    "seed": Option("an integer", lambda value: type(value) is int),
+    "n": _integer(1, 128),
+    "response_format": _OBJECT,
+    "stream": _only(False),
+}
+PARAMETERS = {
+    CHAT: {
+        **_COMMON,
+        "messages": _LIST,
+        "max_completion_tokens": COUNT,
+        "logprobs": FLAG,
+        "top_logprobs": _TOP,
+        "chat_template_kwargs": _OBJECT,
+    },
+    COMPLETION: {
+        **_COMMON,
+        "prompt": Option("a string, token ids, or a list of those", lambda value: isinstance(value, str | list)),
+        "logprobs": _TOP,
+        "echo": _only(False),
+        "best_of": _only(1),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Parameters:
+    is_chat: bool
+    prompts: list[Any]  # one chat, or texts and lists of token ids
+    template_options: dict[str, Any]
+    samples: int  # of each prompt
+    top_logprobs: int | None  # None for no log-probabilities at all
+    row: dict[str, Any]  # an entry of `per_row`
+
+
+def check_defaults(defaults: dict[str, Any]) -> None:
+    for name, value in defaults.items():
+        options = [known[name] for known in PARAMETERS.values() if name in known]
+        if not options:
+            raise ValueError(f"The parameter `{name}` is unknown.")
+        if not any(option.is_valid(value) for option in options):
+            options[0].check(name, value)
+
+
+def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> Parameters:
+    known, is_chat = PARAMETERS[url], url == CHAT
+    given = {**defaults, **_without_nulls(body)}
+    for name, value in given.items():
+        if name not in known:
+            raise ValueError(f"The parameter `{name}` is unknown to {url}.")
+        known[name].check(name, value)
+    if (source := "messages" if is_chat else "prompt") not in given:
+        raise ValueError(f"A request to {url} needs `{source}`.")
+
+    row = {_RENAMED.get(name, name): value for name, value in given.items() if name in _AS_THEY_ARE or name in _RENAMED}
+    if not row.get("stop_strings"):
+        row.pop("stop_strings", None)
+    if (schema := _schema_of(given.get("response_format", {"type": "text"}))) is not None:
+        if "json_schema" in row:
+            raise ValueError("Cannot use both `response_format` and `json_schema`.")
+        row["json_schema"] = schema
+    answer_forms({}, PerRow([row]))
+    prompts = [list(map(_message, given["messages"]))] if is_chat else _prompts(given["prompt"])
+    top_logprobs = _chat_logprobs(given) if is_chat else given.get("logprobs")
+    return Parameters(is_chat, prompts, given.get("chat_template_kwargs", {}), given.get("n", 1), top_logprobs, row)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _chat_logprobs(given: dict[str, Any]) -> int | None:
+    if given.get("top_logprobs") and not given.get("logprobs"):
+        raise ValueError("`top_logprobs` needs `logprobs` to be true.")
+    return given.get("top_logprobs", 0) if given.get("logprobs") else None
+
+
+def _schema_of(response_format: dict[str, Any]) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise ValueError(
+        '`response_format` needs the type "text" or "json_object", or "json_schema" with an object in '
+        f"`json_schema.schema`, but is {reprlib.repr(response_format)}."
+    )
+
+
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
+def _prompts(prompt: str | list) -> list[Any]:
+    prompts = [prompt] if isinstance(prompt, str) or _are_ids(prompt) else prompt
+    if not all(isinstance(one, str) or _are_ids(one) for one in prompts):
+        raise ValueError(f"`prompt` has to be a string, token ids, or a list of those, but is {reprlib.repr(prompt)}.")
+    return prompts
+
+
+def _message(given: Any) -> dict[str, Any]:
+    """As chat templates expect it."""
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise ValueError(f"A message has to be an object with a `role`, but is {reprlib.repr(given)}.")
+    message = _without_nulls(given)
+    if message["role"] == "developer":
+        message["role"] = "system"
+    if "tool_calls" in message:
+        message["tool_calls"] = list(map(_tool_call, message["tool_calls"]))
+        message.setdefault("content", "")
+    if isinstance(message.get("content"), list):
+        message["content"] = "\n".join(map(_text_of, message["content"]))
+    _TEXT.require("content", message.get("content"))
+    return message
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise ValueError(f"A message can have only text, but has {reprlib.repr(part)}.")
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI has the arguments as JSON text, and templates take an object."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                return {**call, "function": {**function, "arguments": json.loads(text)}}
+            except ValueError:
+                raise ValueError(f"The `arguments` of a tool call are not JSON: {reprlib.repr(text)}.") from None
+        case {"function": dict()}:
+            return call
+    raise ValueError(f"A tool call needs a `function`, but is {reprlib.repr(call)}.")

@@ -1,0 +1,230 @@
+"""What each parameter of a request does, against stock."""
+
+import json
+from unittest import mock
+
+import jsonschema
+import pytest
+import torch
+
+import hf_fastgen
+from hf_fastgen.batch import generation
+from hf_fastgen.batch.parameters import parameters_of
+from hf_fastgen.batch.records import CHAT
+from hf_fastgen.engine.loop import SamplingLoop
+from hf_fastgen.kernels.library import library
+from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
+from tests.support.forcing import early_recordings, small_products
+from tests.support.spies import calls_to, replays, tokens_fed
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+
+
+def format_of(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": True}}
+
+
+@pytest.fixture(scope="module")
+def task():
+    return task_of()
+
+
+def stock(task, body, **options):
+    """The prompt's length, the new tokens, and their log-probabilities [tokens, vocabulary]."""
+    model, tokenizer = task.pipeline.model, task.pipeline.tokenizer
+    text = body.get("prompt") or tokenizer.apply_chat_template(
+        body["messages"], add_generation_prompt=True, tokenize=False
+    )
+    inputs = tokenizer(text, return_tensors="pt")
+    options = {"do_sample": False, "max_new_tokens": body.get("max_tokens", 8), **options}
+    output = model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
+    length = inputs.input_ids.shape[1]
+    return length, output.sequences[0, length:].tolist(), torch.cat(output.logits).log_softmax(1)
+
+
+def texts_of(result):
+    return [one["text"] if "text" in one else one["message"]["content"] for one in result.body["choices"]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_greedy_replies_are_stocks(dtype):
+    task = task_of(dtype, eos_token_id=list(range(1, 20)))
+    bodies = [{"prompt": text, "max_tokens": 3 + 2 * i} for i, text in enumerate(TEXTS)]
+    bodies += [chat(text, "Be brief.", max_tokens=12) for text in TEXTS]
+    reasons = set()
+    for body, result in zip(bodies, answers(task, [{**body, "temperature": 0} for body in bodies]), strict=True):
+        length, ids, _ = stock(task, body)
+        reasons.add(reason := "stop" if 1 <= ids[-1] < 20 else "length")
+        assert texts_of(result) == [task.pipeline.tokenizer.decode(ids, skip_special_tokens=True)]
+        assert result.body["choices"][0]["finish_reason"] == reason
+        assert list(result.body["usage"].values()) == [length, len(ids), length + len(ids)]
+    assert reasons == {"stop", "length"}
+
+
+def test_logprobs_are_the_models(task):
+    body = chat("the cat", temperature=0, logprobs=True)
+    bodies = [{**body, "top_logprobs": 3}, body, {"prompt": "the cat", "temperature": 0, "logprobs": 2}, chat("a")]
+    top, plain, older, none = (result.body["choices"][0]["logprobs"] for result in answers(task, bodies))
+    _, ids, expected = stock(task, body)
+    found = torch.tensor([[one["logprob"] for one in step["top_logprobs"]] for step in top["content"]])
+    torch.testing.assert_close(found, expected.topk(3).values, atol=1e-4, rtol=0)
+    assert [step["logprob"] for step in plain["content"]] == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
+    written = b"".join(bytes(step["bytes"]) for step in top["content"])
+    assert written.decode(errors="replace") == task.pipeline.tokenizer.decode(ids)
+    assert older["token_logprobs"] == pytest.approx(stock(task, bodies[2])[2].amax(1).tolist(), abs=1e-4)
+    assert set(map(len, older["top_logprobs"])) == {2} and older["text_offset"][0] == 0 and none is None
+
+
+def test_a_stop_string_ends_the_text_and_is_left_out(task):
+    body = {"prompt": "the cat", "regex": "one, two; three", "max_tokens": 30, "logprobs": 0}
+    stopped, unstopped = answers(task, [{**body, "stop": ["; "]}, {**body, "stop": "cato"}])
+    (choice,) = stopped.body["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("one, two", "stop")
+    assert "".join(choice["logprobs"]["tokens"]) == "one, two"
+    assert texts_of(unstopped) == ["one, two; three"]  # a stop string does not begin in the prompt
+
+
+def test_samples_go_by_their_seed_or_their_id(task):
+    bodies = [chat("a", seed=5, n=3), chat("a", seed=5), chat("a", seed=-6), chat("a"), chat("a")]
+    results = answers(task, bodies)
+    three, *singles = map(texts_of, results)
+    assert len(set(three)) == 3 and singles[0] == three[:1] and len({text for (text,) in singles}) == 4
+    assert [choice["index"] for choice in results[0].body["choices"]] == [0, 1, 2]
+    assert results[0].body["usage"]["prompt_tokens"] == results[1].body["usage"]["prompt_tokens"]
+    assert list(task(entries_of(bodies)[4:])) == results[4:]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{}, {"temperature": 0.4}, {"top_p": 0.3}, {"top_k": 2}, {"frequency_penalty": -2}, {"presence_penalty": -2}],
+    ids=str,
+)
+def test_sampling_parameters_mean_what_they_mean_to_generate(task, parameters):
+    body = {"prompt": "the cat", "max_tokens": 24}
+    (result,) = answers(task, [{**body, **parameters, "seed": 1}])
+    with hf_fastgen.install():
+        ids = stock(task, body, do_sample=True, per_row=[{"seed": 1}], **{"top_k": 0, **parameters})[1]
+    assert texts_of(result) == [task.pipeline.tokenizer.decode(ids, skip_special_tokens=True)]
+
+
+def test_the_checkpoints_sampling_is_the_default():
+    model, tokenizer = (getattr(task_of().pipeline, name) for name in ("model", "tokenizer"))
+    model.generation_config.update(do_sample=True, top_k=1)
+    task = generation.Generation(model, tokenizer, "tiny", {})
+    sampled, greedy, free = answers(task, [{"prompt": "a", **more} for more in ({}, {"temperature": 0}, {"top_k": 0})])
+    assert texts_of(sampled) == texts_of(greedy) != texts_of(free) and greedy.body["usage"]["completion_tokens"] == 16
+
+
+def test_a_response_format_holds_for_its_request(task):
+    forms = format_of(SCHEMA), {"type": "json_object"}, {"type": "text"}
+    strict, loose, free = answers(task, [chat("a", response_format=form, max_tokens=30) for form in forms])
+    jsonschema.validate(json.loads(texts_of(strict)[0]), SCHEMA)
+    assert texts_of(loose)[0].startswith("{") and not texts_of(free)[0].startswith("{")
+
+
+def test_a_prompt_may_be_a_list_or_token_ids(task):
+    ids = task.pipeline.tokenizer.encode("the cat")
+    prompts = "the cat", "a", ["the cat", "a"], ids, [ids]
+    cat, a, both, *as_ids = map(texts_of, answers(task, [{"prompt": one, "temperature": 0} for one in prompts]))
+    assert both == cat + a and as_ids == [cat, cat]
+
+
+def test_openais_messages_become_a_templates():
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be"}, {"type": "text", "text": "kind."}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    ((system, assistant),) = parameters_of(CHAT, {"messages": messages, "seed": None}, {}).prompts
+    assert system == {"role": "system", "content": "Be\nkind."}
+    assert assistant["content"] == "" and assistant["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+
+
+BAD = {
+    "`frobnicate` is unknown": chat("a", frobnicate=1),
+    "`top_logprobs` is unknown": {"prompt": "a", "top_logprobs": 1},
+    "needs `prompt`": {},
+    "`max_tokens` has to be": chat("a", max_tokens=0),
+    "`temperature` has to be": chat("a", temperature="hot"),
+    "`n` has to be": chat("a", n=10**9),
+    "`stream` has to be false": chat("a", stream=True),
+    "needs `logprobs`": chat("a", top_logprobs=2),
+    "`response_format` needs": chat("a", response_format={"type": "json_schema"}),
+    "`json_schema`": chat("a", response_format=format_of({"type": "nothing"})),
+    "one form": chat("a", response_format={"type": "json_object"}, regex="a"),
+    "The longest of the `choices`": {"prompt": "a", "choices": ["xyz" * 20]},  # found only within the call
+    "only text": chat([{"type": "image_url", "image_url": {"url": "cat.png"}}]),
+    "`role`": {"messages": ["hi"]},
+    "`content`": {"messages": [{"role": "user"}]},
+    "is empty": {"prompt": ""},
+    "surrogates": {"prompt": "\ud83d"},
+    "from 0 to": {"prompt": [10**6]},
+    "The model takes 512 tokens": {"prompt": "x" * 600},
+    "the reply needs 600": {"prompt": "x", "max_tokens": 600},
+}
+
+
+def test_a_bad_request_costs_no_other(task):
+    good = {"prompt": "the cat", "seed": 1}
+    results = answers(task, [one for bad in BAD.values() for one in (bad, good)])
+    for i, (cause, result) in enumerate(zip(BAD, results[::2], strict=True)):
+        assert cause in result.error["message"] and result.error["message"].startswith(f"Line {2 * i + 1}: ")
+    assert results[-2].error["code"] == "context_length_exceeded" and results[0].error["code"] == "invalid_request"
+    assert all(result.body == answers(task, [good])[0].body for result in results[1::10]) and results[-1].body
+
+
+def test_a_default_limit_shrinks_to_the_room_that_is_left():
+    task = generation.Generation(*(getattr(task_of().pipeline, name) for name in ("model", "tokenizer")), "tiny", {})
+    (result,) = answers(task, [{"prompt": "x" * 509, "temperature": 0}])
+    assert result.body["usage"]["total_tokens"] == 512
+
+
+def test_a_result_comes_before_its_batch_has_ended(task):
+    bodies = [{"prompt": "a", "regex": "x{200}", "max_tokens": 200}, {"prompt": "b", "max_tokens": 2}]
+    with calls_to(SamplingLoop, "step") as steps:
+        assert [(result.position, len(steps) < 50) for result in task(entries_of(bodies))] == [(1, True), (0, False)]
+
+
+def bodies_behind(*systems):
+    options = {"logprobs": True, "max_tokens": 10}
+    return [chat(text, system, temperature=i % 2, **options) for system in systems for i, text in enumerate(TEXTS)]
+
+
+@pytest.mark.skipif(library() is None, reason="the C kernels are missing")
+@pytest.mark.parametrize(
+    ("family", "overrides"), [("llama", {}), ("mistral", {"sliding_window": 17}), ("lfm2", {})], ids=str
+)
+def test_in_half_precision_no_bit_depends_on_other_requests(family, overrides):
+    bodies = bodies_behind(SYSTEM, SYSTEM + "Or more.", None)
+    with small_products(), early_recordings():
+        with replays() as served:
+            together = answers(task_of(torch.bfloat16, family, **overrides), bodies)
+        task = task_of(torch.bfloat16, family, **overrides)
+        alone = [result for entry in entries_of(bodies)[::-2] for result in task([entry])]
+    assert alone == together[::-2] and all(result.body for result in together)
+    if max(served, default=0) < 2:
+        pytest.skip("no pass was shared, as on a CPU that sums in another order")
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_system_prompt_is_computed_once(exact):
+    task, bodies = task_of(torch.bfloat16, exact=exact), [chat(text, SYSTEM, max_tokens=1) for text in TEXTS]
+    with tokens_fed(task.pipeline.model) as fed:
+        lengths = [result.body["usage"]["prompt_tokens"] for result in answers(task, bodies)]
+    shared = len(task.pipeline.tokenizer.encode(f"system: {SYSTEM}</s>user: "))
+    assert shared > 64 and sum(fed) <= 1.2 * (sum(lengths) - (len(bodies) - 1) * shared)
+
+
+def test_a_split_prompt_gives_stocks_reply_and_few_system_prompts_are_held():
+    with mock.patch.object(generation, "half_precision_of", bool):  # float32 can be compared
+        task = task_of()
+    bodies = [chat(text, system, temperature=0) for text in TEXTS[:2] for system in (SYSTEM, SYSTEM + "Or more.")]
+    with mock.patch.object(generation, "_MOST_PREFIX_TOKENS", 150):
+        results = answers(task, bodies)
+    expected = [[task.pipeline.tokenizer.decode(stock(task, body)[1], skip_special_tokens=True)] for body in bodies]
+    assert list(map(texts_of, results)) == expected and len(task._system_prompts._hits) == 1
