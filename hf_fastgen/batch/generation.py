@@ -11,20 +11,24 @@ from typing import Any
 import torch
 from transformers import TextGenerationPipeline
 
+from hf_fastgen.api.explanation import explain
 from hf_fastgen.api.streaming import stream
 from hf_fastgen.batch.parameters import Parameters, check_defaults, parameters_of
 from hf_fastgen.batch.prompts import Encoder, Prompt
 from hf_fastgen.batch.records import Entry, Result, TooLong, isolating, prepared
 from hf_fastgen.batch.replies import Replies, Sample
 from hf_fastgen.batch.system_prompts import Ids, SystemPrompts
-from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
 from hf_fastgen.integration.plugin import install
-from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.options.declarations import GRAMMARS, TOOL_OPTIONS
+from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning.precision import half_precision_of
 from hf_fastgen.sampling.rng import as_integer, seed_at
+from hf_fastgen.text.call_reader import CallReader
+from hf_fastgen.utils.bounded_cache import BoundedCache
 
 CHAT_TOKENS, COMPLETION_TOKENS = 1024, 16  # for a request that names no limit
 _OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_COMPILED = *GRAMMARS, *TOOL_OPTIONS, "choices", "logit_bias"
 _MOST_PREFIX_TOKENS = 8192  # of the system prompts that are held at once, unless one alone is longer
 _MOST_LATE_REQUESTS = 64  # of a call whose results come only at its end
 
@@ -60,6 +64,7 @@ class Generation:
         self._defaults, self._seed, self._exact = defaults, seed, exact
         self._encoder = Encoder(tokenizer, finds_prefixes=exact and bool(half_precision_of(model)))
         self._replies, self._system_prompts = Replies(name, tokenizer), SystemPrompts(model)
+        self._checked: BoundedCache[None] = BoundedCache(64)
         config = model.config.get_text_config(decoder=True)
         self._positions = getattr(config, "max_position_embeddings", None) or math.inf
         # What the checkpoint recommends comes before OpenAI's defaults.
@@ -84,8 +89,6 @@ class Generation:
             prompts = list(map(self._encoder.text, parameters.prompts))
         if len({prompt.adds_special_tokens for prompt in prompts}) > 1:
             raise ValueError("`prompt` cannot have both strings and token ids.")
-        if grammar := {name: parameters.row[name] for name in GRAMMARS if name in parameters.row}:
-            GrammarLogitsProcessor(self.pipeline.tokenizer, 0, self._eos_ids, **grammar)  # a bad one raises here
         seed = as_integer(parameters.row.get("seed", self._seed_of(entry)))
         options = {**self._sampling, **parameters.row, "do_sample": True}
         rows = [
@@ -93,7 +96,16 @@ class Generation:
             for prompt in prompts
             for sample in range(parameters.samples)
         ]
-        return Job(entry, parameters, prompts, rows)
+        job = Job(entry, parameters, prompts, rows)
+        if compiled := {name: parameters.row[name] for name in _COMPILED if name in parameters.row}:
+            self._checked.get(json.dumps(compiled), lambda: self._check(job))
+        return job
+
+    def _check(self, job: Job) -> None:
+        """Prepares a call, so that a bad schema raises now, and breaks up no batch."""
+        prompt, row = job.rows[0]
+        with install():
+            explain(self.pipeline, prompt.text, **self._options(job, [row]))
 
     def _seed_of(self, entry: Entry) -> int:
         key = json.dumps([self._seed, entry.custom_id]).encode()
@@ -147,8 +159,12 @@ class Generation:
             yield from map(self._result, jobs, samples)
 
     def _result(self, job: Job, samples: list[Sample]) -> Result:
+        if "tools" in job.parameters.row:
+            reader = CallReader(self.pipeline.tokenizer, {}, PerRow([job.parameters.row]))
+            for sample in samples:
+                sample.reply = reader.read(0, list(job.prompts[0].ids), sample.token_ids)
         prompt_tokens = sum(len(prompt.ids) for prompt in job.prompts)
-        body = self._replies.body(job.parameters, prompt_tokens, samples)
+        body = self._replies.body(job.entry.custom_id, job.parameters, prompt_tokens, samples)
         return Result(job.entry.position, job.entry.custom_id, body)
 
 

@@ -72,7 +72,7 @@ class Source:
 
     def _filled_lines(self) -> Iterator[tuple[str, str]]:
         numbered = enumerate(self._lines(), 1)
-        return ((f"Line {number}", line.removesuffix("\n")) for number, line in numbered if line.strip())
+        return ((f"Line {number}", line.rstrip()) for number, line in numbered if line.strip())
 
     def _plain_rows(self) -> Rows:
         for position, (place, line) in enumerate(self._filled_lines()):
@@ -93,7 +93,7 @@ class Source:
         filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n"))
         header_line, header = next(filled, (0, ""))
         delimiter = self.delimiter or max(_DELIMITERS, key=lambda one: self._fit(header, one))
-        names = _names_in(header, delimiter)
+        names = self._names_in(header, delimiter)
         self._require_columns(names)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
         while True:
@@ -114,8 +114,14 @@ class Source:
             elif any(field.strip() for field in fields):
                 yield place, dict(zip(names, fields, strict=False))
 
+    def _names_in(self, header: str, delimiter: str) -> list[str]:
+        """A column that was asked for may be in another case."""
+        names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])]
+        missing = {name.casefold(): name for name in (self.column, self.id_column) if name and name not in names}
+        return [missing.get(name.casefold(), name) for name in names]
+
     def _fit(self, header: str, delimiter: str) -> tuple[bool, int]:
-        names = _names_in(header, delimiter)
+        names = self._names_in(header, delimiter)
         return self.column in names, len(names)
 
     def _parquet_rows(self) -> Rows:
@@ -139,10 +145,6 @@ class Source:
         for name in filter(None, (self.column, self.id_column)):
             if names.count(name) != 1:
                 raise Refusal(f"{self.path} has {names.count(name) or 'no'} columns named {name!r}. {known}")
-
-
-def _names_in(header: str, delimiter: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])]
 
 
 def _json_row(line: str) -> dict[str, Any] | ValueError:

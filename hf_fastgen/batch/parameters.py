@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_fastgen.batch.records import CHAT, COMPLETION
-from hf_fastgen.options.declarations import COUNT, FLAG, ROW_OPTIONS, Option
-from hf_fastgen.options.per_row import PerRow, answer_forms
+from hf_fastgen.options.declarations import COUNT, FLAG, ROW_OPTIONS, TOOL_OPTIONS, Option
 
 
 def _integer(least: int, most: int) -> Option:
@@ -30,7 +29,7 @@ _AS_THEY_ARE = {name: one for name, one in ROW_OPTIONS.items() if name not in ("
 # These mean something only to OpenAI's service.
 _WITHOUT_EFFECT = "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"
 _COMMON = {
-    **_AS_THEY_ARE,
+    **{name: option for name, option in _AS_THEY_ARE.items() if name not in TOOL_OPTIONS},
     **dict.fromkeys(_WITHOUT_EFFECT, _ANY),
     "max_tokens": COUNT,
     "stop": ROW_OPTIONS["stop_strings"],
@@ -42,7 +41,9 @@ _COMMON = {
 PARAMETERS = {
     CHAT: {
         **_COMMON,
+        **_AS_THEY_ARE,
         "messages": _LIST,
+        "tools": Option("a list", lambda value: isinstance(value, list)),
         "max_completion_tokens": COUNT,
         "logprobs": FLAG,
         "top_logprobs": _TOP,
@@ -80,6 +81,8 @@ def check_defaults(defaults: dict[str, Any]) -> None:
 def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> Parameters:
     known, is_chat = PARAMETERS[url], url == CHAT
     given = {**defaults, **_without_nulls(body)}
+    # pandas writes 20 as 20.0 in a column that has gaps.
+    given |= {name: int(value) for name, value in given.items() if isinstance(value, float) and value.is_integer()}
     for name, value in given.items():
         if name not in known:
             raise ValueError(f"The parameter `{name}` is unknown to {url}.")
@@ -88,16 +91,20 @@ def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> P
         raise ValueError(f"A request to {url} needs `{source}`.")
 
     row = {_RENAMED.get(name, name): value for name, value in given.items() if name in _AS_THEY_ARE or name in _RENAMED}
-    if not row.get("stop_strings"):
-        row.pop("stop_strings", None)
+    for name in ("stop_strings", "logit_bias", "tools"):
+        if not row.get(name):
+            row.pop(name, None)
+    template_options = given.get("chat_template_kwargs", {})
+    if "tools" in row:
+        row.setdefault("tool_choice", "auto")
+        template_options = {**template_options, "tools": row["tools"]}
     if (schema := _schema_of(given.get("response_format", {"type": "text"}))) is not None:
         if "json_schema" in row:
             raise ValueError("Cannot use both `response_format` and `json_schema`.")
         row["json_schema"] = schema
-    answer_forms({}, PerRow([row]))
     prompts = [list(map(_message, given["messages"]))] if is_chat else _prompts(given["prompt"])
     top_logprobs = _chat_logprobs(given) if is_chat else given.get("logprobs")
-    return Parameters(is_chat, prompts, given.get("chat_template_kwargs", {}), given.get("n", 1), top_logprobs, row)
+    return Parameters(is_chat, prompts, template_options, given.get("n", 1), top_logprobs, row)
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

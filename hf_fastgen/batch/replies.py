@@ -1,11 +1,15 @@
 """The body of a response, as OpenAI's API has it."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 from hf_fastgen.api.channel import Piece
 from hf_fastgen.batch.parameters import Parameters
+from hf_fastgen.text.call_format import ID_LENGTH
+from hf_fastgen.text.call_reader import Reply
 from hf_fastgen.text.token_text import UNKNOWN, TokenText
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's value for no chance at all. JSON has no infinity
@@ -20,6 +24,7 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     top: list[list[tuple[int, float]]] = field(default_factory=list)  # the likeliest tokens of each step
     finish_reason: str | None = None
+    reply: Reply = field(default_factory=Reply)  # its tool calls, once it has ended
 
     def add(self, piece: Piece) -> None:
         self.text += piece.text
@@ -32,12 +37,12 @@ class Replies:
     def __init__(self, model: str, tokenizer: Any) -> None:
         self._model, self._token_text = model, TokenText(tokenizer)
 
-    def body(self, parameters: Parameters, prompt_tokens: int, samples: list[Sample]) -> dict[str, Any]:
+    def body(self, custom_id: str, parameters: Parameters, prompt_tokens: int, samples: list[Sample]) -> dict[str, Any]:
         tokens = sum(len(sample.token_ids) for sample in samples)
         return {
             "object": "chat.completion" if parameters.is_chat else "text_completion",
             "model": self._model,
-            "choices": [{"index": index, **self._choice(parameters, one)} for index, one in enumerate(samples)],
+            "choices": [self._choice(custom_id, index, parameters, one) for index, one in enumerate(samples)],
             "usage": {
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": tokens,
@@ -45,15 +50,19 @@ class Replies:
             },
         }
 
-    def _choice(self, parameters: Parameters, sample: Sample) -> dict[str, Any]:
+    def _choice(self, custom_id: str, index: int, parameters: Parameters, sample: Sample) -> dict[str, Any]:
         reason = "stop" if sample.finish_reason in ("eos", "stop_string") else "length"
         steps = None if parameters.top_logprobs is None else self._steps(sample)
         if not parameters.is_chat:
             logprobs = None if steps is None else _completion_logprobs(steps)
-            return {"text": sample.text, "logprobs": logprobs, "finish_reason": reason}
-        message = {"role": "assistant", "content": sample.text, "refusal": None}
+            return {"index": index, "text": sample.text, "logprobs": logprobs, "finish_reason": reason}
+        message: dict[str, Any] = {"role": "assistant", "content": sample.text, "refusal": None}
+        if calls := sample.reply.tool_calls:
+            message["content"] = sample.reply.content.strip() or None
+            message["tool_calls"] = [_tool_call(call, [custom_id, index, number]) for number, call in enumerate(calls)]
+            reason = "tool_calls" if reason == "stop" else reason
         logprobs = None if steps is None else {"content": steps, "refusal": None}
-        return {"message": message, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
 
     def _steps(self, sample: Sample) -> list[dict[str, Any]]:
         """For each token of the text. The closing token and those of a stop string are no part of it."""
@@ -72,6 +81,13 @@ class Replies:
         raw = b"" if self._token_text[token] == UNKNOWN else self._token_text[token]
         text = raw.decode(errors="backslashreplace")  # parts of characters have to differ, since they serve as keys
         return {"token": text, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(raw)}
+
+
+def _tool_call(call: dict[str, Any], place: list) -> dict[str, Any]:
+    """Its id is the same in each run, and has the form that Mistral's templates insist on."""
+    call_id = call.get("id") or hashlib.sha256(json.dumps(place).encode()).hexdigest()[:ID_LENGTH]
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {"id": call_id, "type": "function", "function": {"name": call["function"]["name"], "arguments": arguments}}
 
 
 def _completion_logprobs(steps: list[dict[str, Any]]) -> dict[str, Any]:

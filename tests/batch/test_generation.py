@@ -15,7 +15,9 @@ from hf_fastgen.engine.loop import SamplingLoop
 from hf_fastgen.kernels.library import library
 from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
 from tests.support.forcing import early_recordings, small_products
+from tests.support.models import tiny_model
 from tests.support.spies import calls_to, replays, tokens_fed
+from tests.support.tools import NOTE, chat_tokenizer, tool_of
 
 SCHEMA = {
     "type": "object",
@@ -90,7 +92,7 @@ def test_a_stop_string_ends_the_text_and_is_left_out(task):
 
 
 def test_samples_go_by_their_seed_or_their_id(task):
-    bodies = [chat("a", seed=5, n=3), chat("a", seed=5), chat("a", seed=-6), chat("a"), chat("a")]
+    bodies = [chat("a", seed=5.0, n=3.0), chat("a", seed=5), chat("a", seed=-6), chat("a"), chat("a")]
     results = answers(task, bodies)
     three, *singles = map(texts_of, results)
     assert len(set(three)) == 3 and singles[0] == three[:1] and len({text for (text,) in singles}) == 4
@@ -157,7 +159,11 @@ BAD = {
     "`response_format` needs": chat("a", response_format={"type": "json_schema"}),
     "`json_schema`": chat("a", response_format=format_of({"type": "nothing"})),
     "one form": chat("a", response_format={"type": "json_object"}, regex="a"),
-    "The longest of the `choices`": {"prompt": "a", "choices": ["xyz" * 20]},  # found only within the call
+    "The longest of the `choices`": {"prompt": "a", "choices": ["xyz" * 20]},
+    "`logit_bias`": chat("a", logit_bias={"999": 1}),
+    "has no `tools`": chat("a", tool_choice="required"),
+    "chat template": chat("a", tools=[NOTE]),
+    "`tools` is unknown": {"prompt": "a", "tools": [NOTE]},
     "only text": chat([{"type": "image_url", "image_url": {"url": "cat.png"}}]),
     "`role`": {"messages": ["hi"]},
     "`content`": {"messages": [{"role": "user"}]},
@@ -176,6 +182,51 @@ def test_a_bad_request_costs_no_other(task):
         assert cause in result.error["message"] and result.error["message"].startswith(f"Line {2 * i + 1}: ")
     assert results[-2].error["code"] == "context_length_exceeded" and results[0].error["code"] == "invalid_request"
     assert all(result.body == answers(task, [good])[0].body for result in results[1::10]) and results[-1].body
+
+
+def test_an_error_within_a_call_costs_no_other_request(task):
+    bodies = [{"prompt": text, "choices": ["xyz" * 4], "max_tokens": 20} for text in TEXTS]
+    bodies[3]["max_tokens"] = 2
+    results = answers(task, bodies)
+    assert "longest of the `choices`" in results.pop(3).error["message"]
+    assert [texts_of(result) for result in results] == [["xyz" * 4]] * 5
+
+
+def test_logit_bias_forces_and_bans(task):
+    body, (token,) = {"prompt": "the cat", "temperature": 0}, task.pipeline.tokenizer.encode("x")
+    first = stock(task, body)[1][0]
+    forced, banned, plain = answers(task, [{**body, "logit_bias": bias} for bias in ({token: 100}, {first: -100}, {})])
+    assert texts_of(forced) == ["x" * 8]
+    for result, options in ((banned, {"suppress_tokens": [first]}), (plain, {})):
+        ids = stock(task, body, **options)[1]
+        assert texts_of(result) == [task.pipeline.tokenizer.decode(ids, skip_special_tokens=True)]
+
+
+@pytest.mark.parametrize("style", ["qwen", "mistral"])
+def test_tool_calls_have_openais_form_and_can_be_answered(style):
+    types = pytest.importorskip("openai.types.chat")
+    tokenizer, tools = chat_tokenizer(style), [NOTE, tool_of("add", x={"const": 1})]
+    model = tiny_model("llama", vocab_size=len(tokenizer))
+    task = generation.Generation(model, tokenizer, "tiny", {"max_tokens": 120})
+    named = chat("a", tools=tools, tool_choice={"type": "function", "function": {"name": "add"}})
+    bodies = [{**named, "n": 2}, {**named, "tool_choice": "required", "parallel_tool_calls": False}]
+    bodies += [{**named, "max_tokens": 5}, {**named, "tool_choice": "none", "max_tokens": 5}, chat("a", max_tokens=5)]
+    if style == "qwen":  # with no `tool_choice`, the model may open a call
+        opener = tokenizer.convert_tokens_to_ids("<tool_call>")
+        bodies.append(chat("a", tools=tools[1:], parallel_tool_calls=False, logit_bias={opener: 100}))
+    replies = [{"id": "", "created": 0, **result.body} for result in answers(task, bodies)]
+    two, required, cut, none, plain, *auto = (types.ChatCompletion.model_validate(one, strict=True) for one in replies)
+    for choice in (*two.choices, *(one.choices[0] for one in auto)):
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, call.function.arguments, choice.finish_reason) == ("add", '{"x": 1}', "tool_calls")
+        assert choice.message.content is None
+    assert len({choice.message.tool_calls[0].id for choice in two.choices}) == 2
+    assert len(required.choices[0].message.tool_calls) == 1
+    assert all(one.choices[0].message.tool_calls is None for one in (cut, none))
+    assert cut.choices[0].finish_reason == "length" and none.usage.prompt_tokens > plain.usage.prompt_tokens
+    answer = {"role": "tool", "tool_call_id": two.choices[0].message.tool_calls[0].id, "content": "2"}
+    messages = [*named["messages"], replies[0]["choices"][0]["message"], answer]
+    assert answers(task, [{"messages": messages, "tools": tools, "max_tokens": 2}])[0].error is None
 
 
 def test_a_default_limit_shrinks_to_the_room_that_is_left():

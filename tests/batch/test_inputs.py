@@ -54,7 +54,7 @@ def test_another_encoding_has_to_be_named(name, encoding):
 
 @pytest.mark.parametrize("delimiter", [";", "\t", "|", ", "])
 def test_the_header_gives_the_delimiter(delimiter):
-    entries = read("in.csv", 'id#prompt\na#"x, y\nz"\n#\nb#plain\n'.replace("#", delimiter), id_column="id")
+    entries = read("in.csv", 'ID#Prompt\na#"x, y\nz"\n#\nb#plain\n'.replace("#", delimiter), id_column="id")
     assert prompts_of(entries) == ["x, y\nz", "plain"]
     assert [(entry.custom_id, entry.place) for entry in entries] == [("a", "Line 2"), ("b", "Line 5")]
 
@@ -102,7 +102,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(name, content, options, caus
 
 
 def test_a_text_becomes_a_chat():
-    (entry,) = read("in.txt", "hi\n", system="Be kind.")
+    (entry,) = read("in.txt", "hi \n", system="Be kind.")
     assert (entry.url, json.loads(entry.body)) == (CHAT, chat("hi", "Be kind."))
     assert json.loads(read("in.txt", is_chat=True)[0].body) == chat("hi")
 
