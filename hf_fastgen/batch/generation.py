@@ -45,8 +45,8 @@ class Job:
     @property
     def kind(self) -> tuple:
         """Jobs of one kind can share a call."""
-        first = self.prompts[0]
-        return first.adds_special_tokens, bool(first.prefix), self.parameters.top_logprobs
+        first, has_stops = self.prompts[0], "stop_strings" in self.parameters.row
+        return first.adds_special_tokens, bool(first.prefix), has_stops, self.parameters.top_logprobs
 
     @property
     def is_late(self) -> bool:
@@ -89,10 +89,8 @@ class Generation:
             prompts = list(map(self._encoder.text, parameters.prompts))
         if len({prompt.adds_special_tokens for prompt in prompts}) > 1:
             raise ValueError("`prompt` cannot have both strings and token ids.")
-        seed = as_integer(parameters.row.get("seed", self._seed_of(entry)))
-        options = {**self._sampling, **parameters.row, "do_sample": True}
         rows = [
-            (prompt, {**options, "max_new_tokens": self._limit(parameters, prompt), "seed": seed_at(seed, sample)})
+            (prompt, {**self._row(entry, parameters, sample), "max_new_tokens": self._limit(parameters, prompt)})
             for prompt in prompts
             for sample in range(parameters.samples)
         ]
@@ -107,9 +105,13 @@ class Generation:
         with install():
             explain(self.pipeline, prompt.text, **self._options(job, [row]))
 
-    def _seed_of(self, entry: Entry) -> int:
-        key = json.dumps([self._seed, entry.custom_id]).encode()
-        return int.from_bytes(hashlib.sha256(key).digest()[:8], "little")
+    def _row(self, entry: Entry, parameters: Parameters, sample: int) -> dict[str, Any]:
+        row = self._sampling | parameters.row
+        if row["temperature"] == 0:  # OpenAI's requests often have these anyway, and `generate` would warn of them
+            return {name: value for name, value in row.items() if name not in (*_OPENAI_SAMPLING, "min_p", "seed")}
+        digest = hashlib.sha256(json.dumps([self._seed, entry.custom_id]).encode()).digest()
+        seed = as_integer(row.get("seed", int.from_bytes(digest[:8], "little")))
+        return {**row, "do_sample": True, "seed": seed_at(seed, sample)}
 
     def _limit(self, parameters: Parameters, prompt: Prompt) -> int:
         asked, room = parameters.row.get("max_new_tokens"), self._positions - len(prompt.ids)
@@ -130,9 +132,9 @@ class Generation:
             "do_sample": False,
             "num_beams": 1,
             "num_return_sequences": 1,
-            "stop_scope": "generated",
             "return_tensors": True,
             **({"eos_token_id": self._eos_ids} if self._eos_ids else {}),
+            **({"stop_scope": "generated"} if "stop_strings" in job.parameters.row else {}),
             **({} if top is None else {"output_logprobs": "raw"}),
             **({"top_logprobs": top} if top else {}),
         }

@@ -235,6 +235,12 @@ def test_a_default_limit_shrinks_to_the_room_that_is_left():
     assert result.body["usage"]["total_tokens"] == 512
 
 
+def test_ordinary_requests_cause_no_warning(task, recwarn):
+    bodies = [chat("a", temperature=0, top_p=0.9, seed=1), chat("a", stop="."), chat("a", stop=[], tools=[])]
+    assert all(result.body for result in answers(task, bodies))
+    assert [str(one.message) for one in recwarn if "no effect" in str(one.message)] == []
+
+
 def test_a_result_comes_before_its_batch_has_ended(task):
     bodies = [{"prompt": "a", "regex": "x{200}", "max_tokens": 200}, {"prompt": "b", "max_tokens": 2}]
     with calls_to(SamplingLoop, "step") as steps:
