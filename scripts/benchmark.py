@@ -14,6 +14,7 @@ import transformers
 from bench import (
     assisted,
     awkward,
+    batch_file,
     chart,
     controls,
     families,
@@ -44,6 +45,7 @@ _GROUPS = (
     generation,
     prompts,
     lists,
+    batch_file,
     replies,
     scoring,
     threads,
@@ -131,6 +133,9 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, default=60, help="for a variant's runs, and again for its warm-up (default: 60)"
     )
+    parser.add_argument(
+        "--fraction", type=float, default=1, help="of the inputs of uneven-replies, multiple-choice and batch-file"
+    )
     parser.add_argument("--profile", action="store_true", help="add peak memory, and our code's share of the time")
     parser.add_argument(
         "--text", type=Path, default=DEFAULT_TEXT, help="a sentence a line, articles a blank line apart"
@@ -148,8 +153,8 @@ def main() -> None:
         parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(workloads)}")
     if not torch.get_device_module(arguments.device).is_available():
         parser.error(f"this torch has no {arguments.device.type} device")
-    if arguments.runs < 1 or arguments.seconds <= 0:
-        parser.error("--runs and --seconds have to be above 0")
+    if arguments.runs < 1 or min(arguments.seconds, arguments.fraction) <= 0:
+        parser.error("--runs, --seconds and --fraction have to be above 0")
     for path in filter(None, (arguments.text, arguments.phrases, arguments.gguf)):
         if not path.is_file():
             parser.error(f"{path} is not a file")
@@ -163,12 +168,13 @@ def main() -> None:
     device = arguments.device
     text = arguments.text.read_text(encoding="utf-8-sig")
     context = Context(device, text, arguments.ctranslate2, arguments.phrases, arguments.random_weights, arguments.gguf)
-    context.dtype = _DTYPES.get(arguments.dtype)
+    context.dtype, context.fraction = _DTYPES.get(arguments.dtype), arguments.fraction
     setup = {
         "device": torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else f"{device} ({cpu_make() or platform.machine()})",
         "dtype": arguments.dtype or "as loaded",
+        "fraction": arguments.fraction,
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "transformers": transformers.__version__,

@@ -6,8 +6,8 @@ import pytest
 
 import hf_fastgen
 
-LAYERS = """__main__ cli lm_eval __init__ released_paths config api integration pipelines generation scoring fill_mask
-    beam drafts runner engine planning replay cache kernels sampling constraints processors stopping text
+LAYERS = """__main__ batch cli lm_eval __init__ released_paths config api integration pipelines generation scoring
+    fill_mask beam drafts runner engine planning replay cache kernels sampling constraints processors stopping text
     options utils""".split()  # noqa: SIM905
 
 

@@ -21,7 +21,7 @@ from hf_fastgen.batch.records import CHAT
 from hf_fastgen.batch.runner import run
 from hf_fastgen.batch.spool import Spool
 
-_REQUESTS, _SYSTEM_TOKENS, _NEW_TOKENS, _BATCH_SIZE = 256, 512, 32, 16
+_REQUESTS, _SYSTEM_TOKENS, _NEW_TOKENS, _BATCH_SIZE = 256, 128, 32, 16
 _TASKS = "Is this about sport?", "Give a short title for this:", "Say this in simpler words:", "Who is this about?"
 _SCHEMA = {
     "type": "object",
@@ -44,7 +44,9 @@ def batch_file(context: Context) -> Workload:
     model, tokenizer = context.load(SMOL)
     generator = pipeline("text-generation", model, tokenizer=tokenizer, device=context.device)
     system = tokenizer.decode(context.articles(tokenizer, 1, _SYSTEM_TOKENS).input_ids[0])
-    texts = [f"{_TASKS[i % len(_TASKS)]} {text}" for i, text in enumerate(context.sentences(_REQUESTS))]
+    texts = [
+        f"{_TASKS[i % len(_TASKS)]} {text}" for i, text in enumerate(context.sentences(context.part_of(_REQUESTS)))
+    ]
     chats = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in texts]
 
     def stock() -> list[str]:

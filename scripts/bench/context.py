@@ -20,6 +20,10 @@ class Context:
     gguf: Path | None = None  # SmolLM2-135M-Instruct of any type, if llama.cpp's column is wanted
     dtype: torch.dtype | None = None  # without one, each checkpoint is as it loads
     dtypes: set[torch.dtype] = field(default_factory=set)  # of the models that were placed
+    fraction: float = 1  # of the long lists, on which stock takes minutes
+
+    def part_of(self, count: int) -> int:
+        return max(round(count * self.fraction), 1)
 
     @property
     def dtype_option(self) -> dict[str, torch.dtype]:

@@ -43,7 +43,9 @@ def prompt_list(context: Context) -> Workload:
 
 
 def uneven_chats(context: Context) -> list[list[dict[str, str]]]:
-    texts = [_TASKS[place % len(_TASKS)].format(text) for place, text in enumerate(context.sentences(256))]
+    texts = [
+        _TASKS[place % len(_TASKS)].format(text) for place, text in enumerate(context.sentences(context.part_of(256)))
+    ]
     return [[{"role": "user", "content": text}] for text in texts]
 
 

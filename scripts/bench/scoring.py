@@ -39,7 +39,7 @@ def multiple_choice(context: Context, count: int = 32) -> Workload:
     from hf_fastgen.lm_eval import FastHFLM
 
     model, tokenizer = context.load(SMOL)
-    requests = [Instance("loglikelihood", {}, pair, 0) for pair in _pairs(context, tokenizer, count)]
+    requests = [Instance("loglikelihood", {}, pair, 0) for pair in _pairs(context, tokenizer, context.part_of(count))]
 
     def answers(harness: Any, asked: list = requests) -> torch.Tensor:
         return torch.tensor([value for value, _ in harness.loglikelihood(asked)])
