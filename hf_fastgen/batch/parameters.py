@@ -101,6 +101,8 @@ def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> P
     if (schema := _schema_of(given.get("response_format", {"type": "text"}))) is not None:
         if "json_schema" in row:
             raise ValueError("Cannot use both `response_format` and `json_schema`.")
+        if "tools" in row and row["tool_choice"] != "none":
+            raise ValueError('`tools` and `response_format` go together only with a `tool_choice` of "none".')
         row["json_schema"] = schema
     prompts = [list(map(_message, given["messages"]))] if is_chat else _prompts(given["prompt"])
     top_logprobs = _chat_logprobs(given) if is_chat else given.get("logprobs")

@@ -83,6 +83,8 @@ class _HeadAt(_StandIn):
 
 def split_pass(call: Call, inputs: dict[str, Any]) -> Logits:
     """The pass runs when the first logits are asked for."""
+    for hook in list(call.model._forward_pre_hooks.values()):  # compressed-tensors unpacks its weights in one
+        hook(call.model, ())
     model, head = call.model, _HeadAt(call.model.get_output_embeddings())
     stand_ins: dict[Any, Any] = {**dict.fromkeys(_bodies(model), _Once), _head_path(call): lambda _: head}
     view = replaced(model, stand_ins)

@@ -158,6 +158,7 @@ BAD = {
     "needs `logprobs`": chat("a", top_logprobs=2),
     "`response_format` needs": chat("a", response_format={"type": "json_schema"}),
     "`json_schema`": chat("a", response_format=format_of({"type": "nothing"})),
+    "`tools` and `response_format`": chat("a", response_format={"type": "json_object"}, tools=[{"name": "f"}]),
     "one form": chat("a", response_format={"type": "json_object"}, regex="a"),
     "The longest of the `choices`": {"prompt": "a", "choices": ["xyz" * 20]},
     "`logit_bias`": chat("a", logit_bias={"999": 1}),

@@ -23,6 +23,7 @@ from tests.fuzz.scoring import assert_right, logits_of, random_pairs, small_limi
 from tests.support.device_checks import runs_on_mps, watching
 from tests.support.forcing import cheap_passes
 from tests.support.models import random_ids, tiny_model
+from tests.support.quantized import quantized
 from tests.support.spies import calls_to, fed_to, tokens_fed
 from tests.support.two_devices import two_devices
 from tests.sweep.tiny import candidates
@@ -274,3 +275,14 @@ def test_a_checkpoint_as_it_loads_is_as_near_to_float32_as_plain_passes():
     model.float()
     exact = plain()
     assert (torch.cat(scores.token_logprobs) - exact).abs().mean() <= 1.5 * (stock - exact).abs().mean() + 1e-4
+
+
+@pytest.mark.slow
+def test_a_quantized_model_that_has_not_run_yet():
+    model, (contexts, continuations) = quantized("compressed-tensors W4A16"), questions(2)
+    assert model._forward_pre_hooks
+    first = score(model, contexts, continuations)
+    with torch.no_grad():
+        logits = model(torch.tensor([contexts[0] + continuations[0]])).logits[0, len(contexts[0]) - 1 : -1]
+    expected = logits.log_softmax(1)[range(len(logits)), continuations[0]].sum()
+    assert float(first.logprobs[0]) == pytest.approx(float(expected), abs=1e-3)
