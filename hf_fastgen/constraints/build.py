@@ -92,7 +92,7 @@ class _Answers:
         if not any(self.rows.each("tools")):
             if "auto" in self.rows.each("tool_choice"):  # "none" is met, and the others have raised
                 self.rows.warn_unused("tool_choice", "`tools`")
-            self.rows.warn_unused("parallel_tool_calls", "`tools`")
+            self.rows.warn_unused("parallel_tool_calls", "`tools`, and in a pipeline `tool_choice`")
         if not uses:
             return
         call_format, special_ids = call_format_of(self.tokenizer, self.tags), TokenText(self.tokenizer).special_ids
