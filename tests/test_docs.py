@@ -19,6 +19,8 @@ def examples(page):
 @pytest.mark.checkpoint
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "quantized.md":
+        pytest.importorskip("torchao")
     monkeypatch.chdir(tmp_path)
     shared_start = [] if page.name in SELF_CONTAINED else examples(ROOT / "docs/usage.md")[:1]
     exec("\n".join(shared_start + examples(page)), {"__name__": "example"})

@@ -7,7 +7,7 @@ from hf_fastgen.utils import compat
 
 ROWS = "rows"  # all of a row's state is in the cache, which can select rows. Asked of unusual caches and of encoders
 POOLED = "pooled"  # it reaches keys and values through the cache's `update` alone
-POOL_ATTENTION = "pool-attention"  # it hands them straight to `sdpa`, under no mask but padding and a window
+POOL_ATTENTION = "pool-attention"  # it hands both straight to `sdpa`, under no mask but padding and a window
 DIRECT = "direct"  # `forward` takes any number of tokens after a cache, with a mask and positions alone
 UNPADDED = "unpadded"  # padding changes no answer: at the left of a prompt, or at the right of an encoder's input
 REPLAY = "replay"  # a step can be recorded, and its replay has the same bits

@@ -123,9 +123,9 @@ def _cost(model, assistant, share, options):
     """By the tables that drafts go by, in the model's steps."""
     with hf_fastgen.install(), priced_at(share), matmul.products(model, None, False):
         cost_of = draft_costs(model, model.device, False)
-        with calls_to(Forward, "_step") as steps, calls_to(Forward, "prefill") as others:
+        with calls_to(Forward, "decode") as steps, calls_to(Forward, "prefill") as others:
             model.generate(**options, assistant_model=assistant, prefix_cache=hf_fastgen.PrefixCache("1MB"))
-    passes = [(forward._call.model, inputs.shape[0] * inputs.shape[1]) for forward, inputs in steps + others]
+    passes = [(forward._call.model, inputs.shape[0] * inputs.shape[1]) for forward, inputs, *_ in steps + others]
     return sum(cost_of(tokens) * (1 if owner is model else share) for owner, tokens in passes)
 
 

@@ -194,9 +194,10 @@ def test_it_copies_no_weight(is_transposed, rows):
     weight = weight[:, :-8]  # so that `contiguous` would copy it
     product.linear(inputs[:, :8], weight[:8, :8], None, is_transposed)
     try:
+        ctypes.CDLL(None).malloc_trim(0)  # or a copy could land on pages that are counted already
         Path("/proc/self/clear_refs").write_text("5")
         before = peak()
-    except (OSError, IndexError):
+    except (OSError, IndexError, AttributeError):
         pytest.skip("this system cannot reset a process's peak of memory")
     assert (product.linear(inputs, weight, None, is_transposed) == 4096).all()
     assert peak() - before < weight.nbytes / 4

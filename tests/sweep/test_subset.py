@@ -18,6 +18,7 @@ IS_OLD = compat.installed_version().startswith(("4.", "5.0."))  # hybrids have c
         ("causal", "gemma2", {"plain", "window"}, REPLAYED),
         ("causal", "deepseek_v3", {"plain"}, ALL),
         ("causal", "gpt_oss", {"plain", "window"}, ALL),
+        ("causal", "diffllama", {"plain"}, ALL),  # it changes its values after the cache has given them
         ("causal", "gpt_neo", {"plain", "window"}, ROWS),
         ("causal", "lfm2", {"plain"}, set() if IS_OLD else ALL - {plan.DRAFTS}),
         ("causal", "mamba", {"plain"}, set()),
