@@ -21,6 +21,8 @@ from tests.support.tokenizers import tokenizer_of
 ROOT = Path(__file__).parent.parent.parent
 LOOKS_AROUND = """
 import atexit, pickle, sys
+import hf_fastgen  # what transformers imports may warn, or act at exit
+print("begun", file=sys.stderr)
 class Thing: ...
 print(sys.argv, sys.path[0], __name__, __file__, __spec__ and __spec__.name, sorted(globals()))
 atexit.register(lambda: print(len(pickle.dumps(Thing()))))
@@ -28,9 +30,10 @@ def fail():
     raise KeyError("lost")
 """
 STARTS_PROCESSES = """
-import multiprocessing, os, signal
+import multiprocessing, os, signal, torch
 from hf_fastgen.planning.call import Defaults
 from tests.support.models import inputs_for, tiny_model
+torch.set_num_threads(1)  # its threads do not survive a fork
 EXACT = Defaults.speed["exact"]  # already on import
 def work(*methods):
     model = tiny_model("llama")
@@ -49,8 +52,9 @@ if __name__ == "__main__":
 
 def python(folder, *arguments):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    ended = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
-    return ended.returncode, ended.stdout, ended.stderr
+    command = [sys.executable, *arguments]
+    ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    return ended.returncode, ended.stdout, ended.stderr.rpartition("begun\n")[2]
 
 
 @pytest.mark.slow

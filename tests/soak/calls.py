@@ -42,6 +42,11 @@ def _sequences(output):
     return getattr(output, "sequences", output).tolist()
 
 
+def _lone_runs(model, options):
+    """Without a processor of the caller's, and with one. Beam search then breaks an exact tie in another way."""
+    return [_sequences(model.generate(**options, logits_processor=own)) for own in (None, [lambda _, scores: scores])]
+
+
 def _call(model, options, expected, pick):
     """What became of it."""
     way = pick.choice(["plain"] * 5 + ["raises", "dawdles", "overruns", "streamed", "cancelled"])
@@ -74,7 +79,7 @@ def _call(model, options, expected, pick):
         except Planted:
             assert way == "raises"
             return "failed"
-    assert _sequences(output) == expected
+    assert _sequences(output) == expected[way in ("raises", "dawdles")], (way, options)
     return "equal"
 
 
@@ -87,7 +92,7 @@ def rounds(threads, cases, calls):
     models = [(in_lanes, {}), (in_rows, dict(share_passes=True, fast_matmul=False))]
     with hf_fastgen.install(), small_products(), shared(0.005) as groups:
         known = [_case(models, tokenizer, seed) for seed in range(cases)]
-        known = [(model, options, _sequences(model.generate(**options))) for model, options in known]
+        known = [(model, options, _lone_runs(model, options)) for model, options in known]
 
         def work(seed):
             pick = random.Random(seed)
