@@ -1,5 +1,7 @@
 """Our matrix product as an op of torch, so that a recording, a profiler or a mode sees it like any other."""
 
+import functools
+
 import torch
 
 from hf_fastgen.kernels.library import library
@@ -29,6 +31,14 @@ def can_multiply(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     )
 
 
+@functools.lru_cache(1024)
+def _program(shape: tuple[int, int, int], dtype: torch.dtype, *strides: tuple[int, ...] | None) -> bytes:
+    """For any addresses of the result, and of the inputs, weight and bias that have these strides."""
+    layouts = enumerate([(shape[1], 1), *strides], 1)
+    operands = (Operand(0, dtype, own, base=base) if own else None for base, own in layouts)
+    return instruction(Code.PRODUCT, shape, *operands)
+
+
 def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> torch.Tensor:
     kernels = library()
     if kernels is None or not can_multiply(inputs, weight, bias, is_transposed):
@@ -36,16 +46,20 @@ def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     order = -1 if is_transposed else 1
     outputs, features = weight.shape[::order]
     rows, result = inputs.reshape(-1, features), inputs.new_empty(*inputs.shape[:-1], outputs)
-    operands = (
-        Operand(result.data_ptr(), result.dtype, (outputs, 1)),
-        Operand.of(rows),
-        Operand(weight.data_ptr(), weight.dtype, weight.stride()[::order]),
-        None if bias is None else Operand.of(bias),
-    )
-    if len(rows):
-        kernels.run(instruction(Code.PRODUCT, (len(rows), outputs, features), *operands), 1)
+    if result.numel():
+        shape, strides = (rows.shape[0], outputs, features), (rows.stride(), weight.stride()[::order])
+        program = _program(shape, rows.dtype, *strides, None if bias is None else bias.stride())
+        addresses = result.data_ptr(), rows.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
+        kernels.run(program, 1, 1, addresses)
     return result
 
 
 _OPS.impl("linear", _linear, "CPU")
-linear = torch.ops.hf_fastgen.linear.default
+LINEAR = torch.ops.hf_fastgen.linear.default
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> torch.Tensor:
+    """The dispatcher costs as much as a small product, so it is used only where something watches the ops."""
+    modes = torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+    is_watched = modes or torch.autograd._profiler_enabled()
+    return (LINEAR if is_watched else _linear)(inputs, weight, bias, is_transposed)

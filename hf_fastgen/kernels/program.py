@@ -20,10 +20,6 @@ class Operand(NamedTuple):
     lane_stride: int = 0  # in bytes
     base: int = 0  # from 1, if the address counts from one that is given to each run
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Operand":
-        return cls(tensor.data_ptr(), tensor.dtype, tensor.stride())
-
 
 def instruction(code: int, sizes: Sequence[int], *operands: Operand | None) -> bytes:
     """The operands are the result, and then up to three arguments."""

@@ -46,7 +46,7 @@ def lowered(op: Op) -> list[Instruction] | None:
     views = [leaf for leaf in leaves((op.args, op.results)) if isinstance(leaf, View)]
     if op.is_eager or not views or not all(view.dtype in DTYPES and view.buffer.device.type == "cpu" for view in views):
         return None
-    if op.function is product.linear:
+    if op.function is product.LINEAR:
         return _product(op.results[0], *op.args)
     if len(op.results) > 1 or not all(0 < math.prod(view.size) <= _MOST_VALUES for view in views):
         return None

@@ -143,7 +143,8 @@ def test_callers_on_several_threads_share_no_memory():
 def test_it_releases_the_gil():
     """Otherwise this thread could see the result only before the first value is written, or after the last."""
     inputs, weight, result = torch.ones(256, 1024), torch.ones(1024, 1024), torch.zeros(256, 1024)
-    program = instruction(Code.PRODUCT, (256, 1024, 1024), *map(Operand.of, (result, inputs, weight)))
+    operands = (Operand(one.data_ptr(), one.dtype, one.stride()) for one in (result, inputs, weight))
+    program = instruction(Code.PRODUCT, (256, 1024, 1024), *operands)
     values = memoryview(result.numpy()).cast("B").cast("f")
     for _ in range(200):
         result.zero_()
