@@ -6,6 +6,11 @@ from typing import Any
 _COLORS = {"fast": ("hf_fastgen", "#0b62a4"), "CTranslate2": ("CTranslate2", "#e08a00")}
 
 
+def _baseline(times: dict[str, float]) -> float:
+    """The quickest way to run stock."""
+    return min(seconds for variant, seconds in times.items() if variant.startswith("stock"))
+
+
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -17,7 +22,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure = Figure((7, 1 + 0.36 * len(times)), layout="constrained")
     axes = figure.subplots()
     for offset, (variant, (label, color)) in zip((-0.2, 0.2), _COLORS.items(), strict=True):
-        ratios = {row + offset: own["stock"] / own[variant] for row, own in enumerate(times.values()) if variant in own}
+        ratios = {
+            row + offset: _baseline(own) / own[variant] for row, own in enumerate(times.values()) if variant in own
+        }
         if ratios:
             bars = axes.barh(list(ratios), list(ratios.values()), 0.4, label=label, color=color)
             axes.bar_label(bars, fmt="%.1f×", padding=3, fontsize=8)

@@ -13,8 +13,6 @@ from bench.generation import SMOL
 from bench.measure import Target, Workload
 from bench.rounding import in_float32, is_half
 
-_CHECKED = 16  # pairs that are also scored in float32, where the model is in half precision
-
 
 def _pairs(context: Context, tokenizer: Any, count: int) -> list[tuple[str, str]]:
     """Contexts of 100 to 200 tokens behind one header of 256, each with 4 endings of 5 to 20."""
@@ -41,8 +39,8 @@ def multiple_choice(context: Context, count: int = 32) -> Workload:
     model, tokenizer = context.load(SMOL)
     requests = [Instance("loglikelihood", {}, pair, 0) for pair in _pairs(context, tokenizer, context.part_of(count))]
 
-    def answers(harness: Any, asked: list = requests) -> torch.Tensor:
-        return torch.tensor([value for value, _ in harness.loglikelihood(asked)])
+    def answers(harness: Any) -> torch.Tensor:
+        return torch.tensor([value for value, _ in harness.loglikelihood(requests, disable_tqdm=True)])
 
     def stock(batch_size: int) -> Callable[[], torch.Tensor]:
         return functools.partial(answers, HFLM(model, tokenizer=tokenizer, batch_size=batch_size))
@@ -56,8 +54,9 @@ def multiple_choice(context: Context, count: int = 32) -> Workload:
     def agree(theirs: torch.Tensor, found: torch.Tensor) -> bool:
         if not is_half(model):
             return bool((theirs - found).abs().max() <= 1e-3)
-        exact = answers(HFLM(in_float32(model), tokenizer=tokenizer), requests[:_CHECKED])
-        their_error, our_error = ((values[:_CHECKED] - exact).abs().mean() for values in (theirs, found))
+        # On all pairs, since the errors of one context's endings go together.
+        exact = answers(HFLM(in_float32(model), tokenizer=tokenizer))
+        their_error, our_error = ((values - exact).abs().mean() for values in (theirs, found))
         # lm-eval also sums in half precision, which keeps three digits.
         return bool(our_error <= 1.5 * their_error) and torch.allclose(found, theirs, rtol=0.03, atol=1)
 
