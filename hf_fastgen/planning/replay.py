@@ -17,6 +17,12 @@ HARMLESS_MODES: set[type] = {DeviceContext}
 GRAPH_TYPES = {"cuda"}  # tests add "cpu"
 
 
+def watching_modes() -> list[object]:
+    """torch's modes in this thread that have to see each op."""
+    modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    return [mode for mode in modes if type(mode) not in HARMLESS_MODES]
+
+
 def replay_fallback(call: Call, indirect: Reason | None) -> Reason | None:
     model = call.model
     if call.speed_option("replay") is False:
@@ -35,8 +41,7 @@ def replay_fallback(call: Call, indirect: Reason | None) -> Reason | None:
         return reason
     if any(getattr(vars(module).get("_hf_hook"), "offload", False) for module in modules):
         return Reason("offloaded weights are moved in each pass", "Load the model without offloading, if it fits.")
-    modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
-    if others := [mode for mode in modes if type(mode) not in HARMLESS_MODES]:
+    if others := watching_modes():
         return Reason(
             f"the torch mode {type(others[0]).__name__} is active, and has to see each op",
             "Generate outside that mode.",

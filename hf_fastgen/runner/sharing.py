@@ -4,13 +4,12 @@ from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 
 import torch
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from hf_fastgen.cache.states import tensors_of
 from hf_fastgen.engine.shared_passes import shared_passes_of
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.replay import watching_modes
 from hf_fastgen.planning.sharing import Sharing
 from hf_fastgen.replay.recorder import checkpoint
 from hf_fastgen.replay.replayer import MOST_LANES, thread_state
@@ -75,6 +74,4 @@ class Sharer:
     @cached_property
     def _thread_state(self) -> tuple:
         """A pass runs in one call's thread, which has to compute as the others' would."""
-        modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
-        watchers = (id(mode) for mode in modes if type(mode) is not DeviceContext)
-        return self._device, thread_state(self._device), matmul.current(), *watchers
+        return self._device, thread_state(self._device), matmul.current(), *map(id, watching_modes())
