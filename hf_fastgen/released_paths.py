@@ -1,17 +1,16 @@
-"""The names in pickles. New ones name `hf_fastgen.Name`, so that files can move. Older ones still open."""
+"""Opens the pickles of earlier releases, which name classes by files that have moved since."""
 
 import sys
 import types
 
 from hf_fastgen.options.settings import Shared
 
-# The modules that 0.1.0 and 0.2.0 named in a config's pickle, and that are gone or no longer have the name.
+# The modules that 0.1.0 and 0.2.0 named in a config's pickle. 0.3.0 named the package itself.
 _MOVED = "decoding", "decoding.merging", "decoding.scorer", "options", "utils.options"
 
 
 def register(package: types.ModuleType) -> None:
     public = {name: getattr(package, name) for name in package.__all__}
-    for value in public.values():
-        value.__module__ = package.__name__
     for path in (f"{package.__name__}.{path}" for path in _MOVED):
-        vars(sys.modules.setdefault(path, types.ModuleType(path))).update(public, Shared=Shared)
+        module = sys.modules.setdefault(path, types.ModuleType(path))
+        vars(module).update(public, Shared=Shared)

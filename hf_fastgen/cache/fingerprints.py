@@ -2,11 +2,13 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from hf_fastgen.utils.identity import identity_of
+from hf_fastgen.utils.namespaces import all_owners, namespace_of
 from hf_fastgen.utils.quantized import stored_tensors
 
 _SHORT_VECTOR = 2**14  # values. It is read whole
@@ -94,15 +96,23 @@ def _is_plain(value: Any) -> bool:
 
 
 def of_settings(modules: list[torch.nn.Module]) -> Hashable:
-    """Autocast, and plain attributes such as a PEFT layer's active adapters and scaling."""
+    """Autocast, the functions that a pass runs, and plain attributes such as a PEFT layer's adapters and scaling."""
     configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
     settings: list[object] = [
         (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in ("cpu", "cuda", "mps")
     ]
+    settings += [namespace_of(owner).identity for owner in all_owners(modules)]
     for owner in (*modules, *configs.values()):
         state = getattr(owner, "__dict__", {})
-        settings += [
-            type(owner).__name__,
-            *(state[name] for name in sorted(state.keys() - _MODULE_STATE) if _is_plain(state[name])),
-        ]
+        values = [state[name] for name in sorted(state.keys() - _MODULE_STATE)]
+        settings += type(owner).__name__, *filter(_is_plain, values)
+        settings += [_function_mark(value) for value in values if callable(value)]
     return hash(repr(settings))
+
+
+def _function_mark(function: Callable) -> Hashable:
+    """A `partial` or a bound method may be made anew for each call, and its arguments may change in place."""
+    if isinstance(function, functools.partial):
+        arguments = [value for value in (*function.args, *function.keywords.values()) if _is_plain(value)]
+        return _function_mark(function.func), repr(arguments)
+    return identity_of(getattr(function, "__func__", function))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import platform
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -15,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from hf_fastgen.kernels import checks, onednn, product
 from hf_fastgen.kernels.library import library, why_missing
 from hf_fastgen.kernels.program import DTYPES
+from hf_fastgen.utils.device import has_kernel
+from hf_fastgen.utils.namespaces import file_of
 from hf_fastgen.utils.quantized import quantizer_of
 from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
 
@@ -44,14 +47,19 @@ def fallback_reason(model: torch.nn.Module, option: bool | None) -> Reason | Non
         return Reason("it serves float32, bfloat16 and float16 on a CPU, without autocast", is_moot=True)
     if library() is None and not (weight.dtype == torch.float32 and onednn.rule()):
         return why_missing()
-    if torch.nn.functional.linear is not torch._C._nn.linear or any(
-        kind.forward not in (_STOCK[kind], _OURS[kind]) or _STOCK[kind].__globals__["__name__"] != kind.__module__
-        for kind in _STOCK
-    ):
+    if _is_product_replaced():
         return Reason(
             "another library has replaced the linear layers' product", "Generate without that library's patches."
         )
     return None
+
+
+def _is_product_replaced() -> bool:
+    if torch.nn.functional.linear is not torch._C._nn.linear or has_kernel(torch.ops.aten.linear.default, "CPU"):
+        return True
+    is_patched = any(kind.forward not in (_STOCK[kind], _OURS[kind]) for kind in _STOCK)
+    was_patched_before_us = any(file_of(forward) != kind.__module__ for kind, forward in _STOCK.items())
+    return is_patched or was_patched_before_us
 
 
 def other_bits(modules: Iterable[torch.nn.Module]) -> Reason | None:
@@ -88,12 +96,12 @@ def _is_plain(inputs: torch.Tensor, layer: Any) -> bool:
 
 @functools.cache
 def _has_half_instructions(dtype: torch.dtype) -> bool:
-    """Such as AMX, which torch uses and we do not."""
-    names = (
-        ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-        if dtype == torch.bfloat16
-        else ("_is_amx_fp16_supported",)
-    )
+    """Whether torch multiplies this type with instructions that we do not use, such as AMX or Arm's BFMMLA."""
+    is_bfloat16 = dtype == torch.bfloat16
+    if platform.machine().lower() in ("aarch64", "arm64"):  # where torch reaches them through oneDNN alone
+        name = "_is_mkldnn_bf16_supported" if is_bfloat16 else "_is_mkldnn_fp16_supported"
+        return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+    names = ["_is_avx512_bf16_supported", "_is_amx_tile_supported"] if is_bfloat16 else ["_is_amx_fp16_supported"]
     return any(getattr(torch.cpu, name, bool)() for name in names)
 
 
@@ -124,15 +132,13 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
         return (
             onednn.linear if products.rule and products.rule.serves(rows, size, is_conv1d) and not is_spared else None
         )
-    if not has_ours:
+    if not has_ours or (rows > _FEW_ROWS and _has_half_instructions(weight.dtype)):
         return None
     if products.keeps_bits:  # in a recording, `rows` may be a symbol
         is_checkable = type(rows) is int and inputs.is_contiguous()
         return (
             product.linear if is_checkable and checks.has_torchs_bits(inputs, weight, layer.bias, is_conv1d) else None
         )
-    if rows > _FEW_ROWS and _has_half_instructions(weight.dtype):
-        return None
     return _widened if rows >= 4 * rows_for_ours and size <= _LARGEST_WIDENED else product.linear
 
 
@@ -148,6 +154,8 @@ def _conv1d(self: Conv1D, x: torch.Tensor) -> torch.Tensor:
 
 _OURS: dict[Any, Callable] = {torch.nn.Linear: _linear, Conv1D: _conv1d}
 _STOCK: dict[Any, Callable] = {kind: kind.forward for kind in _OURS}
+for _kind, _forward in _OURS.items():
+    functools.update_wrapper(_forward, _STOCK[_kind], assigned=(), updated=())
 _users: set[object] = set()
 _lock = threading.Lock()
 

@@ -4,17 +4,24 @@ Such code may hold a value for each row, read the cache or count the passes, so 
 """
 
 import functools
-import sys
 import types
-from collections.abc import Iterable
 
 import torch
 from torch.nn.modules import module as torch_modules
-from transformers import PreTrainedModel, cache_utils, masking_utils
+from transformers import PreTrainedModel, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_fastgen.planning.quantization import is_known_quantizer, unknown_scheme
 from hf_fastgen.utils.adapters import is_adapter_hook
+from hf_fastgen.utils.namespaces import (
+    COMMON_OWNERS,
+    FEEDING_METHODS,
+    Namespace,
+    Owner,
+    file_of,
+    namespace_of,
+    owners_of,
+)
 from hf_fastgen.utils.quantized import library_named, parameters_of
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Reason
 
@@ -31,16 +38,11 @@ _PACKAGES |= {
     "einops",
     "numpy",
     "scipy",
+    "typing_extensions",
 }
 _REMOVE_HOOK = "Remove the hook while generating, unless it has to see each pass."
-# Of the many methods that every model inherits, those that decide what it is fed.
-_FEEDING = {"__call__", "_call_impl", "forward", "_old_forward", "prepare_inputs_for_generation", "_prefill"}
-_FEEDING |= {"_update_model_kwargs_for_generation", "_expand_inputs_for_generation", "_get_initial_cache_position"}
-_FEEDING |= {"_original_forward_func"}  # which compressed-tensors' `forward` calls
 # TRL's trainers put this around `forward`. It hands on every call that does not ask for their loss.
 _TRL_WRAPPER = "trl", "_fused_forward"
-_BASES = ("transformers.modeling_utils", "transformers.generation.", "transformers.integrations.peft", "torch.")
-_CACHES = cache_utils.Cache, cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 Modules = list[tuple[str, torch.nn.Module]]
 
@@ -55,14 +57,8 @@ def modules_of(model: torch.nn.Module) -> Modules:
     return found
 
 
-def _file_of(owner: object) -> str:
-    # `functools.wraps` copies `__module__`, but not the globals.
-    name = owner.__globals__.get("__name__") if isinstance(owner, types.FunctionType) else None
-    return str(name or getattr(owner, "__module__", None) or "builtins")
-
-
 def _package(owner: object) -> str:
-    return _file_of(owner).partition(".")[0]
+    return file_of(owner).partition(".")[0]
 
 
 def _stranger(*codes: object) -> str | None:
@@ -80,7 +76,7 @@ def _stranger_in(code: object) -> str | None:
         return "trl" if cell is None else _stranger_in(cell.cell_contents)
     owner = code if isinstance(code, type | types.FunctionType | types.BuiltinFunctionType) else type(code)
     if _package(owner) not in _PACKAGES and not is_known_quantizer(owner):
-        return library_named(_file_of(owner)) or _package(owner)
+        return library_named(file_of(owner)) or _package(owner)
     wrapped = getattr(code, "__dict__", {}).get("__wrapped__")
     return None if wrapped is None else _stranger_in(wrapped)
 
@@ -89,39 +85,32 @@ def _is_function(value: object) -> bool:
     return isinstance(value, types.FunctionType | types.MethodType | functools.partial)
 
 
-_verdicts: dict[object, tuple[list[int], list[object], str | None]] = {}
-
-
-def _unknown_in(owner: type | types.ModuleType) -> str | None:
-    """Names an unknown function of a class or a file. Looked for again only after one of them was replaced."""
-    values = list(vars(owner).values())
-    addresses = list(map(id, values))
-    if (verdict := _verdicts.get(owner)) is None or verdict[0] != addresses:
-        if isinstance(owner, type):
-            is_base = owner.__module__.startswith(_BASES)
-            names = [name for name, value in vars(owner).items() if callable(value) or isinstance(value, classmethod)]
-            names = [name for name in names if name in _FEEDING or not (is_base or name in ("__init__", "generate"))]
-        else:
-            names = [name for name, value in vars(owner).items() if _is_function(value)]
-        if len(_verdicts) > 1024:
-            _verdicts.clear()
-        names.sort(key=lambda name: name != "forward")  # it says the most
-        strangers = ((name, _stranger_in(vars(owner)[name])) for name in names)
-        unknown = next((f"a `{name}` from {library}" for name, library in strangers if library), None)
-        verdict = _verdicts[owner] = addresses, values, unknown  # the values keep their addresses taken
-    return verdict[2]
-
-
-def _unknown_in_classes(kinds: Iterable[type]) -> tuple[type, str] | None:
-    seen: set[object] = set()
-    for kind in kinds:
-        for base in kind.__mro__[:-1]:
-            is_model_file = base.__module__.startswith("transformers.models.")
-            for owner in (base, sys.modules[base.__module__]) if is_model_file else (base,):
-                if owner not in seen and (what := _unknown_in(owner)):
-                    return kind, what
-                seen.add(owner)
+@functools.lru_cache(1024)
+def _unknown_in(namespace: Namespace) -> str | None:
+    """Names an unknown function of a class or a file."""
+    for name in sorted(namespace.functions, key=lambda name: name != "forward"):  # `forward` says the most
+        if library := _stranger_in(namespace.functions[name]):
+            return f"a `{name}` from {library}"
     return None
+
+
+def _unknown_function(modules: Modules) -> Reason | None:
+    """Names a function that a pass may run, and the first module or the file that has it."""
+    first_of = {type(module): (path, module) for path, module in reversed(modules)}
+    users: dict[Owner, str] = {}
+    for kind in reversed(first_of):
+        for owner in owners_of(kind):
+            users.setdefault(owner, _named(*first_of[kind]))
+    for owner in COMMON_OWNERS:
+        users[owner] = owner.__name__
+    for owner, user in users.items():
+        if function := _unknown_in(namespace_of(owner)):
+            return Reason(f"{user} runs {function}, which is not known code", USE_STOCK_CODE)
+    return None
+
+
+def _named(path: str, module: torch.nn.Module) -> str:
+    return f"`{path}` ({type(module).__name__})" if path else type(module).__name__
 
 
 def _unknown_hook(module: torch.nn.Module, follows_adapters: bool) -> tuple[str, str] | None:
@@ -145,7 +134,7 @@ def _unknown_in_instance(module: torch.nn.Module) -> str | None:
     if any(map(callable, state.values())):
         is_model = isinstance(module, PreTrainedModel)
         for name, value in state.items():
-            may_run = name in _FEEDING if is_model else name != "extra_repr"
+            may_run = name in FEEDING_METHODS if is_model else name != "extra_repr"
             if callable(value) and may_run and (library := _stranger_in(value)):
                 return f"a replaced `{name}` from {library}"
     for weight in parameters_of(module):
@@ -159,31 +148,24 @@ def foreign_code(modules: Modules, follows_adapters: bool = False) -> Reason | N
 
     With `follows_adapters`, the caller tells PEFT's hooks which rows each pass has, through `RowAdapters`.
     """
-
-    def named(path: str, module: torch.nn.Module) -> str:
-        return f"`{path}` ({type(module).__name__})" if path else type(module).__name__
-
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
-        return Reason(f"a forward hook is registered for all modules, {named(*modules[0])} among them", _REMOVE_HOOK)
+        return Reason(f"a forward hook is registered for all modules, {_named(*modules[0])} among them", _REMOVE_HOOK)
     for path, module in modules:
         if reason := unknown_scheme(module):
-            return Reason(f"{named(path, module)} {reason}", reason.advice)
-    first_of = {type(module): (path, module) for path, module in reversed(modules)}
-    if found := _unknown_in_classes([*reversed(first_of), *_CACHES]):
-        kind, function = found
-        owner = named(*first_of[kind]) if kind in first_of else kind.__name__
-        return Reason(f"{owner} runs {function}, which is not known code", USE_STOCK_CODE)
+            return Reason(f"{_named(path, module)} {reason}", reason.advice)
+    if reason := _unknown_function(modules):
+        return reason
     for path, module in modules:
         if hook := _unknown_hook(module, follows_adapters):
-            return Reason(f"{named(path, module)} has {hook[0]}", hook[1])
+            return Reason(f"{_named(path, module)} has {hook[0]}", hook[1])
         if what := _unknown_in_instance(module):
-            return Reason(f"{named(path, module)} has {what}", USE_STOCK_CODE)
+            return Reason(f"{_named(path, module)} has {what}", USE_STOCK_CODE)
         if isinstance(module, PreTrainedModel):
             kernel = module.config._attn_implementation
             functions = ALL_ATTENTION_FUNCTIONS.get(kernel), masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(kernel)
-            if _stranger(*functions, torch.nn.functional.scaled_dot_product_attention):
+            if _stranger(*functions):
                 return Reason(
-                    f"the attention kernel {kernel!r} of {named(path, module)} is not transformers' own",
+                    f"the attention kernel {kernel!r} of {_named(path, module)} is not transformers' own",
                     'Load the model with `attn_implementation="sdpa"`.',
                 )
     return None

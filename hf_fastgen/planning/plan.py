@@ -141,9 +141,16 @@ def make_plan(
         can_join_rows=not unjoined,
         sharing=None if isinstance(sharing, Reason) else sharing,
         has_graphs=GRAPHS in reasons and reasons[GRAPHS] is None,
-        has_callbacks=any(call.arguments.get(name) is not None for name in (*_CALLBACKS, "streamer")),
+        has_callbacks=_has_callbacks(call),
         may_overrun=_may_overrun(call, config, cache),
     )
+
+
+def _has_callbacks(call: Call) -> bool:
+    """The reader of a stream counts too, and so does a beam scorer or merger."""
+    given = [call.arguments.get(name) for name in (*_CALLBACKS, "streamer")]
+    given += call.mode.listener, call.settings.options.get("beam_scorer"), call.settings.options.get("beam_merge")
+    return any(value is not None for value in given)
 
 
 def _media_of(call: Call, model_kwargs: dict) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """How a call may share passes with others, and the reasons against that."""
 
-import os
 from typing import Literal
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call
 from hf_fastgen.utils.compat import takes_input
+from hf_fastgen.utils.cores import usable_cores
 from hf_fastgen.utils.reason import Reason
 
 # In "lanes" each call's step runs as it would alone, and our product takes them together. "rows" make one batch.
@@ -32,7 +32,7 @@ def sharing_of(call: Call, against_replay: Reason | None, against_joining: Reaso
     if call.adapters.hooks:
         return Reason("PEFT puts `adapter_names` on the model, where they would reach other calls' rows", is_moot=True)
     is_cpu = call.model.device.type == "cpu"
-    if is_cpu and not option and 4 * torch.get_num_threads() <= (os.cpu_count() or 1):
+    if is_cpu and not option and 4 * torch.get_num_threads() <= usable_cores():
         return Reason("torch is set to few of the cores, so other calls run on the rest", is_moot=True)
     against_lanes = against_replay or call.paths.get("fast_matmul")
     if is_cpu and not against_lanes:

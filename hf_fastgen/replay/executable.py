@@ -17,7 +17,7 @@ from hf_fastgen.kernels.program import Operand
 from hf_fastgen.replay.in_place import in_place
 from hf_fastgen.replay.lean import LeanTape, last_uses
 from hf_fastgen.replay.native import Instruction, lowered
-from hf_fastgen.replay.tape import Buffer, GuardFailed, Op, Value, View, leaves, mapped
+from hf_fastgen.replay.tape import Buffer, GuardFailed, Op, Value, View, Weight, leaves, mapped
 
 Values = list[Any]  # of one lane: the step's inputs, what eager ops have made, and the views of its buffers
 Call = Callable[[Values], Any]
@@ -29,30 +29,33 @@ _ALIGNMENT = 64  # as torch's own allocations have, since some kernels' order of
 
 
 class Executable:
-    """Between calls it refers to the model weakly. `bind` gives the strong references that a call holds."""
+    """It keeps no part of the model alive. `bind` gives the references that a call holds.
 
-    def __init__(self, tape: LeanTape, lanes: int = 1, capture: Capture | None = None) -> None:
+    The C code reads `weights` by their addresses, so it serves only while a `Snapshot` finds them there.
+    """
+
+    def __init__(self, tape: LeanTape, weights: list[torch.Tensor], lanes: int, capture: Capture | None = None):
         self._tape, self._count, self.lanes = tape, tape.values, lanes
         self.is_checked = False
         self.nbytes = lanes * tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops) + _BYTES_OF_A_POOL * bool(capture)
-        self._borrowed: dict[View | weakref.ref, Value] = {}  # weights and modules
+        self._borrowed: dict[View | Weight | weakref.ref, Value] = {}  # weights, modules and functions
         self._views: dict[View, Value] = {}
         self._transient: dict[Buffer, Value] = {}
         self._instructions: list[Instruction] = []  # which hold their constants
         with torch.inference_mode(False):
             self._buffers = {home: _allocate(home, lanes) for home in set(tape.homes.values())}
         self._setup = [self._call_of(op, []) for op in tape.setup]
-        self._stages = self._compile(capture)
+        self._stages = self._compile(weights, capture)
         self._result = self._getter(self._argument(tape.result))
         self._lanes: list[Values] = []
 
-    def bind(self, lanes: int) -> list[Values]:
+    def bind(self, weights: list[torch.Tensor], lanes: int) -> list[Values]:
         """The values that each replay starts from."""
         while len(self._lanes) < lanes:
             self._add_lane()
         bound = [list(values) for values in self._lanes[:lanes]]
         for borrowed, value in self._borrowed.items():
-            strong = _weight(borrowed) if isinstance(borrowed, View) else borrowed()
+            strong = _resolved(borrowed, weights)
             for values in bound:
                 values[value.index] = strong
         return bound
@@ -71,7 +74,7 @@ class Executable:
             call(values)
         self._lanes.append(values)
 
-    def _compile(self, capture: Capture | None) -> list[Stage]:
+    def _compile(self, weights: list[torch.Tensor], capture: Capture | None) -> list[Stage]:
         tape = self._tape
         stages: list[Stage] = []
         result = tape.result.buffer if isinstance(tape.result, View) else tape.result
@@ -85,7 +88,7 @@ class Executable:
             run = [step for _, step in group]
             new = tape.transient.intersection(run[0][0].writes) - self._transient.keys()
             stages += map(self._allocation, new)
-            stages.append(self._native_stage(run) if is_native else self._torch_stage(run, capture))
+            stages.append(self._native_stage(run, weights) if is_native else self._torch_stage(run, capture))
         return stages
 
     def _new_value(self) -> Value:
@@ -105,13 +108,14 @@ class Executable:
         values = (self._transient.get(one) if isinstance(one, Buffer) else one for one in ending)
         return [value.index for value in values if value is not None]
 
-    def _native_stage(self, run: list[tuple]) -> Stage:
+    def _native_stage(self, run: list[tuple], weights: list[torch.Tensor]) -> Stage:
         bases: dict[int, int] = {}  # the transient buffers' values, numbered from 1
 
         def operand(view: View) -> Operand:
             buffer, offset = view.buffer, view.offset * view.dtype.itemsize
-            if buffer.weight is not None:  # the snapshot vouches for its address
-                return Operand(buffer.weight().untyped_storage().data_ptr() + offset, view.dtype, view.stride)  # type: ignore[union-attr]
+            if buffer.weight is not None:
+                storage = weights[buffer.weight.position].untyped_storage()
+                return Operand(storage.data_ptr() + offset, view.dtype, view.stride)
             if buffer in self._transient:
                 base = bases.setdefault(self._transient[buffer].index, len(bases) + 1)
                 return Operand(offset, view.dtype, view.stride, _lane_bytes(buffer), base)
@@ -152,9 +156,9 @@ class Executable:
         return not op.is_eager and self._tape.transient.isdisjoint((*op.reads, *op.writes))
 
     def _argument(self, leaf: Any) -> Any:
-        """A value in place of each view, but for those of transient buffers, and in place of a weak reference."""
+        """A value in place of each view, but for those of transient buffers, and of each part of the model."""
         table: dict
-        if isinstance(leaf, weakref.ref) or (isinstance(leaf, View) and leaf.buffer.weight is not None):
+        if isinstance(leaf, Weight | weakref.ref) or (isinstance(leaf, View) and leaf.buffer.weight is not None):
             table = self._borrowed
         elif isinstance(leaf, View) and leaf.buffer not in self._tape.transient:
             table, leaf = self._views, leaf._replace(buffer=self._tape.homes[leaf.buffer])
@@ -206,8 +210,16 @@ def _allocate(buffer: Buffer, lanes: int) -> torch.Tensor:
     return torch.empty(lanes, _lane_bytes(buffer), dtype=torch.uint8, device=buffer.device)
 
 
-def _weight(view: View) -> torch.Tensor:
-    weight: Any = view.buffer.weight()  # type: ignore[misc]
+def _resolved(borrowed: View | Weight | weakref.ref, weights: list[torch.Tensor]) -> Any:
+    if isinstance(borrowed, weakref.ref):
+        return borrowed()
+    if isinstance(borrowed, Weight):
+        return weights[borrowed.position]
+    assert borrowed.buffer.weight is not None
+    return _view_of(weights[borrowed.buffer.weight.position], borrowed)
+
+
+def _view_of(weight: torch.Tensor, view: View) -> torch.Tensor:
     is_whole = (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == view[1:]
     typed = weight if weight.dtype == view.dtype else weight.view(view.dtype)
     return weight if is_whole else typed.as_strided(view.size, view.stride, view.offset)

@@ -64,7 +64,7 @@ class _Eager:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, weights: Iterable[torch.Tensor], step: Step) -> None:
+    def __init__(self, weights: list[torch.Tensor], step: Step) -> None:
         super().__init__()
         self._step, self._static = step, StaticOps(weights)
         self._values = 1 + len(step.inputs)
@@ -81,8 +81,8 @@ class Recorder(TorchFunctionMode):
                 self._objects[id(given)] = Value(index)
         self._input_storages -= set(map(storage_of, step.state))
 
-    def record(self) -> tuple[torch.Tensor, Tape | Reason]:
-        """The step's result, with its tape or with why it has none."""
+    def record(self) -> Tape | Reason:
+        """Runs the step, and returns its tape, or why it has none."""
         token, static = RECORDER.set(self), self._static
         try:
             with static, self:
@@ -91,7 +91,7 @@ class Recorder(TorchFunctionMode):
             RECORDER.reset(token)
             static.is_in_eager_op = True  # a symbol that outlives the step is a number from now on
         recorded = self._frozen(result, [])
-        return result, static.failure or Tape(static.ops, self._values, recorded)
+        return static.failure or Tape(static.ops, self._values, recorded)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -131,8 +131,8 @@ class Recorder(TorchFunctionMode):
             reads.append(value)
             return value
         if is_wrapper(type(leaf)):  # such as a quantized embedding. It has no memory of which to take a view
-            if self._static.is_weight(leaf):
-                return weakref.ref(leaf)
+            if weight := self._static.weight_of(leaf):
+                return weight
         elif isinstance(leaf, torch.Tensor):
             view = self._static.view_of(leaf)
             reads.append(view.buffer)

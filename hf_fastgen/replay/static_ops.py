@@ -1,14 +1,13 @@
 """`StaticOps`: puts the ops of fixed shape on the tape, as torch's dispatcher sees them."""
 
 import functools
-import weakref
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_fastgen.replay.tape import Buffer, Op, Value, View, leaves, mapped
+from hf_fastgen.replay.tape import Buffer, Op, Value, View, Weight, leaves, mapped
+from hf_fastgen.utils.device import has_kernel, has_own_kernel
 from hf_fastgen.utils.quantized import is_wrapper
 from hf_fastgen.utils.reason import Reason
 
@@ -17,7 +16,7 @@ HOST_READ = "the model reads a tensor's values on the host"
 
 
 class _Traits(NamedTuple):
-    is_composite: bool  # such as `reshape`, which reaches a mode whole in inference mode
+    is_composite: bool  # made of other ops, on the backends that have no kernel for it
     is_view: bool
     is_random: bool
     depends_on_data: bool
@@ -29,7 +28,7 @@ def _traits_of(op: Any) -> _Traits:
     arguments = enumerate(op._schema.arguments)
     is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
     return _Traits(
-        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
+        has_kernel(op, "CompositeImplicitAutograd"),
         is_view and op.overloadpacket not in (aten.resize_, aten.set_, aten.lift_fresh),
         torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name(),
         torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags,
@@ -48,11 +47,12 @@ def _tensors_in(tree: Any) -> list[torch.Tensor]:
 class StaticOps(TorchDispatchMode):
     """It keeps no tensor alive, so a recorded step needs no more memory than any other."""
 
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+    def __init__(self, weights: list[torch.Tensor]) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self.failure: Reason | None = None
-        self._weights = {storage_of(weight): weight for weight in weights}
+        self._weights = {id(weight): Weight(position) for position, weight in enumerate(weights)}
+        self._weights_by_storage = {storage_of(weight): self._weights[id(weight)] for weight in weights}
         self.buffers: dict[int, Buffer] = {}  # by storage. A later one may take the address of an earlier one
         # Within an eager op nothing is recorded, and these say what it did.
         self.is_in_eager_op = False
@@ -66,16 +66,15 @@ class StaticOps(TorchDispatchMode):
     def fail(self, text: str) -> None:
         self.failure = self.failure or Reason(text)
 
-    def is_weight(self, tensor: torch.Tensor) -> bool:
-        return self._weights.get(storage_of(tensor)) is tensor
+    def weight_of(self, tensor: torch.Tensor) -> Weight | None:
+        return self._weights.get(id(tensor))
 
     def view_of(self, tensor: torch.Tensor) -> View:
         storage = storage_of(tensor)
         if (buffer := self.buffers.get(storage)) is None:
             buffer = self._new_buffer(tensor)
-            if storage in self._weights:
-                buffer.weight = weakref.ref(self._weights[storage])
-            else:
+            buffer.weight = self._weights_by_storage.get(storage)
+            if buffer.weight is None:
                 self.fail("the model uses a tensor that is neither an input nor a weight, such as autocast's copy")
         return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
@@ -92,7 +91,8 @@ class StaticOps(TorchDispatchMode):
         if types and any(map(is_wrapper, types)):
             return NotImplemented  # the quantized weight takes the op, and those that it runs come back here
         kwargs, traits = kwargs or {}, _traits_of(op)
-        if traits.is_composite and not self.failure:
+        # In inference mode an op such as `reshape` arrives whole. So does `linear` on mps, which has a kernel for it.
+        if traits.is_composite and not self.failure and not _runs_whole(op, args):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if traits.is_view or self.failure:
@@ -135,6 +135,10 @@ class StaticOps(TorchDispatchMode):
         recorded.writes += [view.buffer for view in (*before, *recorded.results) if view is not None]
         self.ops.append(recorded)
         return result
+
+
+def _runs_whole(op: Any, args: tuple) -> bool:
+    return any(has_own_kernel(op, tensor.device) for tensor in _tensors_in(args))
 
 
 def _are_indices(tensors: list[torch.Tensor | None]) -> bool:

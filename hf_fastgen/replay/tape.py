@@ -4,7 +4,6 @@ Most ops have the same shapes at every step, and work on `View`s of fixed buffer
 tensors and numbers, which are the tape's `Value`s. A guard is an eager op that checks a branch which the model took.
 """
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,13 +17,20 @@ class GuardFailed(Exception):
     lane = 0
 
 
+@dataclass(frozen=True)
+class Weight:
+    """Stands for one of the model's tensors. A weak reference would make `torch.utils.swap_tensors` refuse it."""
+
+    position: int  # in `Snapshot.tensors`
+
+
 @dataclass(eq=False)
 class Buffer:
     """The storage of an activation or of a weight."""
 
     nbytes: int
     device: torch.device
-    weight: weakref.ref | None = None
+    weight: Weight | None = None
     escapes: bool = False  # an eager value may be a view of it
 
 

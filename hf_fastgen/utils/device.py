@@ -1,5 +1,7 @@
 """Which code path a device takes."""
 
+from typing import Any
+
 import torch
 
 # Devices on which reading a tensor's values stalls nothing. Tests empty this to run the accelerators' paths on a CPU.
@@ -21,6 +23,15 @@ def is_read_late(device: torch.device, is_compiled: bool) -> bool:
 def needs_contiguous_attention(device: torch.device) -> bool:
     """mps's attention gives wrong values for transposed inputs, on torch 2.8 to 2.11."""
     return device.type in CONTIGUOUS_TYPES
+
+
+def has_kernel(op: Any, dispatch_key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+
+
+def has_own_kernel(op: Any, device: torch.device) -> bool:
+    """Whether the device's backend has a kernel for an op of `torch.ops`, which comes before torch's general one."""
+    return has_kernel(op, torch._C._dispatch_key_for_device(device.type))
 
 
 class LateRead:

@@ -90,7 +90,7 @@ def test_a_short_call_records_nothing_and_a_chat_records_once():
         assert not recordings
         for length in (9, 20, 41):
             model.generate(**inputs_for(model, (length,)), max_new_tokens=20, min_new_tokens=20)
-    assert len(recordings) == 1 and len(served) > 2 * 19
+    assert len(recordings) == 1 and len(served) > 2 * 18
 
 
 def test_the_counts_of_tokens_stay_true():

@@ -1,6 +1,8 @@
 """`replay="graphs"`. With `--device cuda` the graphs are real, and on a CPU they are emulated."""
 
 import contextlib
+import gc
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import hf_fastgen
 from hf_fastgen.planning import replay
 from hf_fastgen.replay import executable
+from hf_fastgen.replay import graphs as capturing
 from tests.replay.common import replayed
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
@@ -18,9 +21,25 @@ from tests.support.spies import calls_to
 
 
 class EmulatedGraph(TorchDispatchMode):
-    """As a real one, it keeps the addresses of its tensors, and a capture leaves their values as they were."""
+    """As a real one, it keeps the addresses of its tensors, and a capture leaves their values as they were.
+
+    It also needs its stream's workspace, which is freed with any graph that was captured there.
+    """
+
+    stream, workspaces = None, {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def on_stream(cls, stream):
+        cls.stream = stream
+        yield
+
+    def reset(self):
+        self.workspaces.pop(self.stream, None)
 
     def capture_begin(self, pool, capture_error_mode):
+        self.stream = type(self).stream
+        self.workspace = self.workspaces.setdefault(self.stream, object())
         self.ops, self.overwritten = [], []
         self.__enter__()
 
@@ -40,6 +59,7 @@ class EmulatedGraph(TorchDispatchMode):
             tensor.copy_(old)
 
     def replay(self):
+        assert self.workspaces.get(self.stream) is self.workspace
         for op, args, kwargs, result in self.ops:
             for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
                 old.copy_(new)
@@ -48,12 +68,15 @@ class EmulatedGraph(TorchDispatchMode):
 @pytest.fixture
 def graphs(device):
     """Yields the class of graphs."""
+    gc.collect()  # which frees earlier tests' streams
     if device.type == "cuda":
         yield torch.cuda.CUDAGraph
         return
-    streams = {name: mock.Mock() for name in ("Stream", "current_stream", "graph_pool_handle")}
+    pool = itertools.cycle([mock.Mock() for _ in range(32)])  # as torch's
+    streams = {name: mock.Mock() for name in ("current_stream", "graph_pool_handle")}
+    streams |= {"Stream": lambda *_, **__: next(pool), "stream": EmulatedGraph.on_stream}
     with (
-        mock.patch.multiple(torch.cuda, CUDAGraph=EmulatedGraph, stream=contextlib.nullcontext, **streams),
+        mock.patch.multiple(torch.cuda, CUDAGraph=EmulatedGraph, **streams),
         mock.patch.object(replay, "GRAPH_TYPES", {device.type}),
         mock.patch.object(executable, "library", lambda: None),  # a GPU has none of the C kernels
     ):
@@ -79,7 +102,7 @@ def test_a_step_launches_one_graph_between_two_attention_calls(device, graphs):
         launches.clear(), captures.clear()
         model.model.layers[3].mlp.up_proj.weight.data.mul_(2)
         served, _ = replayed(model, "graphs", **options)
-    assert not captures and len(served) == 9 and len(launches) == 9 * (8 + 1)
+    assert not captures and len(served) == 8 and len(launches) == (8 + 2) * (8 + 1)  # the check takes 2
 
 
 @pytest.mark.parametrize("broken", ["replay", "capture_begin"])
@@ -89,6 +112,24 @@ def test_a_graph_that_fails_or_misses_work_never_serves(device, graphs, broken):
     with mock.patch.object(graphs, broken, fault):
         served, reason = replayed(model, "graphs", **inputs_for(model, (9,)), speculate=False)
     assert not served and ("other logits" if broken == "replay" else "no capture") in str(reason)
+
+
+def test_graphs_outlive_others_that_are_freed(device, graphs):
+    model = tiny_model("llama", device)
+    options = dict(inputs_for(model, (9,)), speculate=False)
+    with calls_to(graphs, "replay") as launches:
+        replayed(model, "graphs", **options)
+        for _ in range(40):  # which takes torch's pool of streams round once
+            capturing.graphs_on(device)([lambda _: torch.ones(1, device=device)] * 3)([])
+        launches.clear()
+        assert replayed(model, "graphs", **options)[0] and launches
+
+
+def test_beyond_the_bound_on_streams_a_recording_runs_without_graphs(device, graphs):
+    model, others = tiny_model("llama", device), list(iter(lambda: capturing.graphs_on(device), None))
+    with calls_to(graphs, "replay") as launches:
+        assert replayed(model, "graphs", **inputs_for(model, (9,)), speculate=False)[0]
+    assert len(others) == 16 and not launches
 
 
 def test_without_cuda_it_steps_aside_unless_the_call_asks():

@@ -25,8 +25,8 @@ CHAINS = {
 
 def executable_of(function, example, lanes):
     step = Step(lambda _: function(example * 1), 0, [example], [()], (), 1, [])
-    tape = lean(Recorder([], step).record()[1])
-    return Executable(tape, lanes), sum(bool(native.lowered(op)) for op in tape.ops)
+    tape = lean(Recorder([], step).record())
+    return Executable(tape, [], lanes), sum(bool(native.lowered(op)) for op in tape.ops)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -35,7 +35,7 @@ def test_each_lane_has_torchs_bits(name, dtype):
     inputs = list((torch.randn(5, 3, 3, 128) * 10.0 ** torch.randint(-9, 4, (5, 3, 3, 1))).to(dtype))
     inputs[1][0, 0, :4] = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.finfo(dtype).tiny / 4])
     executable, in_c = executable_of(CHAINS[name], inputs[0], lanes=8)
-    results = executable.run(executable.bind(5), [[0, one] for one in inputs])
+    results = executable.run(executable.bind([], 5), [[0, one] for one in inputs])
     assert in_c >= 3 and all(map(is_same, results, map(CHAINS[name], inputs)))
 
 
@@ -45,4 +45,4 @@ def test_an_op_with_other_bits_stays_torchs():
     with mock.patch.dict(native._BINARY, mul=Code.ADD):
         executable, in_c = executable_of(lambda x: x * x, x, lanes=1)
     native._checked_choice.cache_clear()
-    assert not in_c and torch.equal(executable.run(executable.bind(1), [[0, x]])[0], x * x)
+    assert not in_c and torch.equal(executable.run(executable.bind([], 1), [[0, x]])[0], x * x)

@@ -63,7 +63,7 @@ def test_weights_that_change_in_place_need_no_new_recording(recorded):
         for weight in model.parameters():
             weight.mul_(1.1)
     with calls_to(Recorder, "record") as recordings:
-        assert len(replayed(model, **options)[0]) == 9 and not recordings
+        assert len(replayed(model, **options)[0]) == 8 and not recordings
 
 
 def test_adapters_are_switched_scaled_merged_and_disabled(device):
