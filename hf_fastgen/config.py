@@ -10,12 +10,12 @@ from transformers import GenerationConfig
 
 from hf_fastgen.constraints.grammar_source import source_of
 from hf_fastgen.integration import plugin
-from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, TOOL_OPTIONS, WORD_LISTS
+from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, TABLE, TOOL_OPTIONS
 from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, check, unshared
 from hf_fastgen.options.tools import schemas_of
 from hf_fastgen.text.entries import as_entries, plain
 
-_LISTS = (*WORD_LISTS, "stop_strings", "dry_sequence_breakers", "thinking_tags")
+_LISTS = [name for name, option in TABLE.items() if option.is_list]
 
 
 def _stored(name: str, entries: Any) -> list:

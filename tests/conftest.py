@@ -1,5 +1,6 @@
 import gc
 import logging
+import platform
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ from hypothesis import HealthCheck, settings
 
 import hf_fastgen
 from hf_fastgen.integration import patches
+from hf_fastgen.kernels.library import library
 from hf_fastgen.pipelines.batcher import Batcher
+from hf_fastgen.planning import sharing
 from hf_fastgen.utils import device as device_paths
 
 settings.register_profile(
@@ -44,6 +47,23 @@ def either_path(request, monkeypatch):
     if request.param == "accelerator":
         monkeypatch.setattr(device_paths, "HOST_TYPES", set())
     return request.param
+
+
+@pytest.fixture
+def our_order(monkeypatch, device):
+    """torch sums half precision in our product's order, so the paths that need that are open on any x86 CPU.
+
+    With bfloat16 instructions it would go through oneDNN, which has another.
+    """
+    if device.type != "cpu" or platform.machine() not in ("x86_64", "AMD64") or library() is None:
+        pytest.skip("our product has torch's order only on an x86 CPU, with the C kernels")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    """On a larger machine, torch's one thread would turn `share_passes` off."""
+    monkeypatch.setattr(sharing, "usable_cores", lambda: 2)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 import ast
 import graphlib
+import inspect
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,11 @@ def test_imports_point_downward():
 def test_an_upward_import_is_found():
     source = "from hf_fastgen import engine, utils\ndef f():\n    import hf_fastgen.beam.loop"
     assert list(upward_imports("cache", source)) == ["engine", "beam"]
+
+
+def test_editors_find_the_source_of_each_public_name():
+    for name in hf_fastgen.__all__:
+        assert f" {name}" in inspect.getsource(getattr(hf_fastgen, name))
 
 
 def imported_modules(source, modules):

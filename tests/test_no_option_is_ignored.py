@@ -182,6 +182,35 @@ def test_exact_false_opens_drafts_in_half_precision(way):
     assert [report.fallback_reasons[plan.DRAFTS] is None for report in reports] == [False, True]
 
 
+OFF = {name: option.off for name, option in OPTIONS.items() if option.off is not None}
+
+
+@pytest.mark.parametrize(
+    "call", [{"fastgen": "processors"}, {"fastgen": False}, {"prefill_chunk_size": 4}, {}], ids=str
+)
+def test_an_option_that_is_turned_off_conflicts_with_nothing(call):
+    model = tiny_model("llama")
+    options = dict(inputs_for(model, (5,)), max_new_tokens=3)
+    expected = model.generate(**options)
+    assert {"share_passes": False, "skip_special_tokens": True, "presence_penalty": 0}.items() <= OFF.items()
+    with hf_fastgen.install(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has no effect")
+        assert torch.equal(model.generate(**options, **OFF, **call), expected)
+
+
+@pytest.mark.parametrize("option", [{"repetition_window": 1}, {"repetition_scope": "generated"}], ids=str)
+@pytest.mark.parametrize("dry", [{"dry_multiplier": 9.0}, {"per_row": [{"dry_multiplier": 9.0}]}], ids=str)
+def test_the_scope_of_repetitions_applies_to_dry_without_a_warning(option, dry):
+    def answer(**more):
+        inputs = TOKENIZER("a" * 9, return_tensors="pt")
+        biased = dict(max_new_tokens=4, sequence_bias=[[TOKENIZER.encode("a"), 30.0]], tokenizer=TOKENIZER)
+        return generator().model.generate(**inputs, **biased, **dry, **more).tolist()
+
+    with hf_fastgen.install(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has no effect")
+        assert answer(**option) != answer()
+
+
 def test_explain_reports_what_the_call_will_do():
     model = tiny_model("llama")
     different = paths(model, **inputs_for(model, (5, 5)))

@@ -10,7 +10,7 @@ import torch
 
 from hf_fastgen.batch.records import Entry, Result, isolating, prepared
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.options.declarations import COUNT
+from hf_fastgen.options.values import COUNT
 from hf_fastgen.planning.precision import half_precision_of
 from hf_fastgen.utils.iterables import windows
 

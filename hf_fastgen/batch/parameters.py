@@ -6,34 +6,35 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_fastgen.batch.records import CHAT, COMPLETION
-from hf_fastgen.options.declarations import COUNT, FLAG, ROW_OPTIONS, TOOL_OPTIONS, Option
+from hf_fastgen.options.declarations import ROW_OPTIONS, TOOL_OPTIONS
+from hf_fastgen.options.values import COUNT, FLAG, Values
 
 
-def _integer(least: int, most: int) -> Option:
-    return Option(f"an integer from {least} to {most}", lambda value: type(value) is int and least <= value <= most)
+def _integer(least: int, most: int) -> Values:
+    return Values(f"an integer from {least} to {most}", lambda value: type(value) is int and least <= value <= most)
 
 
-def _only(allowed: Any) -> Option:
-    return Option(f"{json.dumps(allowed)} in a batch", lambda value: value == allowed)
+def _only(allowed: Any) -> Values:
+    return Values(f"{json.dumps(allowed)} in a batch", lambda value: value == allowed)
 
 
-_OBJECT = Option("an object", lambda value: isinstance(value, dict))
-_LIST = Option("a list that is not empty", lambda value: isinstance(value, list) and bool(value))
-_TEXT = Option("a string", lambda value: isinstance(value, str))
-_ANY = Option("anything", lambda _: True)
+_OBJECT = Values("an object", lambda value: isinstance(value, dict))
+_LIST = Values("a list that is not empty", lambda value: isinstance(value, list) and bool(value))
+_TEXT = Values("a string", lambda value: isinstance(value, str))
+_ANY = Values("anything", lambda _: True)
 _TOP = _integer(0, 20)
 
 # OpenAI's names for some options. Every other option of `per_row` goes by its own.
 _RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop": "stop_strings"}
-_AS_THEY_ARE = {name: one for name, one in ROW_OPTIONS.items() if name not in ("do_sample", *_RENAMED.values())}
+_AS_THEY_ARE = {name: one.values for name, one in ROW_OPTIONS.items() if name not in ("do_sample", *_RENAMED.values())}
 # These mean something only to OpenAI's service.
 _WITHOUT_EFFECT = "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"
 _COMMON = {
     **{name: option for name, option in _AS_THEY_ARE.items() if name not in TOOL_OPTIONS},
     **dict.fromkeys(_WITHOUT_EFFECT, _ANY),
     "max_tokens": COUNT,
-    "stop": ROW_OPTIONS["stop_strings"],
-    "seed": Option("an integer", lambda value: type(value) is int),
+    "stop": ROW_OPTIONS["stop_strings"].values,
+    "seed": Values("an integer", lambda value: type(value) is int),
     "n": _integer(1, 128),
     "response_format": _OBJECT,
     "stream": _only(False),
@@ -43,7 +44,7 @@ PARAMETERS = {
         **_COMMON,
         **_AS_THEY_ARE,
         "messages": _LIST,
-        "tools": Option("a list", lambda value: isinstance(value, list)),
+        "tools": Values("a list", lambda value: isinstance(value, list)),
         "max_completion_tokens": COUNT,
         "logprobs": FLAG,
         "top_logprobs": _TOP,
@@ -51,7 +52,7 @@ PARAMETERS = {
     },
     COMPLETION: {
         **_COMMON,
-        "prompt": Option("a string, token ids, or a list of those", lambda value: isinstance(value, str | list)),
+        "prompt": Values("a string, token ids, or a list of those", lambda value: isinstance(value, str | list)),
         "logprobs": _TOP,
         "echo": _only(False),
         "best_of": _only(1),

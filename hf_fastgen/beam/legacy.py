@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import Beams
-from hf_fastgen.options.declarations import COUNT
+from hf_fastgen.options.values import COUNT
 
 TokenIds = int | Sequence[int] | torch.Tensor | None
 BeamIndices = Sequence[Sequence[Any]] | torch.Tensor | None

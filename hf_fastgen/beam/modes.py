@@ -9,12 +9,12 @@ from typing import Any
 from transformers import GenerationConfig
 
 from hf_fastgen.beam.forced_words import ForcedWords
-from hf_fastgen.options.declarations import COUNT, Option
 from hf_fastgen.options.settings import unshared
+from hf_fastgen.options.values import COUNT, Values
 from hf_fastgen.utils.warning import warn
 
 MODE = "_fastgen_beam_mode"  # where a call's config carries its `BeamMode`
-_PENALTY = Option(
+_PENALTY = Values(
     "a number above 0, or all groups would be the same",
     lambda value: isinstance(value, Real) and 0 < float(value) < math.inf,
 )

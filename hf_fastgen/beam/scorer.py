@@ -59,8 +59,8 @@ class FastBeamScorer:
             raise ValueError(f'`early_stopping` has to be True, False or "never", but is {early_stopping!r}.')
         if not isinstance(beam_merge, PrefixMerger | None):
             raise ValueError(f"`beam_merge` has to be a PrefixMerger, but is {beam_merge!r}.")
-        OPTIONS["brevity_penalty"].check("brevity_penalty", brevity_penalty)
-        OPTIONS["beam_finish"].check("beam_finish", beam_finish)
+        OPTIONS["brevity_penalty"].check(brevity_penalty)
+        OPTIONS["beam_finish"].check(beam_finish)
         self.num_beams, self.max_length, self.pad_token_id = num_beams, max_length, pad_token_id
         self.eos_token_id = torch.as_tensor([] if eos_token_id is None else eos_token_id).long().reshape(-1)
         self.length_penalty, self.early_stopping, self.brevity_penalty = length_penalty, early_stopping, brevity_penalty

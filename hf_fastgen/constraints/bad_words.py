@@ -11,7 +11,8 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 from hf_fastgen.constraints.device_words import DeviceWords
 from hf_fastgen.constraints.spellings import Spellings, spellings_of
 from hf_fastgen.constraints.word_tables import BadWordTable
-from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
+from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.values import NATURAL
 from hf_fastgen.processors.columns import writable
 from hf_fastgen.processors.rows import RowProcessor
 from hf_fastgen.stopping.stop_set import as_strings
@@ -98,10 +99,10 @@ class BadWordsLogitsProcessor(LogitsProcessor, RowProcessor):
         prompt_length: int = 0,
         stop_strings: str | Iterable[str] = (),
     ) -> None:
-        OPTIONS["bad_words"].require("bad_words", bad_words)
-        OPTIONS["bad_words_match"].require("match", match)
-        OPTIONS["bad_words_ignore_case"].require("ignore_case", ignore_case)
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        OPTIONS["bad_words"].require(bad_words)
+        OPTIONS["bad_words_match"].values.require("match", match)
+        OPTIONS["bad_words_ignore_case"].values.require("ignore_case", ignore_case)
+        NATURAL.require("prompt_length", prompt_length)
         require_tokenizer(tokenizer, "`bad_words`")
         entries = as_entries("bad_words", bad_words)
         if set(map(type, entries)) - {str}:

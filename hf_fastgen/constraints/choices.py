@@ -13,7 +13,8 @@ from hf_fastgen.constraints.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.constraints.choice_tables import ChoiceTrie
 from hf_fastgen.constraints.choice_tokens import Bans, adds_own_space, choice_tokens, wants_space_after
 from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
-from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
+from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.values import NATURAL
 from hf_fastgen.text.entries import as_entries, plain, require_each, require_tokenizer
 from hf_fastgen.text.ragged import expand
 from hf_fastgen.text.token_text import TokenText, fingerprint
@@ -59,7 +60,7 @@ def _content(entries: tuple[Any, ...], kinds: set[type]) -> Any:
 
 def _entries(choices: Any, tokenizer: Any) -> tuple[tuple[Any, ...], Any, bool]:
     """The entries, a key for their content, and whether any is a string."""
-    OPTIONS["choices"].require("choices", choices)
+    OPTIONS["choices"].require(choices)
     entries = as_entries("choices", choices)
     if (kinds := set(map(type, entries))) - {str, list}:
         entries = tuple(map(plain, entries))
@@ -93,7 +94,7 @@ class ChoicesLogitsProcessor(Constraint):
         self, lists: list[tuple[Any, bool | None]], prompt_length: int, eos: Any, tokenizer: Any, bans: Iterable[Any]
     ) -> None:
         """List n has the trie's branches 2n and 2n + 1. The second is for after a token that wants a space."""
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        NATURAL.require("prompt_length", prompt_length)
         entries, contents, has_strings = zip(*(_entries(choices, tokenizer) for choices, _ in lists), strict=True)
         eos_ids, ruled_out = eos_ids_of(eos, tokenizer, "`choices`"), _bans_of(bans, prompt_length)
         may_space = any(has_strings) and not adds_own_space(tokenizer)

@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.constraints.grammar_source import explained, matcher_of, source_of, vocabulary_of
-from hf_fastgen.options.declarations import GRAMMARS, PROMPT_LENGTH
+from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.options.values import NATURAL
 from hf_fastgen.processors.columns import writable
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.token_text import TokenText
@@ -56,7 +57,7 @@ class GrammarLogitsProcessor(Constraint):
     def _prepare(
         self, grammars: list[tuple[str, Any]], tokenizer: PreTrainedTokenizerBase, prompt_length: int, eos: Any
     ) -> None:
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        NATURAL.require("prompt_length", prompt_length)
         require_tokenizer(tokenizer, user := f"`{grammars[0][0]}`")
         self.prompt_length, self.eos_ids = prompt_length, eos_ids_of(eos, tokenizer, user)
         self._token_text = token_text = TokenText(tokenizer)

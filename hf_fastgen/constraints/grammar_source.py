@@ -54,7 +54,7 @@ def source_of(name: str, value: Any) -> str:
     """An option's value as the text that a saved config holds."""
     if name == "tools":  # `tool_source` has made and checked it
         return value
-    OPTIONS[name].require(name, value)
+    OPTIONS[name].require(value)
     if name != "grammar":
         value = schema_text(value) if name == "json_schema" else _regex_text(value)
     require_size(name, len(value))

@@ -8,7 +8,8 @@ from torch.nn.functional import pad
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.constraint import Constraint
-from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
+from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.values import NATURAL
 from hf_fastgen.processors.rows import RowProcessor, checked
 from hf_fastgen.text.characters import byte_counts, finishers
 from hf_fastgen.text.entries import require_tokenizer
@@ -44,8 +45,8 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         answer: Sequence[Constraint] = (),
         waits: torch.Tensor | None = None,
     ) -> None:
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
-        OPTIONS["thinking_tags"].require("thinking_tags", tags)
+        NATURAL.require("prompt_length", prompt_length)
+        OPTIONS["thinking_tags"].require(tags)
         require_tokenizer(tokenizer, "`thinking_tags`" if budget is None else "`thinking_budget`")
         if not all(isinstance(item, Constraint) for item in answer):
             raise ValueError("`answer` has to be a list of ChoicesLogitsProcessor or GrammarLogitsProcessor.")

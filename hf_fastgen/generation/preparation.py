@@ -12,13 +12,14 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 from hf_fastgen.beam.modes import MODE, BeamMode
 from hf_fastgen.kernels import matmul
 from hf_fastgen.kernels.library import why_missing
-from hf_fastgen.options.declarations import OPTIONS, TEXT_OPTIONS, WORD_LISTS
+from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, Settings, Shared, entries_of, unshared
 from hf_fastgen.planning import fallbacks, plan, precision, tested
 from hf_fastgen.planning.call import Call, call_on, installed
 from hf_fastgen.utils.reason import Reason
 
 _STOCK_LISTS = ("bad_words_ids", "sequence_bias", "stop_strings")
+_OUR_LISTS = [name for name, option in OPTIONS.items() if option.is_list]
 _LONG = 64
 
 
@@ -46,7 +47,7 @@ def needs_tokenizer(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
     settings, _ = requested(model, arguments.get("generation_config"), arguments)
     if settings is None or not settings.level:
         return False
-    works_on_text = any(name in settings.options for name in TEXT_OPTIONS)
+    works_on_text = any(OPTIONS[name].needs_tokenizer for name in settings.options)
     has_stops = stock_setting(model, arguments, "stop_strings") is not None
     return works_on_text or has_stops or settings.options.get("beam_merge") == "text"
 
@@ -158,7 +159,7 @@ def _lightened(config: GenerationConfig) -> Any:
     """`config`, or a shallow copy of it whose long word lists are not copied any further."""
     long_lists = {
         name: Shared(value)
-        for name in (*_STOCK_LISTS, *WORD_LISTS)
+        for name in (*_STOCK_LISTS, *_OUR_LISTS)
         if (isinstance(value := getattr(config, name, None), list | dict) and len(value) > _LONG)
         or (name == "stop_strings" and hasattr(value, "ndim"))  # transformers 4 compares it with `==`
     }

@@ -84,8 +84,8 @@ def _note_replacement(call: Call) -> None:
         return
     settings, _ = requested(call.model, call.arguments.get("generation_config"), call.arguments)
     reason = _CUSTOM if is_custom else _CONTINUOUS
-    if names := [*(settings.options if settings else ()), *["stream"] * (call.mode.listener is not None)]:
-        raise ValueError(f"Cannot use `{names[0]}`: {reason}.")
+    if options := conflicts.options_in_use(call, settings or call.settings):
+        raise ValueError(f"Cannot use `{options[0].name}`: {reason}.")
     _leave_to_stock(call, reason)
     if call.mode.dry_run is not None:
         raise early_exit.LoopAvoided

@@ -56,7 +56,7 @@ def check(entries: Mapping[str, Any]) -> None:
             "Upgrade hf_fastgen."
         )
     for name, option in OPTIONS.items():
-        option.check(name, unshared(entries.get(name)))
+        option.check(unshared(entries.get(name)))
     for row, overrides in enumerate(unshared(entries.get("per_row")) or ()):
         if not isinstance(overrides, Mapping | None):
             raise ValueError(f"Row {row} of `per_row` has to be a dict, but is {reprlib.repr(overrides)}.")
@@ -65,7 +65,7 @@ def check(entries: Mapping[str, Any]) -> None:
                 raise ValueError(
                     f"Row {row} of `per_row` has the unknown key {name!r}. Known: {', '.join(ROW_OPTIONS)}."
                 )
-            ROW_OPTIONS[name].check(f"per_row[{row}][{name!r}]", value)
+            ROW_OPTIONS[name].values.check(f"per_row[{row}][{name!r}]", value)
 
 
 def entries_of(config: GenerationConfig) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Pipeline, TextGenerationPipeline
 
 from hf_fastgen.generation.preparation import requested
-from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.declarations import OPTIONS, is_on
 from hf_fastgen.options.settings import entries_of
 
 
@@ -24,7 +24,7 @@ def setting(pipeline: Pipeline, keywords: Mapping[str, Any], name: str) -> Any:
 
 
 def is_set(pipeline: Pipeline, keywords: Mapping[str, Any], name: str) -> bool:
-    return (value := setting(pipeline, keywords, name)) is not None and value is not False
+    return is_on(name, setting(pipeline, keywords, name))
 
 
 def require_text_generation(user: str, pipeline: Pipeline, args: tuple, kwargs: Mapping[str, Any]) -> None:

@@ -19,12 +19,7 @@ from hf_fastgen.utils.failures import Failure, attempts, raised
 
 _PLACE, EXTRAS = "fastgen_place", "fastgen_extras"
 # The options that add to a result, and the outputs that each adds.
-OUTPUTS = {
-    "output_logprobs": ("logprobs",),
-    "top_logprobs": ("top_logprobs", "top_token_ids"),
-    "prompt_logprobs": ("prompt_logprobs",),
-    "prefix_cache": ("cached_tokens",),
-}
+OUTPUTS = {name: option.outputs for name, option in OPTIONS.items() if option.outputs}
 _FORMS = "choices", *GRAMMARS  # they fix an answer's very text
 # A result that was cut short does not meet these, so it says why it ended.
 CONSTRAINTS = *_FORMS, "tool_choice", "thinking_budget", "force_words"
@@ -70,7 +65,7 @@ class Stages:
 
     def __init__(self, pipeline: Pipeline, params: Mapping[str, Any]) -> None:
         self.pipeline, self.per_row = pipeline, setting(pipeline, params, "per_row")
-        OPTIONS["per_row"].check("per_row", self.per_row)
+        OPTIONS["per_row"].check(self.per_row)
         # A bad entry is set aside until its prompt's turn.
         self._bad_entries = {place: entry for place, entry in enumerate(self.per_row or ()) if not _is_valid(entry)}
         if self._bad_entries:

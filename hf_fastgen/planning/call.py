@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_fastgen.options.declarations import is_on
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import Level, Settings, entries_of
 from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
@@ -131,7 +132,7 @@ class Call:
 
     def require(self, path: str, reason: Reason | None) -> None:
         """A path that the call asks for by name must be open."""
-        if reason and self.settings.options.get(path):
+        if reason and is_on(path, self.settings.options.get(path)):
             raise ValueError(f"Cannot use `{path}`: {reason}.")
 
     def speed_option(self, name: str) -> Any:

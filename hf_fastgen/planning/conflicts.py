@@ -1,44 +1,31 @@
 """A new option is never ignored: it works, or the call names the conflict, or warns that it has no effect."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from transformers import (
-    GenerationConfig,
-    PreTrainedModel,
-    StopStringCriteria,
-)
+from transformers import GenerationConfig, PreTrainedModel, StopStringCriteria
 
-from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.declarations import OPTIONS, TABLE, Option, is_on
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import Settings
+from hf_fastgen.options.values import FLAG
 from hf_fastgen.planning.call import Call
 from hf_fastgen.utils.reason import Reason
 from hf_fastgen.utils.warning import warn
 
-_OUTPUTS = "output_logprobs", "top_logprobs", "prompt_logprobs"
-_SWITCHES = "fast_matmul", "speculate", "replay", "prefix_cache", "prompt_logprobs", "stop_on_loop"
+_STREAM = Option("stream", FLAG, loop="sampling")  # `hf_fastgen.stream` conflicts as an option would
+_LOGPROBS = "output_logprobs", "top_logprobs", "prompt_logprobs"
+_HOW_TO_TURN_ON = {"do_sample": "`do_sample=True`", "length_penalty": "a `length_penalty` other than 0"}
 
 
-def _needs(call: Call | None, settings: Settings) -> dict[str, str]:
-    """What each option that is on needs of hf_fastgen."""
-    needs: dict[str, str] = {
-        name: OPTIONS[name].needs
-        for name, value in settings.options.items()
-        if value is not False or name not in _SWITCHES
-    }
-    if settings.options.get("exact"):  # every path keeps that promise, stock's too
-        del needs["exact"]
-    if call is not None and call.mode.listener is not None:
-        needs["stream"] = "sampling"
-    return needs
-
-
-def _needs_loop(name: str, need: str) -> bool:
-    return need != "processors" and name != "fast_matmul"
+def options_in_use(call: Call | None, settings: Settings) -> list[Option]:
+    options = [OPTIONS[name] for name, value in settings.options.items() if is_on(name, value)]
+    is_stream = call is not None and call.mode.listener is not None
+    return [*options, _STREAM] if is_stream else options
 
 
 def needs_our_loop(call: Call) -> bool:
-    return any(_needs_loop(name, need) for name, need in _needs(call, call.settings).items())
+    return any(option.loop != "any" for option in options_in_use(call, call.settings))
 
 
 def refuse_conflicts(
@@ -46,51 +33,63 @@ def refuse_conflicts(
     call: Call | None,
     config: GenerationConfig,
     settings: Settings,
-    fallback_reason: Reason | None,
+    against_loop: Reason | None,
 ) -> None:
-    """`fallback_reason` is the one against our loops."""
-    held = set(_OUTPUTS if call is not None and call.mode.prompts else ())  # by a pipeline's results
-    if call is not None and call.mode.listener is not None:
-        held.add("output_logprobs")
-    for name, need in _needs(call, settings).items():
-        conflict = None
-        if fallback_reason and (_needs_loop(name, need) or not settings.level or call is None):
-            conflict = f"hf_fastgen does not run this call's loop: {fallback_reason}"
-        elif need == "sampling" and config.num_beams > 1:
+    has_processors = bool(settings.level) and call is not None
+    for option in options_in_use(call, settings):
+        if against_loop and (option.loop != "any" or not has_processors):
+            conflict = f"hf_fastgen does not run this call's loop: {against_loop}"
+        elif option.loop == "sampling" and config.num_beams > 1:
             conflict = f"it does not work with beam search, and `num_beams` is {config.num_beams}"
-        elif need == "beams" and config.num_beams == 1:
+        elif option.loop == "beams" and config.num_beams == 1:
             conflict = "it applies to beam search, and `num_beams` is 1"
-        elif name in _OUTPUTS and not (config.return_dict_in_generate or name in held):
+        elif option.name in _LOGPROBS and not _can_return(option.name, call, config):
             conflict = "`return_dict_in_generate` is not True, so there is no output to hold them"
-        elif name in ("per_row", *_OUTPUTS) and model.config.model_type == "whisper":
+        elif option.name in ("per_row", *_LOGPROBS) and model.config.model_type == "whisper":
             conflict = "Whisper's own `generate` regroups the rows and rebuilds the output"
-        if conflict:
-            raise ValueError(f"Cannot use `{name}`: {conflict}.")
+        else:
+            continue
+        raise ValueError(f"Cannot use `{option.name}`: {conflict}.")
+
+
+def _can_return(name: str, call: Call | None, config: GenerationConfig) -> bool:
+    """A pipeline's results hold any log-probabilities, and a stream's pieces hold those of their own tokens."""
+    if config.return_dict_in_generate:
+        return True
+    if call is None:
+        return False
+    return call.mode.prompts is not None or (call.mode.listener is not None and name == "output_logprobs")
 
 
 def warn_if_unused(config: GenerationConfig, options: dict[str, Any], per_row: PerRow, criteria: list) -> None:
-    """An option that only modifies another has no effect alone."""
+    """An option that only modifies others has no effect without them."""
+    common = {**vars(config), **dict.fromkeys(OPTIONS), **options}
+    if any(isinstance(criterion, StopStringCriteria) for criterion in criteria):
+        common["stop_strings"] = True
+    entries = [{name: value for name, value in row.items() if value is not None} for row in per_row.rows]
+    rows = [common | entry for entry in entries] or [common]
 
-    def is_on(name: str, off: Any) -> bool:
-        value = getattr(config, name, None)
-        return any(one not in (None, off) for one in per_row.values(name, value) or [value])
+    for name, value in options.items():
+        if is_on(name, value) and not any(_has_effect(name, row) for row in rows):
+            warn(f"`{name}` has no effect without {_needed_by(name)}.")
+    unused = (
+        name
+        for entry, row in zip(entries, rows, strict=False)
+        for name, value in entry.items()
+        if is_on(name, value) and not _has_effect(name, row)
+    )
+    for name in dict.fromkeys(unused):
+        warn(f"`{name}` in `per_row` has no effect on a row without {_needed_by(name)}.")
 
-    repeats = is_on("repetition_penalty", 1) or is_on("no_repeat_ngram_size", 0)
-    needs = {
-        "bad_words_match": ("bad_words" in options, "`bad_words`"),
-        "bad_words_ignore_case": ("bad_words" in options, "`bad_words`"),
-        "repetition_scope": (repeats, "`repetition_penalty` or `no_repeat_ngram_size`"),
-        "repetition_window": (repeats, "`repetition_penalty` or `no_repeat_ngram_size`"),
-        "stop_scope": (any(isinstance(item, StopStringCriteria) for item in criteria), "`stop_strings`"),
-        "seed": (is_on("do_sample", False), "`do_sample=True`"),
-        "brevity_penalty": (is_on("length_penalty", 0), "a `length_penalty` other than 0"),
-    }
-    for name, (is_met, needed) in needs.items():
-        if name in options and not is_met:
-            warn(f"`{name}` has no effect without {needed}.")
-    greedy = [
-        row for row in per_row.rows if not (config.do_sample if row.get("do_sample") is None else row["do_sample"])
-    ]
-    for name in ("temperature", "top_k", "top_p", "min_p", "seed"):
-        if any(row.get(name) is not None for row in greedy):
-            warn(f"`{name}` in `per_row` has no effect on a row without `do_sample=True`.")
+
+def _has_effect(name: str, row: Mapping[str, Any]) -> bool:
+    """Whether an option that it modifies is on in this row, and has an effect itself."""
+    modified = TABLE[name].modifies if name in TABLE else ()
+    return not modified or any(is_on(other, row.get(other)) and _has_effect(other, row) for other in modified)
+
+
+def _needed_by(name: str) -> str:
+    modified = TABLE[name].modifies
+    needed = " or ".join(_HOW_TO_TURN_ON.get(other, f"`{other}`") for other in modified)
+    is_chain = modified[0] in TABLE and TABLE[modified[0]].modifies
+    return f"{needed} and {_needed_by(modified[0])}" if is_chain else needed

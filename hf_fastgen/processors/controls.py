@@ -60,9 +60,6 @@ def add_controls(
             *scope_of(rows.options, arguments["input_ids_seq_length"], prompt_mask(model, arguments)),
         )
         processors.insert(after_penalties(processors), processor)
-    else:
-        for name in ("dry_base", "dry_allowed_length", "dry_sequence_breakers"):
-            rows.warn_unused(name, "`dry_multiplier`")
     _add_warpers(processors, arguments.get("logits_processor") or [], arguments["generation_config"], rows)
 
 
@@ -72,15 +69,7 @@ def _add_warpers(processors: list, own: list, config: GenerationConfig, rows: Ro
     least = eos_count + 1 if config.num_beams > 1 else 1  # as in stock's warpers: each beam needs a way to go on
 
     def is_used(name: str) -> bool:
-        is_set = [value > 0 for value in rows.each(name, 0)]
-        is_on = any(one and sampled for one, sampled in zip(is_set, is_sampled, strict=True))
-        is_wasted = any(
-            (row.get(name) or 0) > 0 and not sampled
-            for row, sampled in zip(rows.per_row.rows, is_sampled, strict=False)
-        )
-        if is_wasted or (any(is_set) and not is_on):
-            rows.warn_unused(name, "`do_sample=True`")
-        return is_on
+        return any(value > 0 and sampled for value, sampled in zip(rows.each(name, 0), is_sampled, strict=True))
 
     start = end = first_warper(processors, own)
     while end < len(processors) and _is_cut(processors[end]):
@@ -91,9 +80,7 @@ def _add_warpers(processors: list, own: list, config: GenerationConfig, rows: Ro
             xtc.XTCLogitsWarper(rows.value("xtc_probability", 0), rows.value("xtc_threshold", xtc.THRESHOLD), least),
         )
         if min(rows.each("xtc_threshold", xtc.THRESHOLD)) > 0.5:
-            rows.warn_unused("xtc_probability", "an `xtc_threshold` of 0.5 or less")
-    else:
-        rows.warn_unused("xtc_threshold", "`xtc_probability` and `do_sample=True`")
+            warn("`xtc_probability` has no effect without an `xtc_threshold` of 0.5 or less.")
     if is_used("top_n_sigma"):  # first, since it measures all scores. The temperature does not change what it keeps
         processors.insert(start, TopNSigmaLogitsWarper(rows.value("top_n_sigma", 0), least))
 

@@ -22,7 +22,7 @@ _LARGEST_PENALTY = 1e30  # finite, so that a token which a constraint leaves alo
 
 
 def _finder(tokenizer: PreTrainedTokenizerBase | None, sequence_breakers: str | Collection[str]) -> Finder | None:
-    OPTIONS["dry_sequence_breakers"].require("dry_sequence_breakers", sequence_breakers)
+    OPTIONS["dry_sequence_breakers"].require(sequence_breakers)
     breakers = set(as_strings(sequence_breakers, "dry_sequence_breakers")) - {""}
     if (size := len("".join(breakers).encode())) > MAX_BREAKER_BYTES:
         raise ValueError(f"`dry_sequence_breakers` holds {size:,} bytes, but the limit is {MAX_BREAKER_BYTES:,}.")

@@ -8,7 +8,7 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
 )
 
-from hf_fastgen.options.declarations import PROMPT_LENGTH
+from hf_fastgen.options.values import NATURAL
 from hf_fastgen.processors.columns import ban, rewrite
 from hf_fastgen.processors.rows import RowProcessor, checked
 
@@ -83,7 +83,7 @@ class OccurrencePenaltyLogitsProcessor(LogitsProcessor, RowProcessor):
     ) -> None:
         self.presence = checked("presence_penalty", presence_penalty)
         self.frequency = checked("frequency_penalty", frequency_penalty)
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        NATURAL.require("prompt_length", prompt_length)
         self.prompt_length = prompt_length
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

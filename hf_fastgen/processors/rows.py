@@ -40,7 +40,7 @@ _OTHER_WARPERS = ("TopHLogitsWarper", "WatermarkLogitsProcessor", "SynthIDTextWa
 def checked(name: str, value: Any) -> Any:
     """A value that the option of this name accepts, or a tensor with one for each row."""
     if not isinstance(value, torch.Tensor):
-        OPTIONS[name].require(name, value)
+        OPTIONS[name].require(value)
     return value
 
 

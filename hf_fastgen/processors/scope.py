@@ -2,7 +2,8 @@
 
 import torch
 
-from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
+from hf_fastgen.options.declarations import OPTIONS
+from hf_fastgen.options.values import NATURAL
 from hf_fastgen.processors.columns import rewrite
 from hf_fastgen.processors.repetition import (
     FastNoRepeatNGramLogitsProcessor,
@@ -17,8 +18,8 @@ class Scope:
     """The part of each row that a processor looks at."""
 
     def _set_scope(self, prompt_length: int, window: int | None, attention_mask: torch.Tensor | None) -> None:
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
-        OPTIONS["repetition_window"].check("window", window)
+        NATURAL.require("prompt_length", prompt_length)
+        OPTIONS["repetition_window"].values.check("window", window)
         self.prompt_length, self.window = prompt_length, window
         # [inputs, width] the places of the real tokens, last and in order. The others are hidden.
         self.places: torch.Tensor | None = None

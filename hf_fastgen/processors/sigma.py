@@ -3,7 +3,7 @@
 import torch
 from transformers import LogitsProcessor
 
-from hf_fastgen.options.declarations import COUNT
+from hf_fastgen.options.values import COUNT
 from hf_fastgen.processors.columns import largest
 from hf_fastgen.processors.rows import RowProcessor, checked
 from hf_fastgen.utils.device import is_host

@@ -3,7 +3,7 @@
 import torch
 from transformers import LogitsProcessor
 
-from hf_fastgen.options.declarations import COUNT
+from hf_fastgen.options.values import COUNT
 from hf_fastgen.processors.rows import RowProcessor, checked
 
 THRESHOLD = 0.1

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 from transformers import StoppingCriteria
 
-from hf_fastgen.options.declarations import COUNT, PROMPT_LENGTH
+from hf_fastgen.options.values import COUNT, NATURAL
 from hf_fastgen.utils.device import is_host
 
 
@@ -29,7 +29,7 @@ class LoopCriteria(StoppingCriteria):
         max_period: int = 256,
         rows: Sequence[bool] | None = None,
     ) -> None:
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        NATURAL.require("prompt_length", prompt_length)
         for name, value in {"min_repeats": min_repeats, "min_tokens": min_tokens, "max_period": max_period}.items():
             COUNT.require(name, value)
         if min_repeats < 2:

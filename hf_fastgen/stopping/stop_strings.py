@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
-from hf_fastgen.options.declarations import PROMPT_LENGTH
+from hf_fastgen.options.values import NATURAL
 from hf_fastgen.stopping.stop_set import DeviceStopSets, StopSet, as_strings
 from hf_fastgen.text.thoughts import Thoughts
 from hf_fastgen.text.token_text import TokenText
@@ -37,7 +37,7 @@ class FastStopStringCriteria(StopStringCriteria):
     def _prepare(
         self, tokenizer: PreTrainedTokenizerBase, string_sets: list[tuple[str, ...]], prompt_length: int
     ) -> None:
-        PROMPT_LENGTH.require("prompt_length", prompt_length)
+        NATURAL.require("prompt_length", prompt_length)
         self.prompt_length = prompt_length
         self.token_text = TokenText(tokenizer)
         self._sets = [StopSet(strings) for strings in string_sets]

@@ -12,8 +12,8 @@ import hf_fastgen
 from hf_fastgen import PrefixCache
 from hf_fastgen.cache.prefix_tree import PrefixTree
 from hf_fastgen.cache.shared import SharedCache
-from hf_fastgen.planning import plan, tested
-from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths
+from hf_fastgen.planning import plan
+from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths, skip_if_it_has_its_own_cache
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import tokens_fed
 
@@ -42,8 +42,7 @@ def cached(model, cache, *prompts, **options):
 )
 def test_a_chat_computes_only_what_is_new(device, either_path, family, overrides):
     model, cache, prompt = tiny_model(family, device, **overrides), PrefixCache("1MB"), SYSTEM
-    if tested.DIRECT not in tested.traits_of(model):
-        pytest.skip("this version gives the model a cache of its own")
+    skip_if_it_has_its_own_cache(family)
     for turn in range(3):
         (whole,), reused = cached(model, cache, prompt)
         assert reused == [len(prompt) - 5 if turn else 0]

@@ -80,13 +80,11 @@ def test_seeds_samples_and_a_prefix_cache():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_keeps_stocks_bits(dtype):
+def test_half_precision_keeps_stocks_bits(our_order, dtype):
     model = tiny_model("llama").to(dtype)
     options = dict(inputs_for(model, (9,)), **LONG, **EVERYTHING)
     expected = model.generate(**options)
     with small_products(), early_recordings(), free_assistants(), tokens_fed(model) as fed:
-        if paths(model, **options).stock.get(plan.DRAFTS):
-            pytest.skip("our product has other bits than torch's on this CPU")
         output = fast(model, **options, assistant_model=noisy_copy(model, 0.02))
     assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits)) and len(fed) < 36
 

@@ -5,7 +5,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
-from hf_fastgen.kernels.library import library
 from hf_fastgen.pipelines.batch_rules import BATCHING
 from hf_fastgen.planning import plan
 from hf_fastgen.replay.store import store_of
@@ -16,15 +15,9 @@ from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to, replays, tokens_fed
 from tests.support.tokenizers import tokenizer_of
 
-pytestmark = pytest.mark.skipif(library() is None, reason="the C kernels are missing")
+pytestmark = pytest.mark.usefixtures("our_order")
 MODELS = [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 17}), ("bloom", {}), ("bart", {})]
 PROMPTS = ["the cat", "a", "the dog ran to the end of it, and then it ran back", "banana ab", "the cat"]
-
-
-def skip_unless_open(explanation, path):
-    if "another order" in explanation.stock.get(path, ""):
-        pytest.skip("torch sums in another order on this CPU")
-    assert path in explanation.fast
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -36,7 +29,7 @@ def test_drafts_have_stocks_bits(family, overrides, dtype):
     options.update(return_dict_in_generate=True, output_logits=True)
     expected = model.generate(**options)
     with small_products(), early_recordings(), guesses(expected.sequences, 0.8, width=6), replays() as served:
-        skip_unless_open(paths(model, **options), plan.DRAFTS)
+        assert plan.DRAFTS in paths(model, **options).fast
         with hf_fastgen.install():
             output = model.generate(**options)
     assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits)) and max(served) == 6
@@ -54,7 +47,7 @@ def test_a_list_has_the_bits_of_each_prompt_alone(family, overrides):
     options = dict(do_sample=False, max_new_tokens=24, eos_token_id=list(range(1, 9)), return_tensors=True)
     stock, wanted = generator(PROMPTS, **options), dict(output_logprobs="raw", top_logprobs=2)
     with hf_fastgen.install(), small_products(), early_recordings():
-        skip_unless_open(hf_fastgen.explain(generator, PROMPTS, **options), BATCHING)
+        assert BATCHING in hf_fastgen.explain(generator, PROMPTS, **options).fast
         alone = [generator(prompt, **options, **wanted, replay=False, fast_matmul=False) for prompt in PROMPTS]
         with replays() as served:
             assert generator(PROMPTS, **options) == stock
@@ -112,7 +105,7 @@ def test_a_real_model_as_it_loads():
     options = dict(tokenizer(f"{text}\n{text}\nThe", return_tensors="pt"), max_new_tokens=24, min_new_tokens=24)
     options.update(return_dict_in_generate=True, output_logits=True)
     expected = model.generate(**options)
-    skip_unless_open(paths(model, **options), plan.DRAFTS)
+    assert plan.DRAFTS in paths(model, **options).fast
     with hf_fastgen.install(), replays() as served:
         assert torch.equal(torch.stack(model.generate(**options).logits), torch.stack(expected.logits))
     assert max(served) > 3

@@ -139,7 +139,7 @@ def test_no_banned_guess_is_fed():
 
 @pytest.mark.checkpoint
 @pytest.mark.parametrize(("dtype", "most"), [({"dtype": torch.float32}, 12), ({}, 20)], ids=["float32", "as loaded"])
-def test_a_real_model_writes_a_tool_call_in_few_passes(dtype, most):
+def test_a_real_model_writes_a_tool_call_in_few_passes(our_order, dtype, most):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name, **dtype), AutoTokenizer.from_pretrained(name)
     tools = 'Call the tool get_current_weather(location, unit). Reply in JSON, with its "name" and its "arguments".'
@@ -147,9 +147,6 @@ def test_a_real_model_writes_a_tool_call_in_few_passes(dtype, most):
     generator = pipeline("text-generation", model, tokenizer=tokenizer)
     options = dict(json_schema=CALL, do_sample=False, max_new_tokens=60, return_tensors=True)
     with hf_fastgen.install():
-        if reason := hf_fastgen.explain(generator, chat, **options).stock.get("speculate"):
-            assert model.dtype != torch.float32
-            pytest.skip(reason)
         expected = generator(chat, **options, speculate=False)
         with tokens_fed(model) as fed:
             assert generator(chat, **options) == expected

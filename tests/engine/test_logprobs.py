@@ -3,8 +3,7 @@ import torch
 
 from hf_fastgen import PrefixCache
 from hf_fastgen.planning import splitting as prefill
-from hf_fastgen.planning import tested
-from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast
+from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, skip_if_it_has_its_own_cache
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import fed_to, tokens_fed
 
@@ -52,8 +51,8 @@ def test_top_logprobs(device, either_path, family, kind):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
 def test_prompt_logprobs(family, options):
     model, context = tiny_model(family), random_ids(30, 0)
-    if not tested.traits_of(model) and options.keys() & {"num_beams", "prefix_cache"}:
-        pytest.skip("this version gives the model a cache of its own, on which stock's beam search fails")
+    if options.keys() & {"num_beams", "prefix_cache"}:
+        skip_if_it_has_its_own_cache(family)
     prompts = [context + [4, 5], context, [7], context + [6, 7, 8], context + [4, 5]]
     for _ in range(2):
         output = fast(model, **left_padded(prompts), **RETURNED, **options)

@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, LlavaConfig
 
 from hf_fastgen import PrefixCache
-from hf_fastgen.planning import plan, tested
+from hf_fastgen.planning import plan
 from hf_fastgen.utils.compat import CACHE
-from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths
+from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths, skip_if_it_has_its_own_cache
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import rows_fed, tokens_fed
 
@@ -52,8 +52,7 @@ def test_text_alone_closes_nothing():
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
 def test_a_hybrid_shares_prefixes_and_drops_rows(search):
     model = tiny_model("lfm2")
-    if not tested.traits_of(model):
-        pytest.skip("this version gives the model a cache of its own")
+    skip_if_it_has_its_own_cache("lfm2")
     prompts = [random_ids(90, 0) + [4 + row] * (1 + row % 2 * 30) for row in range(6)]
     options = dict(left_padded(prompts), **search, max_new_tokens=20, eos_token_id=list(range(12, 24)))
     with tokens_fed(model) as fed:

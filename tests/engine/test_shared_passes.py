@@ -14,7 +14,7 @@ from hf_fastgen.kernels.library import library
 from hf_fastgen.planning.report import observe
 from hf_fastgen.runner import sharing
 from hf_fastgen.runner.forward import Forward
-from tests.support.compare import assert_close, paths, skip_if_masks_cannot_be_recorded
+from tests.support.compare import assert_close, paths, skip_if_it_has_its_own_cache, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import calls_to, replays
@@ -42,14 +42,12 @@ def calls_for(model, count=4, tokens=30, **options):
     ],
     ids=str,
 )
-def test_by_default_each_call_has_the_bits_that_it_has_alone(family, overrides, dtype):
+def test_by_default_each_call_has_the_bits_that_it_has_alone(our_order, family, overrides, dtype):
+    skip_if_it_has_its_own_cache(family)
     model = tiny_model(family, **overrides).to(dtype)
     calls = calls_for(model, **LOGITS, speculate=False)
     calls[1] |= dict(do_sample=True, seed=3, repetition_penalty=1.3)
     with small_products(), early_recordings(), shared() as groups, hf_fastgen.install():
-        if reason := hf_fastgen.explain(model, **calls[0]).stock.get("share_passes"):
-            assert "another order" in reason or family == "lfm2"
-            pytest.skip(reason)
         expected = [model.generate(**call) for call in calls]
         assert not groups
         with replays() as served:
@@ -87,7 +85,7 @@ def test_where_rounding_depends_on_company_it_has_to_be_allowed():
         assert "is False" in paths(model, **options, exact=False, share_passes=False).stock["share_passes"]
     with pytest.raises(ValueError, match="Cannot use `share_passes`: only decoders"):
         paths(tiny_model("t5"), **options, share_passes=True)
-    with mock.patch("os.cpu_count", lambda: 64):
+    with mock.patch("hf_fastgen.planning.sharing.usable_cores", lambda: 64):
         assert "few of the cores" in paths(model, **inputs_for(model)).stock["share_passes"]
 
 
@@ -167,6 +165,7 @@ def test_no_call_can_hurt_another(fault, speed):
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):
+    skip_if_it_has_its_own_cache(family)
     model = tiny_model(family)
     calls, failures, run = calls_for(model), [], Forward._in_lanes
     expected = [model.generate(**call) for call in calls]
@@ -179,9 +178,6 @@ def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):
         return results
 
     with shared(), hf_fastgen.install(speculate=False), mock.patch.object(Forward, "_in_lanes", fail_once):
-        if reason := hf_fastgen.explain(model, **calls[0]).stock.get("share_passes"):
-            assert family == "lfm2"
-            pytest.skip(reason)
         outputs = together(model, calls)
     are_right = [torch.is_tensor(one) and torch.equal(one, stock) for one, stock in zip(outputs, expected, strict=True)]
     assert failures and sum(are_right) == 4 - (error is KeyboardInterrupt)
@@ -235,26 +231,22 @@ def test_nobody_waits_for_the_prefix_of_a_call_that_has_failed():
 
 @pytest.mark.slow
 @pytest.mark.checkpoint
-def test_threads_on_a_checkpoint_as_it_loads_have_stocks_tokens():
+def test_threads_on_a_checkpoint_as_it_loads_have_stocks_tokens(our_order):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     texts = "The sky is blue because", "Once upon a time", "To make tea,"
     calls = [dict(tokenizer(text, return_tensors="pt"), max_new_tokens=16) for text in texts]
     expected = [model.generate(**call) for call in calls]
     with shared(2) as groups, hf_fastgen.install():
-        reason = hf_fastgen.explain(model, **calls[0]).stock.get("share_passes")
         assert all(map(torch.equal, together(model, calls), expected))
-    assert "another order" in reason if reason else max(groups) == 3
+    assert max(groups) == 3
 
 
-def test_drafts_pause_while_other_calls_fill_the_pass():
+def test_drafts_pause_while_other_calls_fill_the_pass(our_order):
     model = tiny_model("llama").bfloat16()
     calls = [dict(inputs_for(model, (9,)), max_new_tokens=60, min_new_tokens=60)] * 4
     expected = model.generate(**calls[0])
     with small_products(), early_recordings(), guesses(expected, 1), shared(), hf_fastgen.install():
-        if reason := hf_fastgen.explain(model, **calls[0]).stock.get("speculate"):
-            assert "another order" in reason
-            pytest.skip(reason)
         with calls_to(Forward, "decode_each") as alone:
             model.generate(**calls[0])
         with calls_to(Forward, "decode_each") as crowded:

@@ -43,16 +43,15 @@ def listed(generator, prompts=PROMPTS, **options):
     ],
     ids=str,
 )
-def test_a_batch_does_not_drain(device, family, overrides, dtype):
+def test_a_batch_does_not_drain(request, device, family, overrides, dtype):
+    if dtype.itemsize == 2:
+        request.getfixturevalue("our_order")
     generator = generator_of(family, device, **overrides)
     generator.model.to(dtype)
     expected = alone(generator)
-    with small_products(), early_recordings(), hf_fastgen.install(), calls_to(Refill, "_step") as steps:
-        if reason := hf_fastgen.explain(generator, PROMPTS).stock.get("prompts in batches"):
-            assert dtype.itemsize == 2
-            pytest.skip(reason)
-        with observe((reports := []).append):
-            assert listed(generator) == expected
+    reporting = observe((reports := []).append)
+    with small_products(), early_recordings(), hf_fastgen.install(), reporting, calls_to(Refill, "_step") as steps:
+        assert listed(generator) == expected
     assert 39 <= len(steps) < 70  # five batches that drain take 195
     assert sum(report.stock_tokens for report in reports) >= sum(report.tokens_fed for report in reports)
 

@@ -44,10 +44,9 @@ def test_its_inputs_cancel_at_any_width(dtype, features):
 @either_layout
 @pytest.mark.parametrize("shape", [(1, 96, 256), (1, 70, 211), (1, 192, 576), (3, 96, 256), (20, 192, 576)], ids=str)
 def test_its_verdict_holds_on_other_inputs(dtype, is_transposed, shape):
-    if not checks.has_torchs_bits(*operands(*shape, dtype, is_transposed)):
-        pytest.skip("it does not claim torch's bits for this shape on this CPU")
+    verdict = checks.has_torchs_bits(*operands(*shape, dtype, is_transposed))
     others = [cancelling(*shape, dtype, is_transposed) for _ in range(4)]
-    assert all(torch.equal(product.linear(*case), checks.torch_product(*case)) for case in others)
+    assert all(torch.equal(product.linear(*case), checks.torch_product(*case)) for case in others) == verdict
 
 
 def test_a_verdict_is_for_one_type_shape_and_number_of_threads(monkeypatch):

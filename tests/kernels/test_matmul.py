@@ -123,9 +123,22 @@ def test_the_rule_in_half_precision(monkeypatch, ours, is_transposed, rows, has_
 @pytest.mark.parametrize("verdict", [False, True])
 def test_where_bits_are_kept_the_check_decides(monkeypatch, ours, verdict):
     monkeypatch.setattr(checks, "has_torchs_bits", lambda *_: verdict)
+    monkeypatch.setattr(matmul, "_has_half_instructions", lambda _: False)
     with calls_to(matmul, "_widened") as widened:
         run_layer(256, 256, torch.bfloat16, False, keeps_bits=True)
     assert len(ours) == verdict and not widened
+
+
+@needs_onednn
+@pytest.mark.parametrize("keeps_bits", [False, True])
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_wide_passes_are_left_to_arms_bfloat16_instructions(monkeypatch, ours, has_instructions, keeps_bits):
+    monkeypatch.setattr(matmul, "_has_half_instructions", matmul._has_half_instructions.__wrapped__)
+    monkeypatch.setattr(matmul.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_instructions)
+    monkeypatch.setattr(checks, "has_torchs_bits", lambda *_: True)
+    run_layer(32, 256, torch.bfloat16, False, keeps_bits=keeps_bits)
+    assert len(ours) == (not has_instructions)
 
 
 @needs_onednn

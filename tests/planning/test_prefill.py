@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from hf_fastgen import PrefixCache
-from hf_fastgen.planning import tested
 from hf_fastgen.planning.split_costs import Costs, length_buckets
 from hf_fastgen.planning.splitting import plan_prefill, prefill_for
-from tests.support.compare import EVERYTHING, assert_close, fast
+from tests.support.compare import EVERYTHING, assert_close, fast, skip_if_it_has_its_own_cache
 from tests.support.models import left_padded, random_ids, tiny_model
 from tests.support.spies import tokens_fed
 
@@ -94,8 +93,7 @@ def test_a_small_saving_does_not_cost_the_causal_kernel(lengths, shared):
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_hit_is_used_where_it_pays_for_its_mask(family):
     model, cache, (prompt,) = tiny_model(family), PrefixCache("10MB"), prompts_of([1500])
-    if tested.DIRECT not in tested.traits_of(model):
-        pytest.skip("this version gives the model a cache of its own")
+    skip_if_it_has_its_own_cache(family)
     run(model, [prompt[:40]], prefix_cache=cache)
     fed, mask, output = run(model, [prompt[:1400]], prefix_cache=cache)
     assert (fed, mask, output.cached_tokens.tolist()) == ([1400], 0, [0])

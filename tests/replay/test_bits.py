@@ -9,8 +9,9 @@ import hf_fastgen
 from hf_fastgen.planning.report import observe
 from hf_fastgen.replay.recorder import Recorder
 from hf_fastgen.replay.store import store_of
+from hf_fastgen.utils import compat
 from tests.replay.common import STEPS, logits_of, replayed
-from tests.support.compare import EOS_IDS, paths, skip_if_masks_cannot_be_recorded
+from tests.support.compare import EOS_IDS, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import guesses, small_products
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to, replays
@@ -43,12 +44,12 @@ def test_it_serves_each_search(device, name, call):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "lfm2", "qwen3_moe", "whisper"])
 def test_it_serves_each_type(device, family, dtype):
+    if family in ("t5", "lfm2", "qwen3_moe") and compat.installed_version().startswith("4."):
+        pytest.skip("on transformers 4, this type reads from its tensors or has a cache of its own")
     model = tiny_model(family, device).to(dtype)
     inputs = inputs_for(model, (7, 4))
     inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in inputs.items()}
     with small_products():
-        if family in ("t5", "lfm2", "qwen3_moe") and "replay" in paths(model, **inputs).stock:
-            pytest.skip("this type reads from its tensors, or has a cache of its own, on this transformers")
         served, reason = replayed(model, **inputs, speculate=False, return_dict_in_generate=True)
     assert reason is None and served
 

@@ -57,6 +57,11 @@ def not_on_5_0(reason):
 lazy_generators = not_on_5_0("a pipeline makes a list of a generator")
 
 
+def skip_if_it_has_its_own_cache(family):
+    if family == "lfm2" and compat.installed_version().startswith(("4.", "5.0.")):
+        pytest.skip("this version gives a hybrid model a cache of its own")
+
+
 def skip_if_masks_cannot_be_recorded(has_mask=True):
     if has_mask and compat.installed_version().startswith("4."):
         pytest.skip("transformers 4 builds its masks under vmap, which cannot be recorded")

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from unittest import mock
 
 from hf_fastgen.engine import shared_passes
+from hf_fastgen.planning import sharing
 
 
 def in_thread(work):
@@ -53,6 +54,6 @@ def shared(patience=0.5):
     with (
         mock.patch.object(shared_passes.SharedPasses, "_lead", spy),
         mock.patch.object(shared_passes, "LEAST_PATIENCE", patience),
-        mock.patch("os.cpu_count", lambda: 2),  # the tests leave torch one thread
+        mock.patch.object(sharing, "usable_cores", lambda: 2),  # the tests leave torch one thread
     ):
         yield groups

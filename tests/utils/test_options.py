@@ -56,7 +56,9 @@ def test_a_huge_number_works_or_is_named():
     common = {**SAMPLING, "tokenizer": tokenizer_of("byte_level"), "return_dict_in_generate": True}
     common |= {"input_ids": torch.tensor([[9, 10]] * 2), "dry_multiplier": 1.0, "repetition_penalty": 1.1}
     names = [
-        name for name, option in (OPTIONS | ROW_OPTIONS).items() if option.is_valid(2) and name != "max_new_tokens"
+        name
+        for name, option in (OPTIONS | ROW_OPTIONS).items()
+        if option.values.is_valid(2) and name != "max_new_tokens"
     ]
     for name, value in itertools.product(names, [2**63 - 1, 10**30, 10**400, 1e300]):
         for options in [{name: value}] * (name in OPTIONS) + [{"per_row": [{name: value}, {}]}] * (name in ROW_OPTIONS):

@@ -12,7 +12,7 @@ from hf_fastgen.fill_mask.modes.whole_targets import TargetsByPlace
 from hf_fastgen.fill_mask.reader import Reader, Task
 from hf_fastgen.fill_mask.targets import TargetLists, first_tokens
 from hf_fastgen.fill_mask.texts import Text
-from hf_fastgen.options.declarations import COUNT, FLAG
+from hf_fastgen.options.values import COUNT, FLAG
 
 Mode = Callable[[Text], Task[Any]]
 OPTIONS = {
