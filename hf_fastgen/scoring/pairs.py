@@ -1,6 +1,5 @@
 """Turns texts, token ids and chats into checked pairs of token ids."""
 
-import functools
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from transformers import PretrainedConfig
 
+from hf_fastgen.scoring.tokens import PairEncoder
 from hf_fastgen.utils.failures import name_in
 from hf_fastgen.utils.iterables import entries_of
 
@@ -35,7 +35,7 @@ def read_pairs(model: Any, contexts: Any, continuations: Any, tokenizer: Any) ->
             f"`contexts` has {len(contexts)} entries and `continuations` has {len(continuations)}. "
             "Repeat a context for each of its continuations."
         )
-    encoder, limits = _Encoder(model, tokenizer), _Limits(model)
+    encoder, limits = PairEncoder(model, tokenizer), _Limits(model)
     pairs, errors = [], {}
     for index, given in enumerate(zip(contexts, continuations, strict=True)):
         try:
@@ -53,75 +53,6 @@ def _listed(entries: Any, name: str) -> list:
     if isinstance(entries, str | bytes | Mapping) or not isinstance(entries, Iterable):
         raise TypeError(f"`{name}` has to be a list with an entry for each pair, but is {reprlib.repr(entries)}.")
     return entries.tolist() if hasattr(entries, "tolist") else list(entries_of(entries))
-
-
-def _as_ids(value: Any, name: str) -> np.ndarray:
-    ids = np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value)
-    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-        raise TypeError(f"its {name} has to be a text or a list of token ids, but is {reprlib.repr(value)}.")
-    return ids.astype(np.int64, copy=False)
-
-
-class _Encoder:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._tokenizer, self._is_seq2seq = tokenizer, model.config.is_encoder_decoder
-        source = model.config.get_text_config() if tokenizer is None else tokenizer
-        tokens = (getattr(source, name, None) for name in ("bos_token_id", "eos_token_id"))
-        self._start = next((np.ravel(token)[:1] for token in tokens if token is not None), None)
-        self._start_text = None if tokenizer is None or self._start is None else tokenizer.decode(self._start.tolist())
-        self._encode = functools.lru_cache(1024)(self._encode_anew)  # a context comes again for each continuation
-
-    def ids_of(self, context: Any, continuation: Any) -> tuple[np.ndarray, np.ndarray]:
-        is_chat = isinstance(context, list | tuple) and len(context) > 0 and isinstance(context[0], Mapping)
-        if self._tokenizer is None and (is_chat or isinstance(context, str) or isinstance(continuation, str)):
-            raise ValueError("it holds a text or a chat, which needs `tokenizer=`.")
-        if is_chat:
-            before, after = self._of_chat(list(context), continuation)
-        elif isinstance(context, str) and isinstance(continuation, str) and context:
-            before, after = self._of_texts(context, continuation)
-        else:
-            before, after = self._context(context), self._continuation(continuation)
-        return (before, after) if len(before) else self._without_context(after)
-
-    def _encode_anew(self, text: str, adds_special_tokens: bool) -> np.ndarray:
-        ids = self._tokenizer.encode(text, add_special_tokens=adds_special_tokens, verbose=False)
-        return np.array(ids, np.int64)
-
-    def _context(self, value: Any) -> np.ndarray:
-        if not isinstance(value, str):
-            return _as_ids(value, "context")
-        has_start = bool(self._start_text and value.startswith(self._start_text))
-        return self._encode(value, bool(value) and not has_start)
-
-    def _continuation(self, value: Any) -> np.ndarray:
-        return self._encode(value, False) if isinstance(value, str) else _as_ids(value, "continuation")
-
-    def _of_texts(self, context: str, continuation: str) -> tuple[np.ndarray, np.ndarray]:
-        """As lm-eval splits them. White space at the context's end belongs to the next word."""
-        whole, context = context + continuation, context.rstrip()
-        before = self._context(context) if context else self._encode("", True)
-        if self._is_seq2seq:
-            return before, self._continuation(whole[len(context) :])
-        return before, self._context(whole)[len(before) :]
-
-    def _of_chat(self, chat: list, continuation: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The context has the tokens that a pipeline would generate from."""
-        goes_on = chat[-1].get("role") == "assistant"
-        prompt = self._tokenizer.apply_chat_template(
-            chat, tokenize=False, add_generation_prompt=not goes_on, continue_final_message=goes_on
-        )
-        before = self._encode(prompt, False)
-        if isinstance(continuation, str) and not self._is_seq2seq:
-            whole = self._encode(prompt + continuation, False)  # alone, a text may get a space in front
-            if np.array_equal(whole[: len(before)], before):
-                return before, whole[len(before) :]
-        return before, self._continuation(continuation)
-
-    def _without_context(self, continuation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self._start is None:
-            raise ValueError("its context is empty, and there is no BOS or EOS token to stand in for it.")
-        has_start = np.array_equal(continuation[:1], self._start)
-        return self._start, continuation[has_start:]
 
 
 def _config_of(model: Any, side: str) -> Any:
@@ -162,7 +93,7 @@ class _Limits:
     def checked(self, pair: Pair) -> Pair:
         before, after = len(pair.context), len(pair.continuation)
         if not after:
-            raise ValueError("its continuation has no tokens: it is empty, or joins the context's last token.")
+            raise ValueError("its continuation has no tokens: it is empty, or the tokenizer drops it.")
         _check_ids("context", pair.context, self._inputs)
         _check_ids("continuation", pair.continuation, self._outputs)
         if self._is_seq2seq:

@@ -29,6 +29,11 @@ def both(family, tokenizer, **options):
     return [get_model(name)(model, tokenizer=tokenizer, batch_size=4, **options) for name in ("hf", "hf-fastgen")]
 
 
+def has_token_across(tokenizer, context, ending):
+    before = tokenizer.encode(context.rstrip())
+    return tokenizer.encode(context + ending)[: len(before)] != before
+
+
 def assert_same(found, expected):
     assert [flag for _, flag in found] == [flag for _, flag in expected]
     assert [value for value, _ in found] == pytest.approx([value for value, _ in expected], abs=1e-3)
@@ -37,13 +42,17 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("family", ["llama", "t5"])
 @pytest.mark.parametrize("has_bos", [False, True])
 @pytest.mark.parametrize("vocabulary", ["byte_level", "byte_fallback"])
-def test_score_splits_texts_as_lm_eval_does(family, has_bos, vocabulary):
+def test_score_splits_texts_as_lm_eval_does_unless_that_loses_text(family, has_bos, vocabulary):
     tokenizer = (with_bos if has_bos else tokenizer_of)(vocabulary)
     # Its cache reads the wrong positions for two requests that cut the same tokens at different places.
-    stock, _ = both(family, tokenizer, logits_cache=False)
+    stock, ours = both(family, tokenizer, logits_cache=False)
+    expected = stock.loglikelihood(requests("loglikelihood", PAIRS))
+    assert_same(ours.loglikelihood(requests("loglikelihood", PAIRS)), expected)
     scores = hf_fastgen.score(stock.model, *zip(*PAIRS, strict=True), tokenizer)
     found = list(zip(scores.logprobs.tolist(), scores.is_greedy.tolist(), strict=True))
-    assert_same(found, stock.loglikelihood(requests("loglikelihood", PAIRS)))
+    kept = [index for index, pair in enumerate(PAIRS) if family == "t5" or not has_token_across(tokenizer, *pair)]
+    assert len(kept) >= len(PAIRS) - 2
+    assert_same([found[index] for index in kept], [expected[index] for index in kept])
 
 
 @pytest.mark.parametrize(("family", "is_ours"), [("gpt2", True), ("t5", True), ("bart", True), ("mbart", False)])

@@ -1,16 +1,18 @@
 """What `score` takes, and its errors."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
-from tokenizers import processors
-from transformers import AutoModel, AutoModelForMaskedLM, BertConfig
+from tokenizers import AddedToken, processors
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, BertConfig
 
-from hf_fastgen import score
+from hf_fastgen import explain, score
 from tests.fuzz.scoring import assert_right
 from tests.support.models import tiny_model
 from tests.support.spies import tokens_fed
-from tests.support.tokenizers import tokenizer_of
+from tests.support.tokenizers import FAMILIES, tokenizer_of
 
 TEMPLATE = (
     "{% for m in messages %}<mask>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
@@ -60,6 +62,81 @@ def test_a_chat_has_the_tokens_of_its_template_and_only_the_reply_is_scored(mode
     assert_right(scores, model, [first, second], [whole[len(first) :], whole[len(second) :]])
 
 
+def with_special_tokens(family, template):
+    tokenizer = with_bos(family)
+    special = [("<mask>", 3), ("</s>", 1)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, None, special)
+    return tokenizer
+
+
+@pytest.mark.parametrize("template", ["$A", "<mask> $A", "$A </s>", "<mask> $A </s>"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_whole_continuation_is_scored_after_the_contexts_own_tokens(model, family, template):
+    tokenizer = with_special_tokens(family, template)
+    context = [3] * ("<mask>" in template) + tokenizer.encode("the cat stop", add_special_tokens=False)
+    endings = ["ped the dog", "ped", "s", " the dog"]
+    for given in "the cat stop", context:
+        scores = score(model, [given] * 4, endings, tokenizer)
+        texts = [tokenizer.decode(context + ids, skip_special_tokens=True) for ids in scores.token_ids]
+        assert [text.strip() for text in texts] == ["the cat stop" + ending for ending in endings]
+        assert not {1, 3} & {token for ids in scores.token_ids for token in ids}
+        assert_right(scores, model, [context] * 4, scores.token_ids)
+    assert_right(score(model, ["the cat stop"], [[7, 8]], tokenizer), model, [context], [[7, 8]])
+    assert "pairs share passes" in explain(score, model, ["the cat stop"] * 4, endings, tokenizer).fast
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_reply_goes_on_from_the_middle_of_a_word(model, family):
+    tokenizer, begun = with_special_tokens(family, "<mask> $A </s>"), [*CHAT, {"role": "assistant", "content": "stop"}]
+    context = tokenizer.encode("<mask>user\nthe cat sat</s><mask>assistant\nstop", add_special_tokens=False)
+    scores = score(model, [begun], ["ped the dog"], tokenizer)
+    assert tokenizer.decode(context + scores.token_ids[0]) == tokenizer.decode(context) + "ped the dog"
+    assert_right(scores, model, [context], scores.token_ids)
+
+
+def test_a_word_that_cannot_be_continued_has_its_end_scored_too(model):
+    tokenizer = tokenizer_of("word_ends")
+    scores = score(model, ["the stop"], ["ped"], tokenizer)
+    whole, ending = tokenizer.encode("the stopped"), tokenizer.encode("pped")
+    assert_right(scores, model, [whole[: -len(ending)]], [ending])
+
+
+def test_an_unknown_word_swallows_none_of_the_continuation(model):
+    tokenizer = tokenizer_of("wordpiece")
+    (ids,) = score(model, ["the ☃"], ["ed cat"], tokenizer).token_ids
+    assert tokenizer.convert_ids_to_tokens(ids) == ["##ed", "cat"]
+
+
+def test_a_token_that_ends_with_white_space_stays_in_the_context(model):
+    tokenizer = tokenizer_of("byte_level")
+    tokenizer.add_tokens([AddedToken(".\n", normalized=False)])
+    scores = score(model, ["the end.\n"], ["the cat"], tokenizer)
+    assert_right(scores, model, [tokenizer.encode("the end.\n")], [tokenizer.encode("the cat")])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_encoder_keeps_its_eos_and_the_decoder_gets_none(family):
+    model, tokenizer = tiny_model("t5", vocab_size=320), with_special_tokens(family, "$A </s>")
+    ending = tokenizer.encode("ped the dog", add_special_tokens=False)
+    scores = score(model, ["the stop"], ["ped the dog"], tokenizer)
+    assert_right(scores, model, [tokenizer.encode("the stop")], [ending])
+
+
+def test_a_translation_has_the_tokens_of_its_own_language():
+    model, tokenizer = tiny_model("t5", vocab_size=320), tokenizer_of("marian")
+    tokenizer.spm_target = mock.Mock(encode=lambda text, **_: list(text))
+    assert score(model, ["the cat"], ["the"], tokenizer).token_ids == [tokenizer.convert_tokens_to_ids(list("the"))]
+
+
+@pytest.mark.checkpoint
+def test_gpt2_scores_the_rest_of_a_word():
+    name = "distilbert/distilgpt2"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    endings = ["ball match", "ball", " race"]
+    scores = score(model, ["The foot"] * 3, endings, tokenizer)
+    assert_right(scores, model, [tokenizer.encode("The foot")] * 3, list(map(tokenizer.encode, endings)))
+
+
 def test_no_pairs(model):
     scores = score(model, [], [])
     assert scores.logprobs.shape == scores.is_greedy.shape == (0,) and scores.token_logprobs == []
@@ -70,7 +147,6 @@ def test_no_pairs(model):
     [
         ([5] * 45, [6] * 5, "it has 50 tokens, but the model can score at most 49"),
         ("the", "", "continuation has no tokens"),
-        ("the ca", "t", "joins the context's last token"),
         ([5, 320], [6], "context has the token id 320"),
         ([5], [-100], "continuation has the token id -100"),
         (None, "the", "context has to be a text or a list of token ids"),
