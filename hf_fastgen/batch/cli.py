@@ -15,6 +15,7 @@ from accelerate import PartialState
 
 import hf_fastgen
 from hf_fastgen.batch import models, runner
+from hf_fastgen.batch.delimited import QUOTINGS
 from hf_fastgen.batch.fill_mask import FillMask
 from hf_fastgen.batch.generation import CHAT_TOKENS, COMPLETION_TOKENS, Generation
 from hf_fastgen.batch.inputs import FORMATS, Source
@@ -71,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     reading("--id-column", metavar="NAME", help="each row's custom_id (default: request-1, request-2, ...)")
     reading("--encoding", type=_encoding, default="utf-8", help="default: utf-8")
     reading("--delimiter", type=_delimiter, help="of a CSV file (default: the header's, among , ; | and tab)")
+    reading("--quoting", choices=QUOTINGS, help="whether quotes enclose a field (csv) or belong to its text (none)")
     reading("--chat", action="store_true", help="send each text as a user's message")
     reading("--system", metavar="TEXT", help="the same, after this system prompt")
     default = parser.add_argument_group("defaults for requests").add_argument
@@ -145,7 +147,8 @@ def _warn_if_unbatched(task: Generation, exact: bool) -> None:
 def _lead(arguments: argparse.Namespace, device: torch.device, peers: list[Peer]) -> int:
     """The first process's part."""
     output, exact = arguments.output, not arguments.no_exact
-    reading = {name: getattr(arguments, name) for name in ("format", "column", "id_column", "encoding", "delimiter")}
+    names = "format", "column", "id_column", "encoding", "delimiter", "quoting"
+    reading = {name: getattr(arguments, name) for name in names}
     source = Source(arguments.input, **reading, is_chat=arguments.chat, system=arguments.system)
     if not output.parent.is_dir():
         raise Refusal(f"There is no folder {output.parent} for the output.")

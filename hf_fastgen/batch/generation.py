@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,9 +19,11 @@ from hf_fastgen.batch.prompts import Encoder, Prompt
 from hf_fastgen.batch.records import Entry, Result, TooLong, isolating, prepared
 from hf_fastgen.batch.replies import Replies, Sample
 from hf_fastgen.batch.system_prompts import Ids, SystemPrompts
+from hf_fastgen.integration import patches
 from hf_fastgen.integration.plugin import install
 from hf_fastgen.options.declarations import GRAMMARS, TOOL_OPTIONS
 from hf_fastgen.options.per_row import PerRow
+from hf_fastgen.planning.call import Installed
 from hf_fastgen.planning.precision import half_precision_of
 from hf_fastgen.sampling.rng import as_integer, seed_at
 from hf_fastgen.text.call_reader import CallReader
@@ -148,8 +151,12 @@ class Generation:
         self._system_prompts.serve(prefixes)
         options = self._options(jobs[0], [row for _, row in rows])
         pieces = stream(self.pipeline, [prompt.text for prompt, _ in rows], **options)
-        with install(exact=self._exact, prefix_cache=self._system_prompts if prefixes else None), closing(pieces):
-            for piece in pieces:
+        speed = {"exact": self._exact, "prefix_cache": self._system_prompts if prefixes else None}
+        with closing(pieces):
+            # The first read starts the stream's thread, which keeps these defaults. Our own reader never sees them.
+            with patches.attached(Installed(True, speed)):
+                first = next(pieces)
+            for piece in chain([first], pieces):
                 job, own, sample = owners[piece.row]
                 sample.add(piece)
                 if piece.finish_reason and not job.is_late and all(one.finish_reason for one in own):

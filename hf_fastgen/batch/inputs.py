@@ -1,6 +1,5 @@
 """Reads the requests of a file: OpenAI's Batch format, a column of a table, or plain lines."""
 
-import csv
 import glob
 import json
 import reprlib
@@ -9,15 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_fastgen.batch.records import CHAT, COMPLETION, Entry, Refusal
+from hf_fastgen.batch.delimited import DelimitedText
+from hf_fastgen.batch.records import CHAT, COMPLETION, Entry, Refusal, Rows
 
 FORMATS = "jsonl", "csv", "parquet", "lines"
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _SUFFIXES |= {".parquet": "parquet", ".pq": "parquet"}
-_DELIMITERS = ",;\t|"
-_LONGEST_FIELD = 2**31 - 1
-
-Rows = Iterator[tuple[str, dict[str, Any] | ValueError]]  # each with its place in the file
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,7 @@ class Source:
     id_column: str | None = None
     encoding: str = "utf-8"
     delimiter: str | None = None  # the one that sets `column` apart in the header
+    quoting: str | None = None  # CSV's, unless that seems to join rows
     is_chat: bool = False  # a text is a user's message
     system: str | None = None
 
@@ -87,42 +84,10 @@ class Source:
             yield place, _json_row(line)
 
     def _csv_rows(self) -> Rows:
-        """`datasets` would lose the whole file to one bad row, and read "NA" or "007" as something else."""
-        csv.field_size_limit(_LONGEST_FIELD)
-        lines = self._lines()
-        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n"))
-        header_line, header = next(filled, (0, ""))
-        delimiter = self.delimiter or max(_DELIMITERS, key=lambda one: self._fit(header, one))
-        names = self._names_in(header, delimiter)
-        self._require_columns(names)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
-        while True:
-            first = reader.line_num + 1
-            place = f"Line {header_line + first}"
-            try:
-                fields = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                if reader.line_num > first:  # it has swallowed other rows
-                    raise Refusal(f"{place} of {self.path} has a quote that is not closed properly: {error}.") from None
-                yield place, ValueError(f"The row is not valid CSV: {error}.")
-                continue
-            if any(field.strip() for field in fields[len(names) :]):
-                advice = f"Put quotes around a text that has {delimiter!r}, or pass another --delimiter."
-                yield place, ValueError(f"The row has {len(fields)} fields, and the header {len(names)}. {advice}")
-            elif any(field.strip() for field in fields):
-                yield place, dict(zip(names, fields, strict=False))
-
-    def _names_in(self, header: str, delimiter: str) -> list[str]:
-        """A column that was asked for may be in another case."""
-        names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])]
-        missing = {name.casefold(): name for name in (self.column, self.id_column) if name and name not in names}
-        return [missing.get(name.casefold(), name) for name in names]
-
-    def _fit(self, header: str, delimiter: str) -> tuple[bool, int]:
-        names = self._names_in(header, delimiter)
-        return self.column in names, len(names)
+        wanted = [name for name in (self.column, self.id_column) if name]
+        table = DelimitedText(self.path, self._lines(), wanted, self.delimiter, self.quoting)
+        self._require_columns(table.names)
+        return table.rows()
 
     def _parquet_rows(self) -> Rows:
         try:

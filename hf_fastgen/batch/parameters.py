@@ -5,6 +5,7 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
+from hf_fastgen.batch.messages import message_of, without_nulls
 from hf_fastgen.batch.records import CHAT, COMPLETION
 from hf_fastgen.options.declarations import COUNT, FLAG, ROW_OPTIONS, TOOL_OPTIONS, Option
 
@@ -19,7 +20,6 @@ def _only(allowed: Any) -> Option:
 
 _OBJECT = Option("an object", lambda value: isinstance(value, dict))
 _LIST = Option("a list that is not empty", lambda value: isinstance(value, list) and bool(value))
-_TEXT = Option("a string", lambda value: isinstance(value, str))
 _ANY = Option("anything", lambda _: True)
 _TOP = _integer(0, 20)
 
@@ -80,7 +80,7 @@ def check_defaults(defaults: dict[str, Any]) -> None:
 
 def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> Parameters:
     known, is_chat = PARAMETERS[url], url == CHAT
-    given = {**defaults, **_without_nulls(body)}
+    given = {**defaults, **without_nulls(body)}
     # pandas writes 20 as 20.0 in a column that has gaps.
     given |= {name: int(value) for name, value in given.items() if isinstance(value, float) and value.is_integer()}
     for name, value in given.items():
@@ -104,13 +104,9 @@ def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> P
         if "tools" in row and row["tool_choice"] != "none":
             raise ValueError('`tools` and `response_format` go together only with a `tool_choice` of "none".')
         row["json_schema"] = schema
-    prompts = [list(map(_message, given["messages"]))] if is_chat else _prompts(given["prompt"])
+    prompts = [list(map(message_of, given["messages"]))] if is_chat else _prompts(given["prompt"])
     top_logprobs = _chat_logprobs(given) if is_chat else given.get("logprobs")
     return Parameters(is_chat, prompts, template_options, given.get("n", 1), top_logprobs, row)
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _chat_logprobs(given: dict[str, Any]) -> int | None:
@@ -142,39 +138,3 @@ def _prompts(prompt: str | list) -> list[Any]:
     if not all(isinstance(one, str) or _are_ids(one) for one in prompts):
         raise ValueError(f"`prompt` has to be a string, token ids, or a list of those, but is {reprlib.repr(prompt)}.")
     return prompts
-
-
-def _message(given: Any) -> dict[str, Any]:
-    """As chat templates expect it."""
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise ValueError(f"A message has to be an object with a `role`, but is {reprlib.repr(given)}.")
-    message = _without_nulls(given)
-    if message["role"] == "developer":
-        message["role"] = "system"
-    if "tool_calls" in message:
-        message["tool_calls"] = list(map(_tool_call, message["tool_calls"]))
-        message.setdefault("content", "")
-    if isinstance(message.get("content"), list):
-        message["content"] = "\n".join(map(_text_of, message["content"]))
-    _TEXT.require("content", message.get("content"))
-    return message
-
-
-def _text_of(part: Any) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise ValueError(f"A message can have only text, but has {reprlib.repr(part)}.")
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    """OpenAI has the arguments as JSON text, and templates take an object."""
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            try:
-                return {**call, "function": {**function, "arguments": json.loads(text)}}
-            except ValueError:
-                raise ValueError(f"The `arguments` of a tool call are not JSON: {reprlib.repr(text)}.") from None
-        case {"function": dict()}:
-            return call
-    raise ValueError(f"A tool call needs a `function`, but is {reprlib.repr(call)}.")

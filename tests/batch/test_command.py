@@ -178,6 +178,14 @@ def test_fill_mask_gives_stocks_answers(masked, dtype):
     assert bad["error"]["message"] == "Line 6: The text has no <mask>."
 
 
+def test_quoting_none_makes_each_line_a_request(causal, capsys):
+    Path("in.tsv").write_text('id\ttext\na\t"the cat\nb\tsat\nc\tthe end"\n')
+    options = "--column", "text", "--id-column", "id", "--max-tokens", "1"
+    assert run(causal, *options, source="in.tsv") == UNFINISHED and "Line 2 of in.tsv" in capsys.readouterr().err
+    assert run(causal, *options, "--quoting", "none", source="in.tsv") == 0
+    assert [record["custom_id"] for record in records_in()] == ["a", "b", "c"]
+
+
 def test_a_masked_model_does_not_generate(masked, capsys):
     write_requests(BODIES)
     assert run(masked) == UNFINISHED and "--task fill-mask" in capsys.readouterr().err

@@ -12,7 +12,9 @@ from hf_fastgen.batch import generation
 from hf_fastgen.batch.parameters import parameters_of
 from hf_fastgen.batch.records import CHAT
 from hf_fastgen.engine.loop import SamplingLoop
+from hf_fastgen.kernels import matmul
 from hf_fastgen.kernels.library import library
+from hf_fastgen.planning.call import installed
 from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
 from tests.support.forcing import early_recordings, small_products
 from tests.support.models import tiny_model
@@ -147,7 +149,55 @@ def test_openais_messages_become_a_templates():
     assert assistant["content"] == "" and assistant["tool_calls"][0]["function"]["arguments"] == {"a": 1}
 
 
+def past_turn(**message):
+    return parameters_of(CHAT, {"messages": [{"role": "assistant", **message}]}, {}).prompts[0][0]
+
+
+@pytest.mark.parametrize("function", [{}, *({"arguments": value} for value in ("", " ", None, "null", "{}", {}))])
+def test_a_past_call_may_have_no_arguments(function):
+    call = {"id": "1", "index": None, "function": {"name": "now", "parsed_arguments": None, **function}}
+    expected = [{"type": "function", "id": "1", "function": {"name": "now", "arguments": {}}}]
+    assert past_turn(tool_calls=[call]) == {"role": "assistant", "content": "", "tool_calls": expected}
+
+
+@pytest.mark.parametrize(
+    ("message", "content"),
+    [
+        ({"content": "Hi", "tool_calls": None, "function_call": None, "refusal": None, "audio": None}, "Hi"),
+        ({"content": "Hi", "tool_calls": []}, "Hi"),
+        ({"content": None, "tool_calls": None}, ""),
+        ({"content": [{"type": "refusal", "refusal": "No."}]}, "No."),
+        ({"role": "tool", "content": None}, ""),
+    ],
+)
+def test_a_past_turn_without_calls_is_plain_text(message, content):
+    assert past_turn(**message) == {"role": message.get("role", "assistant"), "content": content}
+
+
+def test_refusals_and_the_older_form_of_calls_reach_the_template():
+    assert past_turn(content=None, refusal="No.")["content"] == "No."
+    (call,) = past_turn(content=None, function_call={"name": "add", "arguments": '{"a": 1}'})["tool_calls"]
+    assert call["function"] == {"name": "add", "arguments": {"a": 1}}
+    assert past_turn(role="function", name="add", content="2")["role"] == "tool"
+
+
+def test_empty_arguments_give_the_reply_of_an_empty_object():
+    tokenizer = chat_tokenizer("qwen")
+    task = generation.Generation(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, "tiny", {"max_tokens": 3})
+
+    def body(arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": arguments}}
+        turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "Noon"}]
+        return {"messages": chat("a")["messages"] + turns, "temperature": 0}
+
+    empty, full = answers(task, [body(""), body("{}")])
+    assert empty.error is None and empty.body == full.body
+
+
 BAD = {
+    "`tool_calls` has to be a list": {"messages": [{"role": "assistant", "tool_calls": "add"}]},
+    "with a `name`": {"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]},
+    "are not JSON": {"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": '{"a'}}]},
     "`frobnicate` is unknown": chat("a", frobnicate=1),
     "`top_logprobs` is unknown": {"prompt": "a", "top_logprobs": 1},
     "needs `prompt`": {},
@@ -248,25 +298,38 @@ def test_a_result_comes_before_its_batch_has_ended(task):
         assert [(result.position, len(steps) < 50) for result in task(entries_of(bodies))] == [(1, True), (0, False)]
 
 
+def test_the_reader_of_results_finds_the_plugin_as_it_left_it(task):
+    before, bodies = vars(installed()), [{"prompt": "a", "max_tokens": count} for count in (1, 30, 40)]
+    expected, results = answers(task, bodies), task(entries_of(bodies))
+    first = next(results)
+    assert vars(installed()) == before
+    hf_fastgen.install("processors", exact=False)
+    own = vars(installed())
+    assert [first, *results] == expected and vars(installed()) == own
+
+
 def bodies_behind(*systems):
     options = {"logprobs": True, "max_tokens": 10}
     return [chat(text, system, temperature=i % 2, **options) for system in systems for i, text in enumerate(TEXTS)]
 
 
-@pytest.mark.skipif(library() is None, reason="the C kernels are missing")
 @pytest.mark.parametrize(
-    ("family", "overrides"), [("llama", {}), ("mistral", {"sliding_window": 17}), ("lfm2", {})], ids=str
+    ("family", "overrides", "uses_onednn"),
+    [("llama", {}, True), ("llama", {}, False), ("mistral", {"sliding_window": 17}, False), ("lfm2", {}, False)],
+    ids=str,
 )
-def test_in_half_precision_no_bit_depends_on_other_requests(family, overrides):
+def test_in_half_precision_no_bit_depends_on_other_requests(family, overrides, uses_onednn, monkeypatch):
+    """Without oneDNN, torch sums as we do even on an x86 CPU with bfloat16 instructions."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", uses_onednn)
     bodies = bodies_behind(SYSTEM, SYSTEM + "Or more.", None)
+    task = task_of(torch.bfloat16, family, **overrides)
     with small_products(), early_recordings():
+        can_share = library() is not None and matmul.other_bits(task.pipeline.model.modules()) is None
         with replays() as served:
             together = answers(task_of(torch.bfloat16, family, **overrides), bodies)
-        task = task_of(torch.bfloat16, family, **overrides)
         alone = [result for entry in entries_of(bodies)[::-2] for result in task([entry])]
     assert alone == together[::-2] and all(result.body for result in together)
-    if max(served, default=0) < 2:
-        pytest.skip("no pass was shared, as on a CPU that sums in another order")
+    assert (max(served, default=0) > 1) == can_share
 
 
 @pytest.mark.parametrize("exact", [True, False])

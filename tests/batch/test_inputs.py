@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 
@@ -63,6 +64,42 @@ def test_a_bad_row_costs_no_other():
     found = prompts_of(read("in.csv", 'id,prompt\n1,a, b\n2\n3,"a"b\n4,fine\n5,\n'))
     causes = ["3 fields", "no value for `prompt`", "not valid CSV", "fine", "no value for `prompt`"]
     assert all(cause in text for cause, text in zip(causes, found, strict=True))
+
+
+STRAY = {
+    "last column": 'id#prompt\n1#"Hi, he said\n2#plain\n\n3#a screen of 15"\n',
+    "first column": 'prompt#id\n"Hi, he said#1\nplain#2\na screen of 15"#3\n',
+    "rows that end with a delimiter": 'id#prompt\n1#"Hi, he said#\n2#plain#\n3#a screen of 15"#\n',
+    "never closed": 'id#prompt\n1#"Hi, he said\n2#plain\n3#a screen of 15\n',
+}
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("in.tsv", "\t"), ("in.csv", ";"), ("in.csv", ",")])
+@pytest.mark.parametrize("form", STRAY)
+def test_stray_quotes_never_join_rows(name, delimiter, form):
+    content = STRAY[form].replace(", ", " " if delimiter == "," else ", ").replace("#", delimiter)
+    with pytest.raises(Refusal, match=f"Line 2 of {name} .*--quoting none"):
+        read(name, content)
+    first, second, third = prompts_of(read(name, quoting="none"))
+    assert first.startswith('"Hi') and second == "plain" and third.startswith("a screen of 15")
+
+
+def test_a_tsv_of_one_column_has_a_request_a_line():
+    with pytest.raises(Refusal, match="Line 3 .* joins 2 lines"):
+        read("in.tsv", 'prompt\nyes, please\n"a\nb"\n')
+    assert prompts_of(read("in.tsv", quoting="none")) == ["yes, please", '"a', 'b"']
+    assert prompts_of(read("in.tsv", quoting="csv")) == ["yes, please", "a\nb"]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("columns", [("id", "prompt"), ("prompt", "id"), ("id", "prompt", "label")], ids=len)
+def test_texts_of_several_lines_stay_whole(delimiter, columns):
+    texts = ["Dear Ann\nthanks, Bob", 'one; two\n\n"three", four\nfive, six', "a,\nb"]
+    with open("in.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, columns, restval="1", delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows({"prompt": text} for text in texts)
+    assert prompts_of(read("in.csv")) == texts
 
 
 def test_a_bad_line_costs_no_other():
