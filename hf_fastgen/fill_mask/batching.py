@@ -1,5 +1,6 @@
 """Groups tokenized texts into batches that waste little on padding."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -17,7 +18,9 @@ def length_of(text: Encoded) -> int:
     return text["input_ids"].shape[1]
 
 
-def batches(texts: list[Encoded], device: torch.device, batch_size: int | None, may_pad: bool) -> Iterator[list[int]]:
+def batches(
+    texts: list[Encoded], device: torch.device, batch_size: int | None, may_pad: bool, token_limit: float = math.inf
+) -> Iterator[list[int]]:
     """Indices into `texts`, longest first, so that a batch too big for memory fails at once."""
     most_tokens, most_padding = _HOST_BUDGET if is_host(device) else _ACCELERATOR_BUDGET
     batch: list[int] = []
@@ -25,7 +28,7 @@ def batches(texts: list[Encoded], device: torch.device, batch_size: int | None, 
     for index in sorted(range(len(texts)), key=lambda index: -length_of(texts[index])):
         gap = width - length_of(texts[index])
         if batch_size is None:
-            is_full = (len(batch) + 1) * width > most_tokens or padding + gap > most_padding
+            is_full = (len(batch) + 1) * width > min(most_tokens, token_limit) or padding + gap > most_padding
         else:
             is_full = len(batch) == batch_size
         if batch and (is_full or (gap and not (may_pad and "attention_mask" in texts[index]))):

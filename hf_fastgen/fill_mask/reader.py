@@ -1,5 +1,7 @@
 """Runs the model for tasks: generators that yield queries and are sent the replies, so that many share a batch."""
 
+import functools
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +16,7 @@ from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import installed
+from hf_fastgen.planning.vocabulary import most_logits
 from hf_fastgen.utils.iterables import windows
 from hf_fastgen.utils.reason import Reason
 
@@ -70,6 +73,7 @@ class Reader:
         self._keeps_bits = bool(stock_shapes)
         self.ranks_on_cpu = bool(stock_shapes)  # as stock does: ties are common in half precision
         self._has_warned = False
+        self._vocabulary = getattr(pipeline.model.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
         self._pad_id = self._choose_pad()
         if fast_matmul and (reason := matmul_fallback(pipeline.model, fast_matmul)):
             raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
@@ -79,9 +83,8 @@ class Reader:
         config = self._pipeline.model.config
         # Some models find a text's end by their own pad id, whatever the attention mask says.
         own = None if self._limits.padding else getattr(config, "pad_token_id", None)
-        size = getattr(config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
         pads = own, self.tokenizer.pad_token_id
-        return next((pad for pad in pads if isinstance(pad, int) and 0 <= pad < size), 0)
+        return next((pad for pad in pads if isinstance(pad, int) and 0 <= pad < self._vocabulary), 0)
 
     def view(self, text: Text, first: int, end: int) -> tuple[Encoded, int] | None:
         """What the model sees of a text for the tokens from `first` to `end`, and how far these move left."""
@@ -107,11 +110,10 @@ class Reader:
         replies: Any = None
         pipeline = self._pipeline
         # oneDNN rounds a sum twice as much as torch's default. In the output layer, that moves scores by over 1e-5.
-        vocabulary = getattr(pipeline.model.config.get_text_config(), "vocab_size", None)
         with (
             pipeline.device_placement(),
             pipeline.get_inference_context()(),
-            matmul.products(pipeline.model, self._fast_matmul, self._keeps_bits, spared_outputs=vocabulary),
+            matmul.products(pipeline.model, self._fast_matmul, self._keeps_bits, spared_outputs=self._vocabulary),
         ):
             while True:
                 try:
@@ -139,14 +141,29 @@ class Reader:
         pipeline, texts = self._pipeline, [query.encoded for query in queries]
         indices: list[int] = []
         states: list[torch.Tensor] = []
-        by_length = batches(texts, pipeline.device, self._batch_size, may_pad=not self._limits.padding)
+        most_places = self._most_places if len(queries) > 1 else math.inf
+        # Where the head cannot run apart, each token of a batch gets logits.
+        token_limit = most_places if self._limits.head else math.inf
+        by_length = batches(texts, pipeline.device, self._batch_size, not self._limits.padding, token_limit)
         size = (self._limits.is_watched and self._batch_size) or 1
+        held = 0  # places in `states`
         for batch in windows(iter(range(len(texts))), size) if self.keeps_order else by_length:
             inputs = collate([texts[index] for index in batch], self._pad_id)
             places = [(row, place) for row, index in enumerate(batch) for place in queries[index].places]
-            if states and sum(map(len, states)) + len(places) > _MASKS_PER_HEAD:
-                yield indices, torch.cat(states)
-                indices, states = [], []
-            indices += batch
-            states.append(states_at(pipeline.model, pipeline.ensure_tensor_on_device(**inputs), places, self._limits))
+            found = states_at(pipeline.model, pipeline.ensure_tensor_on_device(**inputs), places, self._limits)
+            for index, own in zip(batch, found.split([len(queries[index].places) for index in batch]), strict=True):
+                if states and held + len(own) > min(most_places, _MASKS_PER_HEAD):
+                    yield indices, torch.cat(states)
+                    indices, states, held = [], [], 0
+                indices.append(index)
+                states.append(own)
+                held += len(own)
         yield indices, torch.cat(states)
+
+    @functools.cached_property
+    def _most_places(self) -> int:
+        """The most tokens whose logits are held at one time."""
+        model = self._pipeline.model
+        if not isinstance(model, torch.nn.Module):
+            return _MASKS_PER_HEAD
+        return max(most_logits(model) // self._vocabulary, 1)

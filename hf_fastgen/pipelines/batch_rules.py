@@ -18,6 +18,7 @@ from hf_fastgen.planning import plan, report
 from hf_fastgen.planning.call import Call, settings_of
 from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
 from hf_fastgen.planning.precision import keeps_bits, may_round, rowwise_fallback
+from hf_fastgen.planning.vocabulary import most_logits, vocabulary_of
 from hf_fastgen.processors.rows import is_fastgen, is_warper
 from hf_fastgen.runner.sharing import cache_budget
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
@@ -31,7 +32,7 @@ BATCHING, PADDING = "prompts in batches", "unequal prompts in one batch"
 _STAGES = "preprocess", "forward", "_forward", "postprocess"
 _BY_HAND = "logits_processor", "stopping_criteria"
 _KEYWORDS = {*vars(GenerationConfig()), *OPTIONS, *_BY_HAND, LEVEL, "generation_config", "tokenizer", "prefix_length"}
-_KEYWORDS |= {"assistant_model"}
+_KEYWORDS |= {"assistant_model", "assistant_tokenizer"}
 # Settings of stock, each with its value when off: those that hold for a whole call, and those that read padding.
 _PER_CALL = {"max_time": None, "guidance_scale": 1, "watermarking_config": None, "cache_implementation": "dynamic"}
 _READ_PADDING = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
@@ -54,6 +55,7 @@ class BatchRules:
     reach_in_tokens: int
     reach_in_bytes: int
     budget: int  # of tokens in a batch, with padding and replies
+    most_rows: int  # whose logits fit in a batch
     pad_token_id: int
     can_feed_pad: bool  # stock never feeds it to the model for a single prompt, so it may be any number
 
@@ -238,15 +240,10 @@ def _rules(call: Call, stages: Stages, is_rowwise: bool) -> BatchRules:
         reach_in_tokens=max(*shortest, max(map(len, _token_lists(config)), default=0)),
         reach_in_bytes=max((len(string.encode()) for string in strings), default=0),
         budget=_budget(model),
+        most_rows=max(most_logits(model) // vocabulary_of(model), 1),
         pad_token_id=0 if pad is None else int(pad),
-        can_feed_pad=pad is None or 0 <= int(pad) < _vocabulary(model),
+        can_feed_pad=pad is None or 0 <= int(pad) < vocabulary_of(model),
     )
-
-
-def _vocabulary(model: PreTrainedModel) -> int:
-    """The tokens that have both an embedding and a logit."""
-    rows = len(model.get_input_embeddings().weight)
-    return min(rows, getattr(model.config.get_text_config(decoder=True), "vocab_size", rows))
 
 
 def _budget(model: PreTrainedModel) -> int:

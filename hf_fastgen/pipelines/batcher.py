@@ -56,7 +56,7 @@ class Batcher:
         self._stages, self._rules, self._inputs, self._num_workers = stages, rules, inputs, num_workers
         self._numbered = stages.numbered(inputs)
         self._preprocess_params, self._params = params[0], {**params[1], **rules.changes}
-        self._budget = rules.budget
+        self._budget, self._most_rows = rules.budget, min(rules.most_rows, MOST_ROWS)
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -131,10 +131,10 @@ class Batcher:
     def _fits(self, prompts: int, tokens: int, load: tuple[int, int]) -> bool:
         """Whether so many prompts, of so many tokens each, fit beside the rows and tokens that are running."""
         rows = prompts * self._rules.rows_per_prompt
-        return load[0] + rows <= MOST_ROWS and load[1] + rows * tokens <= self._budget
+        return load[0] + rows <= self._most_rows and load[1] + rows * tokens <= self._budget
 
     def _has_room(self, waiting: deque[Prompt], rows: int, tokens: int) -> bool:
-        if not waiting or max(rows / MOST_ROWS, tokens / max(self._budget, 1)) > _REFILL_AT:
+        if not waiting or max(rows / self._most_rows, tokens / max(self._budget, 1)) > _REFILL_AT:
             return False
         return self._fits(1, len(waiting[0].ids) + waiting[0].limit, (rows, tokens))
 

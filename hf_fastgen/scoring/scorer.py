@@ -6,16 +6,11 @@ import numpy as np
 import torch
 
 from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.vocabulary import most_logits
 from hf_fastgen.runner.inputs import keeps_logits
 from hf_fastgen.scoring.head import split_pass, whole_pass
 from hf_fastgen.scoring.pairs import Pair
 from hf_fastgen.scoring.plan import HEAD, device_of
-from hf_fastgen.utils.device import is_host
-
-
-def most_logits(device: torch.device) -> int:
-    """That exist at once. An accelerator needs more to be kept busy."""
-    return 2**24 if is_host(device) else 2**26
 
 
 class Scorer:
@@ -26,7 +21,7 @@ class Scorer:
         self.logprobs = np.zeros(self.starts[-1], np.float32)
         self.is_greedy = np.zeros(self.starts[-1], bool)
         config = call.model.config.get_text_config(decoder=True)
-        self.most_places = max(most_logits(self.device) // getattr(config, "vocab_size", 2**16), 1)
+        self.most_places = max(most_logits(call.model) // getattr(config, "vocab_size", 2**16), 1)
         self.splits_head = call.paths[HEAD] is None
         # With this flag, a mixture of experts computes a loss that does not expect a cache.
         self._flags = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
@@ -55,13 +50,16 @@ class Scorer:
         places, owners = np.unique(np.stack([rows, columns]), axis=1, return_inverse=True)
         owners = owners.ravel()
         logits_at = (split_pass if self.splits_head else whole_pass)(self.call, inputs)
+        # Made once, since small tensors that outlive the logits keep the allocator from using their memory again.
+        values = torch.empty(2, len(tokens), dtype=torch.float32, device=self.device)
+        self._unread.append((destinations, values))
         for start in range(0, max(places.shape[1], 1), self.most_places):
             logits = logits_at(self.upload(places[:, start : start + self.most_places].copy()))
             if len(own := np.flatnonzero((owners >= start) & (owners < start + self.most_places))):
                 lines, ids = torch.from_numpy(np.stack([owners[own] - start, tokens[own]])).to(logits.device)
                 logprobs = logits.log_softmax(1, dtype=torch.float32)[lines, ids]
                 is_greedy = logits.argmax(1)[lines] == ids
-                self._unread.append((destinations[own], torch.stack([logprobs, is_greedy.float()]).to(self.device)))
+                values[:, self.upload(own)] = torch.stack([logprobs, is_greedy.float()]).to(self.device)
             del logits
 
     def read(self) -> None:

@@ -10,7 +10,8 @@ from transformers.pipelines.pt_utils import KeyDataset
 import hf_fastgen
 from hf_fastgen import FastFillMaskPipeline
 from hf_fastgen.fill_mask import targets
-from hf_fastgen.kernels import matmul, onednn, product
+from hf_fastgen.kernels import onednn, product
+from hf_fastgen.kernels.library import library
 from hf_fastgen.utils import compat
 from tests.support.compare import lazy_generators, not_on_5_0
 from tests.support.forcing import small_products
@@ -98,11 +99,10 @@ def test_block_sparse_attention_sees_the_texts_in_stocks_order():
     assert_same(fast(texts), stock(texts))
 
 
+@pytest.mark.skipif(library() is None, reason="this machine cannot run the C kernels")
 @small_products()
 def test_fast_matmul():
     stock, fast = pipelines(hidden_size=384, intermediate_size=384, initializer_range=0.02)
-    if reason := matmul.fallback_reason(fast.model, True):
-        pytest.skip(str(reason))
     off = FastFillMaskPipeline(fast.model, fast.tokenizer, device="cpu", fast_matmul=False)
     uses = (
         lambda pipe, **options: assert_same(pipe(TEXTS, **options), stock(TEXTS)),
