@@ -16,6 +16,7 @@ from hf_fastgen.planning.fallbacks import can_attend_pools
 from hf_fastgen.planning.plan import REPLAY, Plan
 from hf_fastgen.planning.replay import replay_fallback
 from hf_fastgen.planning.splitting import device_costs, plan_prefill
+from hf_fastgen.planning.vocabulary import vocabulary_of
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.inputs import InputBuilder, last_tokens
@@ -35,9 +36,11 @@ def positions_of(model: PreTrainedModel) -> int:
 class AssistantRunner:
     """It holds each row's text from some token on, and catches up only when it is asked for a draft."""
 
-    def __init__(self, call: Call, plan: Plan, device: torch.device) -> None:
-        """`call` is the assistant's own, and `plan` the model's."""
+    def __init__(self, call: Call, plan: Plan, device: torch.device, vocabulary: int) -> None:
+        """`call` is the assistant's own. `plan` and `vocabulary` are the model's."""
         self._model, self._device, self._steps = call.model, device, plan.max_new_tokens
+        # Either embedding may have padding that the other lacks. It is never guessed, and never fed.
+        self._vocabulary = min(vocabulary, vocabulary_of(call.model))
         # Its rounding changes no token of the reply.
         reasons = {REPLAY: replay_fallback(call, None)}
         own_plan = replace(plan, fallback_reasons=reasons, is_rowwise=False, sharing=None)
@@ -74,7 +77,7 @@ class AssistantRunner:
         self._skipped = {row: max(len(text) - context, 0) for row, text in zip(rows, texts, strict=True)}
         self._held = dict(zip(rows, parts, strict=True))
         model, no_padding = self._model, np.zeros(len(rows), np.int64)
-        prefill = plan_prefill(parts, [], device_costs(self._device), is_recurrent=False)
+        prefill = plan_prefill(list(map(self._readable, parts)), [], device_costs(self._device), is_recurrent=False)
         stock = DynamicCache(config=model.config.get_text_config(decoder=True))
         longest, slots = max(map(len, parts)), slots_for(prefill) if len(rows) > 1 else None
         cache = SharedCache(stock, self._device, no_padding, longest, self._steps, 1, can_attend_pools(model), slots)
@@ -82,7 +85,7 @@ class AssistantRunner:
         self._build = InputBuilder(model, cache, {compat.CACHE: stock, "use_cache": True}, no_padding)
         logits = run_prefill(DirectFeeder(self._build, self._forward), prefill, None, None)
         cache.fork(list(range(len(rows))))
-        return logits
+        return logits[:, : self._vocabulary]
 
     def catch_up(self, rows: list[int], texts: list[list[int]]) -> torch.Tensor:
         """Takes back the wrong guesses, and feeds what has come since."""
@@ -96,7 +99,7 @@ class AssistantRunner:
         cache.trim(kept)
         self._held = {row: np.array(text[self._skipped[row] :]) for row, text in zip(rows, texts, strict=True)}
         tokens = last_tokens(list(self._held.values()), ends, int((ends - kept).max()))
-        return self._feed(cache.upload(tokens), ends)
+        return self._feed(cache.upload(self._readable(tokens)), ends)
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         """Feeds a guess [rows, 1], which stays on the device. `note` has to name it later."""
@@ -107,8 +110,12 @@ class AssistantRunner:
         for row, tokens in zip(self._held, guesses, strict=True):
             self._held[row] = np.append(self._held[row], tokens)
 
+    def _readable(self, tokens: np.ndarray) -> np.ndarray:
+        """The assistant's last token stands in for those that only the model has."""
+        return tokens.clip(max=self._vocabulary - 1)
+
     def _feed(self, tokens: torch.Tensor, ends: np.ndarray) -> torch.Tensor:
         inputs = self._build(tokens, ends, 1)
         if tokens.shape[1] > 2:  # too rare for a recording
-            return self._forward.prefill(inputs)[:, 0]
-        return self._forward.decode(inputs, self._steps)[:, 0]
+            return self._forward.prefill(inputs)[:, 0, : self._vocabulary]
+        return self._forward.decode(inputs, self._steps)[:, 0, : self._vocabulary]

@@ -13,6 +13,7 @@ from hf_fastgen.drafts.verifier import DraftRow, Verifier
 from hf_fastgen.planning import assistants
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import DRAFTS, Plan, is_large_batch
+from hf_fastgen.planning.vocabulary import vocabulary_of
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.utils.device import is_host
@@ -65,7 +66,7 @@ def _assistant_proposer(
     lengths = (getattr(one, "num_assistant_tokens", None) for one in (config, assistant.model.generation_config))
     return AssistantProposer(
         inner,
-        AssistantRunner(assistant, plan, device),
+        AssistantRunner(assistant, plan, device, vocabulary_of(call.model)),
         pricing,
         cost_of=lambda tokens: share * own_cost(tokens),
         prompt_cost=draft_costs(call.model, device, False)(call.tokens_fed),

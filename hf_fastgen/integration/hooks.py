@@ -107,6 +107,14 @@ def generation_mode(stock: Callable, config: GenerationConfig, assistant_model: 
     return stock(config, None if call is not None and call.takes_assistant else assistant_model)
 
 
+def validate_mode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+    """Stock would refuse an assistant that we take, if its embedding has another size."""
+    given = _by_name(stock, args, kwargs)
+    if (call := call_on(model)) is not None and call.takes_assistant:
+        given["generation_mode_kwargs"] = {**given["generation_mode_kwargs"], ASSISTANT: None}
+    stock(model, **given)
+
+
 def encode_media(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict:
     model_kwargs = stock(model, *args, **kwargs)
     if (call := call_on(model)) is not None and call.settings.level is True:
@@ -195,6 +203,7 @@ def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -
     if call is not None and call.settings.level:
         kwargs.pop("tokenizer", None)  # transformers 4 hands it on to the model, which may not take it
         kwargs.pop(ASSISTANT, None)
+        kwargs.pop("assistant_tokenizer", None)
     if call is not None and not call.loop_fallback:
         rest = _by_name(stock, args, kwargs)
         input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])

@@ -48,6 +48,12 @@ State.patches = [
     Patch(GenerationConfig, "get_generation_mode", hooks.generation_mode, "assistant_model"),
     Patch(
         GenerationMixin,
+        "_validate_generation_mode",
+        hooks.validate_mode,
+        "generation_mode generation_config generation_mode_kwargs",
+    ),
+    Patch(
+        GenerationMixin,
         "_get_logits_processor",
         hooks.get_logits_processor,
         "generation_config input_ids_seq_length encoder_input_ids prefix_allowed_tokens_fn logits_processor",

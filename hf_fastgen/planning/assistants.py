@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_fastgen.planning import fallbacks
@@ -14,6 +15,7 @@ _EXPERTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_expe
 # A layer's small ops, or its launches, take as long as reading so many bytes of weights.
 _LAYER_ON_A_CPU, _LAYER_ON_AN_ACCELERATOR = 2**22, 2**28
 _MOST_COST = 0.5  # beyond it, even four right guesses in five gain nothing
+_LEAST_PADDING_STEP = 8  # embeddings are padded to a multiple of it
 _OTHER_METHODS = "assistant_ensemble_weight", "speculation_type"
 
 
@@ -78,18 +80,36 @@ def call_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, 
     return _drafting_fallback(call, config, model_kwargs)
 
 
+def _special_tokens(model: PreTrainedModel) -> set[tuple[str, int]]:
+    config = model.config.get_text_config(decoder=True)
+    given = {name: getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")}
+    return {(name, int(token)) for name, ids in given.items() if ids is not None for token in np.ravel(ids)}
+
+
+def _has_same_tokenizer(assistant: PreTrainedModel, call: Call) -> bool:
+    """Embeddings may be padded to different sizes. A wrong verdict changes no token, since each guess is checked."""
+    sizes = {_count(one, ("vocab_size",)) for one in (assistant, call.model)}
+    tokenizer, other = call.arguments.get("tokenizer"), call.arguments.get("assistant_tokenizer")
+    if len(sizes) == 1:
+        return other is None  # stock raises an error for a needless one
+    if other is not None:
+        return tokenizer is not None and (other is tokenizer or other.get_vocab() == tokenizer.get_vocab())
+    has_round_size = any(size % _LEAST_PADDING_STEP == 0 for size in sizes)
+    holds_tokenizer = tokenizer is not None and len(tokenizer) <= min(sizes)
+    own, models = _special_tokens(assistant), _special_tokens(call.model)
+    # A chat model often ends with another token than its base model, so one token in common is enough.
+    return (has_round_size or holds_tokenizer) and (own == models or bool(own & models))
+
+
 def assistant_fallback(assistant: Call, call: Call, config: GenerationConfig) -> Reason | None:
     """Against this one."""
-    models = own, model = assistant.model, call.model
+    own, model = assistant.model, call.model
     if not isinstance(own, PreTrainedModel):
         return Reason(f"the assistant is a {type(own).__name__}", USE_STOCK_CODE)
-    sizes = {_count(one, ("vocab_size",)) for one in models}
-    if call.arguments.get("assistant_tokenizer") is not None or len(sizes) > 1:
+    if not _has_same_tokenizer(own, call):
         return Reason("the assistant has another tokenizer", "Use an assistant with the model's own vocabulary.")
     if reason := _drafting_fallback(assistant, config, {}) or fallbacks.padding_fallback(own):
         return Reason(f"in the assistant, {reason}", reason.advice)
-    if own.get_input_embeddings().weight.shape[0] != model.get_input_embeddings().weight.shape[0]:
-        return Reason("the assistant has embeddings for other tokens than the model")
     if own.device != model.device:
         return Reason("the assistant is not on the model's device", "Move the assistant to `model.device`.")
     return None

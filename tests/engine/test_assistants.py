@@ -220,6 +220,43 @@ def test_another_tokenizer_is_stocks():
         model.generate(**options)
 
 
+def resized_twin(model, size):
+    """Its further rows have the highest logits for about half of all texts."""
+    twin, shared = copy.deepcopy(model), model.config.vocab_size
+    twin.resize_token_embeddings(size, mean_resizing=False)
+    twin.lm_head.weight.data[shared:] = 9 * model.lm_head.weight.data[0]
+    return twin
+
+
+@pytest.mark.parametrize("lengths", [(9,), (9, 3, 40)], ids=len)
+@pytest.mark.parametrize("size", [45, 64])
+def test_the_assistants_embedding_may_be_padded_to_another_size(either_path, size, lengths):
+    model = tiny_model("llama")
+    options = dict(inputs_for(model, lengths), **LONG, sequence_bias=[[[47], 2.0]])
+    options["input_ids"][:, -2] = 47
+    expected = model.generate(**options)
+    with free_assistants(), tokens_fed(model) as fed, calls_to(AssistantRunner, "catch_up") as drafts:
+        assert torch.equal(fast(model, **options, assistant_model=resized_twin(model, size)), expected)
+    assert 47 in expected[:, -48:] and drafts
+    assert len(fed) < 48 or (size < 48 and len(lengths) > 1)  # there, some row often needs a token that it lacks
+
+
+def test_a_padded_assistant_serves_a_pipelines_list():
+    tokenizer, prompts = tokenizer_of("byte_level"), ["the cat", "a", "stop the dog"]
+    model, options = tiny_model("llama", vocab_size=len(tokenizer)), dict(max_new_tokens=12, do_sample=False)
+    expected = pipeline("text-generation", model, tokenizer=tokenizer)(prompts, **options)
+    assistant = dict(assistant_model=resized_twin(model, 301), assistant_tokenizer=tokenizer_of("byte_level"))
+    with hf_fastgen.install(), free_assistants(), calls_to(AssistantRunner, "start") as starts:
+        assert pipeline("text-generation", model, tokenizer=tokenizer, **assistant)(prompts, **options) == expected
+    assert len(starts[0][1]) == len(prompts)
+
+
+def test_another_size_with_other_special_tokens_is_another_tokenizer():
+    model, assistant = tiny_model("llama"), tiny_model("llama", vocab_size=64, bos_token_id=5, eos_token_id=6)
+    with hf_fastgen.install(), pytest.raises(ValueError, match="different tokenizers"):
+        model.generate(**inputs_for(model, (6,)), max_new_tokens=4, assistant_model=assistant)
+
+
 def test_beams_run_without_it():
     model = tiny_model("llama")
     options = dict(inputs_for(model, (6, 3)), max_new_tokens=6, num_beams=2)
