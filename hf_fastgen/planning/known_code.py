@@ -41,6 +41,17 @@ _FEEDING |= {"_original_forward_func"}  # which compressed-tensors' `forward` ca
 _TRL_WRAPPER = "trl", "_fused_forward"
 _BASES = ("transformers.modeling_utils", "transformers.generation.", "transformers.integrations.peft", "torch.")
 _CACHES = cache_utils.Cache, cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
+# Layers from these places take the place of a model's own, as quantizers and adapters do. Many mix rows or tokens.
+_REPLACING = "transformers.integrations.", "transformers.quantizers.", "torch.ao.", "peft.tuners."
+_TESTED_TUNERS = "lora", "adalora", "ia3", "ln_tuning", "loha", "lokr", "oft", "trainable_tokens", "vera"
+_TESTED_REPLACEMENTS = (
+    *(f"peft.tuners.{name}." for name in _TESTED_TUNERS),
+    *(f"peft.tuners.{name}." for name in ("tuners_utils", "lycoris_utils", "_buffer_dict")),  # which those build on
+    # These have reasons of their own, which close only the paths that they affect.
+    "peft.tuners.prompt_tuning.",
+    "torch.ao.nn.quantized.dynamic.",
+    "torch.ao.nn.quantized.modules.linear.",
+)
 
 Modules = list[tuple[str, torch.nn.Module]]
 
@@ -124,6 +135,13 @@ def _unknown_in_classes(kinds: Iterable[type]) -> tuple[type, str] | None:
     return None
 
 
+def _untested_source(kind: type) -> str | None:
+    """The file that a layer comes from, if it belongs to a known package but no test has run it."""
+    files = (f"{base.__module__}." for base in kind.__mro__ if issubclass(base, torch.nn.Module))
+    untested = (file for file in files if file.startswith(_REPLACING) and not file.startswith(_TESTED_REPLACEMENTS))
+    return next(untested, "").rstrip(".") or None
+
+
 def _unknown_hook(module: torch.nn.Module, follows_adapters: bool) -> tuple[str, str] | None:
     """With advice."""
     if module._forward_hooks or module._forward_pre_hooks:
@@ -169,6 +187,9 @@ def foreign_code(modules: Modules, follows_adapters: bool = False) -> Reason | N
         if reason := unknown_scheme(module):
             return Reason(f"{named(path, module)} {reason}", reason.advice)
     first_of = {type(module): (path, module) for path, module in reversed(modules)}
+    for kind in reversed(first_of):
+        if source := _untested_source(kind):
+            return Reason(f"{named(*first_of[kind])} is a layer from {source}, which is not known code")
     if found := _unknown_in_classes([*reversed(first_of), *_CACHES]):
         kind, function = found
         owner = named(*first_of[kind]) if kind in first_of else kind.__name__

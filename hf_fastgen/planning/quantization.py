@@ -23,17 +23,11 @@ from hf_fastgen.utils.quantized import (
 )
 from hf_fastgen.utils.reason import Reason
 
-# The classes and functions that have been read. In each, a token's output depends on that token's input alone.
+# The classes and functions that the tests run. In each, a token's output depends on that token's input alone.
 _KNOWN = {
-    TORCHAO: {
-        *("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor", "Int4Tensor", "Int4PreshuffledTensor"),
-        *("Int4TilePackedTo4dTensor", "Int4PlainInt32Tensor", "Int4OpaqueTensor"),
-    },
-    BITSANDBYTES: {"Linear4bit", "LinearNF4", "LinearFP4", "Params4bit"},
-    QUANTO: {
-        *("QLinear", "QModuleMixin", "AbsmaxOptimizer", "MaxOptimizer", "WeightQBytesTensor", "WeightQBitsTensor"),
-        *("TinyGemmWeightQBitsTensor", "AWQWeightQBitsTensor", "MarlinF8QBytesTensor"),
-    },
+    TORCHAO: {"Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor"},
+    BITSANDBYTES: {"Linear4bit", "Params4bit"},
+    QUANTO: {"QLinear", "QModuleMixin", "AbsmaxOptimizer", "MaxOptimizer", "WeightQBytesTensor", "WeightQBitsTensor"},
     HQQ: {"HQQLinear"},
     # In the first pass, its hook unpacks the weights, and gives each layer a `forward` that moves inputs to its device.
     COMPRESSED: {"quantized_forward", "ct_decompress_hook", "compressed_tensors.offload.module.forward"},
@@ -43,6 +37,7 @@ _ACTIVATIONS = {"act_quant_kwargs", "activation_quantization", "act_mapping_type
 _ACTIVATIONS |= {"input_activations", "output_activations"}
 _ALWAYS_ACTIVATIONS = {"Linear8bitLt", "CompressedTensorsFP8Linear", "forward_aten_int8"}
 _WEIGHTS_ONLY = "Use a scheme that quantizes only the weights."
+_TESTED_SCHEME = "Use one of the schemes that docs/quantized.md lists."
 
 
 def is_known_quantizer(code: type | types.FunctionType | types.BuiltinFunctionType) -> bool:
@@ -77,7 +72,7 @@ def unknown_scheme(layer: torch.nn.Module) -> Reason | None:
         return Reason("is compiled by HQQ, and each new shape would compile it again", "Use `HQQBackend.PYTORCH`.")
     for part in parts:
         if part is not scheme and library_of(part) and not is_known_quantizer(type(part)):
-            return Reason(f"uses the {type(part).__name__} of {library}, which is not known code", _WEIGHTS_ONLY)
+            return Reason(f"uses the {type(part).__name__} of {library}, which is not known code", _TESTED_SCHEME)
     return None
 
 
