@@ -43,6 +43,17 @@ _PACKAGES |= {
 _REMOVE_HOOK = "Remove the hook while generating, unless it has to see each pass."
 # TRL's trainers put this around `forward`. It hands on every call that does not ask for their loss.
 _TRL_WRAPPER = "trl", "_fused_forward"
+# Layers from these places take the place of a model's own, as quantizers and adapters do. Many mix rows or tokens.
+_REPLACING = "transformers.integrations.", "transformers.quantizers.", "torch.ao.", "peft.tuners."
+_TESTED_TUNERS = "lora", "adalora", "ia3", "ln_tuning", "loha", "lokr", "oft", "trainable_tokens", "vera"
+_TESTED_REPLACEMENTS = (
+    *(f"peft.tuners.{name}." for name in _TESTED_TUNERS),
+    *(f"peft.tuners.{name}." for name in ("tuners_utils", "lycoris_utils", "_buffer_dict")),  # which those build on
+    # These have reasons of their own, which close only the paths that they affect.
+    "peft.tuners.prompt_tuning.",
+    "torch.ao.nn.quantized.dynamic.",
+    "torch.ao.nn.quantized.modules.linear.",
+)
 
 Modules = list[tuple[str, torch.nn.Module]]
 
@@ -99,6 +110,8 @@ def _unknown_function(modules: Modules) -> Reason | None:
     first_of = {type(module): (path, module) for path, module in reversed(modules)}
     users: dict[Owner, str] = {}
     for kind in reversed(first_of):
+        if source := _untested_source(kind):
+            return Reason(f"{_named(*first_of[kind])} is a layer from {source}, which is not known code")
         for owner in owners_of(kind):
             users.setdefault(owner, _named(*first_of[kind]))
     for owner in COMMON_OWNERS:
@@ -111,6 +124,13 @@ def _unknown_function(modules: Modules) -> Reason | None:
 
 def _named(path: str, module: torch.nn.Module) -> str:
     return f"`{path}` ({type(module).__name__})" if path else type(module).__name__
+
+
+def _untested_source(kind: type) -> str | None:
+    """The file that a layer comes from, if it belongs to a known package but no test has run it."""
+    files = (f"{base.__module__}." for base in kind.__mro__ if issubclass(base, torch.nn.Module))
+    untested = (file for file in files if file.startswith(_REPLACING) and not file.startswith(_TESTED_REPLACEMENTS))
+    return next(untested, "").rstrip(".") or None
 
 
 def _unknown_hook(module: torch.nn.Module, follows_adapters: bool) -> tuple[str, str] | None:
