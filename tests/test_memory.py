@@ -7,12 +7,11 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen.batch.generation import Generation
-from hf_fastgen.pipelines.batcher import Batcher
-from hf_fastgen.planning import vocabulary
+from hf_fastgen.planning import facts
 from tests.batch.helpers import answers
 from tests.fill_mask.test_pipeline import assert_same, pipelines
 from tests.support.models import tiny_model
-from tests.support.spies import calls_to, fed_to
+from tests.support.spies import fed_to, list_batches
 from tests.support.tokenizers import tokenizer_of
 
 SIZE, ROWS = 320, 8
@@ -21,8 +20,8 @@ TEXTS = [f"{number} the cat" for number in range(20)]
 
 @pytest.fixture(autouse=True)
 def few_logits(monkeypatch):
-    monkeypatch.setattr(vocabulary, "_LEAST_LOGITS", ROWS * SIZE)
-    monkeypatch.setattr(vocabulary, "_MOST_LOGITS", ROWS * SIZE)
+    monkeypatch.setattr(facts, "_LEAST_LOGITS", ROWS * SIZE)
+    monkeypatch.setattr(facts, "_MOST_LOGITS", ROWS * SIZE)
 
 
 @contextlib.contextmanager
@@ -38,8 +37,8 @@ def test_the_bound_grows_with_the_weights(monkeypatch):
     monkeypatch.undo()
     small, large = tiny_model("llama"), tiny_model("llama")
     large.lm_head.weight.data = large.lm_head.weight.data[0, :1].expand(2**26)
-    assert vocabulary.most_logits(small) == 2**22
-    assert vocabulary.most_logits(large) == pytest.approx(2**23, rel=0.01)
+    assert facts.ModelFacts(small).most_logits == 2**22
+    assert facts.ModelFacts(large).most_logits == pytest.approx(2**23, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -56,9 +55,9 @@ def test_a_pipelines_list(options):
 def test_the_batch_runner():
     model = tiny_model("llama", vocab_size=SIZE)
     task = Generation(model, tokenizer_of("byte_level"), "tiny", {"max_tokens": 2})
-    with calls_to(Batcher, "_run") as batches:  # the model runs in another thread, where `fed_to` sees nothing
+    with list_batches() as batches:  # the model runs in another thread, where `fed_to` sees nothing
         assert all(result.body for result in answers(task, [{"prompt": text} for text in TEXTS]))
-    assert [len(batch) for _, batch, _ in batches] == [8, 8, 4]
+    assert list(map(len, batches)) == [8, 8, 4]
 
 
 def test_score():

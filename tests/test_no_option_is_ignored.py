@@ -10,7 +10,8 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, ROW_OPTIONS
-from hf_fastgen.planning import plan, precision
+from hf_fastgen.planning import plan
+from hf_fastgen.planning.facts import ModelFacts
 from hf_fastgen.planning.report import observe
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
@@ -175,7 +176,7 @@ def test_exact_false_opens_drafts_in_half_precision(way):
     with (
         hf_fastgen.install(),
         observe((reports := []).append),
-        mock.patch.object(precision, "half_precision_of", lambda *_: "float16"),
+        mock.patch.object(ModelFacts, "half_precision", "float16"),
     ):
         way(**BASE, replay=False)
         way(**BASE, replay=False, exact=False)
@@ -214,6 +215,6 @@ def test_the_scope_of_repetitions_applies_to_dry_without_a_warning(option, dry):
 def test_explain_reports_what_the_call_will_do():
     model = tiny_model("llama")
     different = paths(model, **inputs_for(model, (5, 5)))
-    assert plan.DROPPING in different.fast and {plan.SHARING, plan.PROMPT_ONCE} <= set(different.stock)
-    assert {plan.SHARING, plan.PROMPT_ONCE} <= set(paths(model, **inputs_for(model, (5, 5)), num_beams=2).fast)
+    assert plan.DROPPING in different.fast and {plan.SHARED_CACHE, plan.PROMPT_ONCE} <= set(different.stock)
+    assert {plan.SHARED_CACHE, plan.PROMPT_ONCE} <= set(paths(model, **inputs_for(model, (5, 5)), num_beams=2).fast)
     assert plan.DROPPING in paths(model, **inputs_for(model, (5,))).stock

@@ -11,6 +11,7 @@ import torch
 
 import hf_fastgen
 from hf_fastgen.cache.layers import PooledLayer
+from hf_fastgen.integration import patches
 from hf_fastgen.planning import call
 from tests.support.compare import EOS_IDS, fast
 from tests.support.forcing import cheap_passes, small_products
@@ -110,7 +111,7 @@ def test_an_interruption_anywhere_leaves_the_next_call_right(options, error):
                 cache.clear()
             if not interrupted(lambda: model.generate(**common, **options), error, after):
                 break
-            assert not call.RUNNING and call.CURRENT.get() is None
+            assert not patches.State.users and call.CURRENT.get() is None
             assert torch.equal(model.generate(**common, **options), expected)
     assert after > 100
 

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_fastgen.engine.request import Request
-from hf_fastgen.engine.text import RowText, TextReader
-from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts, call_mode
+from hf_fastgen.engine.job import Job, OnStep
+from hf_fastgen.engine.text import RowText
+from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts
+from hf_fastgen.runner.request import Request
 from hf_fastgen.text.call_reader import Reply
 
 _STEPS_AHEAD = 8  # of the reader, after which generation waits
@@ -68,10 +69,9 @@ class Channel:
         self.on_item: Callable[[], Any] = lambda: None
         self.thread: threading.Thread | None = None
         self.is_closed = False
-        self.steps = 0
         self.output: Any = None
-        self.rows: list[_Row] = []
-        self._prompts: Prompts | None = None
+        self.has_rows = False  # one of our loops has begun
+        self._last_prompts: Prompts | None = None
 
     def open(self, work: Callable[[], Any]) -> None:
         def run() -> None:
@@ -103,26 +103,26 @@ class Channel:
         self.items.put(item)
         self.on_item()
 
-    def start(self, reader: TextReader, prompts: list[list[int]]) -> None:
-        batch = call_mode().prompts  # a pipeline makes a call for each
-        if self.rows and batch is self._prompts:
+    def follow(self, job: Job, prompts: list[list[int]]) -> OnStep:
+        """A pipeline has a job for each batch, and several of them may be running."""
+        if self.has_rows and job.pipeline is self._last_prompts:
             raise ValueError("Cannot use `stream`: the model's own `generate` decodes more than once for this input.")
-        places = batch.list_indices if batch else [0]
-        samples = len(prompts) // len(places)
+        self.has_rows, self._last_prompts = True, job.pipeline
+        places = job.pipeline.list_indices if job.pipeline else [0]
+        samples, reader = len(prompts) // len(places), job.reader()
         numbers = [place * samples + sample for place in places for sample in range(samples)]
-        self.rows = [
+        rows = [
             _Row(number, reader.row(row, prompts[row]), functools.partial(reader.calls.read, row, prompts[row]))
             for row, number in enumerate(numbers)
         ]
-        self._prompts = batch
+        return functools.partial(self._step, rows)
 
-    def step(self, requests: list[Request], logprobs: list[float] | None) -> None:
+    def _step(self, rows: list[_Row], requests: list[Request], logprobs: list[float] | None) -> None:
         if self.is_closed:
             return
-        self.steps += 1
         pieces = [
-            state.add(request, logprobs[row] if logprobs else None)
-            for row, (state, request) in enumerate(zip(self.rows, requests, strict=True))
+            row.add(request, logprobs[index] if logprobs else None)
+            for index, (row, request) in enumerate(zip(rows, requests, strict=True))
             if request.was_live
         ]
         self._put([piece for piece in pieces if piece is not None])

@@ -9,8 +9,8 @@ from transformers import FillMaskPipeline, Pipeline, PreTrainedModel
 
 from hf_fastgen.api.scoring import score, scoring_paths
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.generation.early_exit import dry_run
 from hf_fastgen.generation.preparation import requested
+from hf_fastgen.generation.prepare import planned_call
 from hf_fastgen.integration import patches
 from hf_fastgen.pipelines.settings import is_requested, require_text_generation
 from hf_fastgen.planning.plan import LOOP, SHARED_PASSES
@@ -89,7 +89,7 @@ def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Exp
 
 
 def _call_paths(model: PreTrainedModel, work: Callable[[], Any]) -> Paths:
-    if (call := dry_run(work)) is None:
+    if (call := planned_call(work)) is None:
         return {LOOP: Reason(f"{type(model).__name__} has a `generate` of its own", USE_STOCK_CODE)}
     return call.paths
 

@@ -15,7 +15,7 @@ from hf_fastgen.integration import patches
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning import report
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.plan import MATMUL, PREFIX_CACHE, PREFIX_ONCE
+from hf_fastgen.planning.plan import MATMUL, NO_PREFIX, PREFIX_CACHE, PREFIX_ONCE
 from hf_fastgen.scoring.causal import CausalTree
 from hf_fastgen.scoring.pairs import Pair, read_pairs
 from hf_fastgen.scoring.plain import score_one_by_one
@@ -81,7 +81,7 @@ def _steps(scorer: Scorer, pairs: list[Pair]) -> Iterator[int]:
         return score_seq2seq(scorer, pairs)
     tree = CausalTree(scorer, pairs)
     if not tree.shares_prefix():
-        paths[PREFIX_ONCE] = Reason("no common prefix is worth a pass", is_moot=True)
+        paths[PREFIX_ONCE] = NO_PREFIX
     return tree.run()
 
 
@@ -98,7 +98,7 @@ def score_pairs(call: Call, pairs: list[Pair], is_quiet: bool = False) -> Scores
 
     lengths = [len(pair.continuation) for pair in pairs]
     contexts = 0 if call.model.config.is_encoder_decoder else sum(len(pair.context) - 1 for pair in pairs)
-    counts = (0, 0) if is_plain else (call.tokens_fed, contexts + sum(lengths))
+    counts = (0, 0) if is_plain else (call.tally.fed, contexts + sum(lengths))
     report.publish(report.Report(call.paths, *counts))
     starts = scorer.starts[:-1]
     return Scores(

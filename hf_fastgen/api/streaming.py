@@ -15,6 +15,7 @@ from hf_fastgen.api.channel import Channel, Piece
 from hf_fastgen.generation.preparation import requested
 from hf_fastgen.integration import patches
 from hf_fastgen.pipelines.settings import is_requested, require_text_generation
+from hf_fastgen.utils.device import autocast_dtype
 
 
 class Stream:
@@ -35,15 +36,13 @@ class Stream:
         model, work, channel = self._model, self._work, self._channel
         if channel.thread is not None or channel.is_closed:
             return
-        # Autocast belongs to a thread.
-        device_type = model.device.type
-        is_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        dtype = torch.get_autocast_dtype(device_type) if is_autocast else None
+        dtype = autocast_dtype(model.device)  # autocast belongs to a thread
+        device_type = model.device.type if dtype else "cpu"
 
         def generate() -> Any:
-            with patches.attached(), torch.autocast(device_type if is_autocast else "cpu", dtype, is_autocast):
+            with patches.attached(), torch.autocast(device_type, dtype, enabled=dtype is not None):
                 output = work()
-            if not channel.rows and output is not None and len(output):
+            if not channel.has_rows and output is not None and len(output):
                 raise ValueError(f"Cannot use `stream`: {type(model).__name__} has a `generate` of its own.")
             return output
 

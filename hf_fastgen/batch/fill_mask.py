@@ -11,7 +11,7 @@ import torch
 from hf_fastgen.batch.records import Entry, Result, isolating, prepared
 from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.options.values import COUNT
-from hf_fastgen.planning.precision import half_precision_of
+from hf_fastgen.planning.facts import ModelFacts
 from hf_fastgen.utils.iterables import windows
 
 _PARAMETERS = "top_k", "targets", "whole_targets", "length_normalize", "joint", "num_beams"
@@ -34,7 +34,7 @@ class FillMask:
         self._name, self._options = name, {**options, "exact": exact}
         self.pipeline(tokenizer.mask_token, **self._options)  # bad options raise here, and not for each text
         # `joint` and `whole_targets` batch a list in any precision.
-        self._size = 1 if exact and half_precision_of(model) else _TEXTS_AT_ONCE
+        self._size = 1 if exact and ModelFacts(model).half_precision else _TEXTS_AT_ONCE
 
     def __call__(self, entries: list[Entry]) -> Iterator[Result]:
         jobs, failed = prepared(entries, self._job)

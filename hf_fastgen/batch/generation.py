@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from hf_fastgen.integration.plugin import install
 from hf_fastgen.options.declarations import GRAMMARS, TOOL_OPTIONS
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning.call import Installed
-from hf_fastgen.planning.precision import half_precision_of
+from hf_fastgen.planning.facts import ModelFacts
 from hf_fastgen.sampling.rng import as_integer, seed_at
 from hf_fastgen.text.call_reader import CallReader
 from hf_fastgen.utils.bounded_cache import BoundedCache
@@ -65,18 +64,18 @@ class Generation:
         check_defaults(defaults)
         self.pipeline = TextGenerationPipeline(model=model, tokenizer=tokenizer, device=model.device)
         self._defaults, self._seed, self._exact = defaults, seed, exact
-        self._encoder = Encoder(tokenizer, finds_prefixes=exact and bool(half_precision_of(model)))
+        facts = ModelFacts(model)
+        self._encoder = Encoder(tokenizer, finds_prefixes=exact and bool(facts.half_precision))
         self._replies, self._system_prompts = Replies(name, tokenizer), SystemPrompts(model)
         self._checked: BoundedCache[None] = BoundedCache(64)
-        config = model.config.get_text_config(decoder=True)
-        self._positions = getattr(config, "max_position_embeddings", None) or math.inf
+        self._positions = facts.positions
         # What the checkpoint recommends comes before OpenAI's defaults.
         own = model.generation_config.to_diff_dict()
         self._sampling = _OPENAI_SAMPLING | {name: own[name] for name in _OPENAI_SAMPLING if own.get(name) is not None}
         # A chat model may end its turn with the tokenizer's EOS, though its config names another.
         ends = model.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        self._eos_ids = sorted({token for token in ends if token is not None and token < config.vocab_size})
+        self._eos_ids = sorted({token for token in ends if token is not None and token < facts.vocabulary})
 
     def __call__(self, entries: list[Entry]) -> Iterator[Result]:
         jobs, failed = prepared(entries, self._job)

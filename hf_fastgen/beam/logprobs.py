@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from hf_fastgen.beam.state import BeamState
-from hf_fastgen.engine.batch import Batch
 from hf_fastgen.processors.columns import largest
+from hf_fastgen.runner.batch import Batch
 
 
 class BeamLogprobs:

@@ -10,10 +10,10 @@ from hf_fastgen.beam.logprobs import BeamLogprobs
 from hf_fastgen.beam.modes import BeamMode
 from hf_fastgen.beam.scorer import FastBeamScorer
 from hf_fastgen.beam.state import BeamState
-from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.processors.columns import largest
+from hf_fastgen.runner.runner import Read, Steps
 from hf_fastgen.sampling.faults import raise_first
 from hf_fastgen.sampling.processing import Processing
 from hf_fastgen.utils.rows import worth_keeping
@@ -21,11 +21,15 @@ from hf_fastgen.utils.rows import worth_keeping
 _LONGEST_SHORTLIST = 16  # beyond it, one search of all an input's beams is quicker than one of each
 
 
+def search_beams(job: Job) -> Steps[Any]:
+    return BeamLoop(job).steps()
+
+
 class BeamLoop:
     """The scorer always has every search: an input, or a group of one. Those done leave only the model's batch."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._batch, self._mode = job, Batch(job.input_ids, job.requests), BeamMode.carried_by(job.config)
+        self._job, self._batch, self._mode = job, job.batch, BeamMode.carried_by(job.config)
         self._scores: list | None = [] if job.wants("output_scores") else None
         self._logits: list | None = [] if job.wants("output_logits") else None
         self._logprobs = BeamLogprobs(job.options, self._batch)
@@ -42,7 +46,7 @@ class BeamLoop:
         )
         self._scratch: torch.Tensor | None = None
 
-    def run(self) -> Any:
+    def steps(self) -> Steps[Any]:
         job, runner, batch = self._job, self._job.runner, self._batch
         beams, size, groups = job.config.num_beams, self._scorer.num_beams, self._mode.groups
         prefixes = job.input_ids[::size]
@@ -51,9 +55,10 @@ class BeamLoop:
         limits = {} if is_uniform else {"max_lengths": [length + limit for limit in job.limits[::size]]}
         state = self._scorer.start(prefixes, None, **limits)
         while True:
-            state = self._step(state)
+            batch.reorder(state.live_sequences[:, :, : state.length])
+            state = self._step(state, self._log_probs((yield from runner.logits(batch))))
             is_over = torch.as_tensor(self._scorer.done(state), device=batch.device).reshape(-1)
-            read = torch.cat([state.faults, state.is_done, state.parents.flatten(), is_over]).tolist()  # the one read
+            read = yield Read(torch.cat([state.faults, state.is_done, state.parents.flatten(), is_over]))
             faults, is_done, parents = read[:searches], read[searches : 2 * searches], read[2 * searches :]
             if any(faults):
                 by_input = [max(faults[first : first + groups]) for first in range(0, searches, groups)]
@@ -68,10 +73,8 @@ class BeamLoop:
                 batch.filter(indices)
                 (self._groups or self._processing).restrict(batch.index)
 
-    def _step(self, state: BeamState) -> BeamState:
+    def _step(self, state: BeamState, log_probs: torch.Tensor) -> BeamState:
         batch, logprobs = self._batch, self._logprobs
-        batch.reorder(state.live_sequences[:, :, : state.length])
-        log_probs = self._log_probs()
         logprobs.note_top(log_probs, "raw")
         if self._uses_shortlist:
             return self._scorer._advance(state, *self._shortlist(state, log_probs))
@@ -92,8 +95,7 @@ class BeamLoop:
         logprobs.note_candidates(state, whole if raw is None else raw)
         return state
 
-    def _log_probs(self) -> torch.Tensor:
-        logits = self._job.runner.logits(self._batch)
+    def _log_probs(self, logits: torch.Tensor) -> torch.Tensor:
         if self._logits is not None:
             self._logits.append(self._batch.spread(logits))
         if self._processing.needs_whole_batch or "beam_scorer" in self._job.options:  # their code may keep the scores

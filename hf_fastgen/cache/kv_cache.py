@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import Cache
+from transformers import Cache, EncoderDecoderCache
 
 from hf_fastgen.cache.attention import PoolLayout, SharedKeys
 from hf_fastgen.utils.rows import index_of, renumbered, take
@@ -80,6 +80,13 @@ class SharedCrossCache(CrossCache):
     def to_stock(self, length: int) -> Cache:
         super().filter(self._prompt_of_row)
         return self.cache
+
+
+def caches_in(cache: Any) -> list[Cache]:
+    """The cache for self-attention, and then that for cross-attention if there is one."""
+    if type(cache) is EncoderDecoderCache:
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [] if cache is None else [cache]
 
 
 def filled_layers(cache: Cache) -> list[Any]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, pipeline
 
+from hf_fastgen.planning.facts import ModelFacts
+
 Workloads = dict[str, Callable[[], list]]
 
 _SENTENCES = (
@@ -25,9 +27,10 @@ def generation_workloads(model: PreTrainedModel, tokenizer: PreTrainedTokenizerB
     tokenizer.padding_side = "right" if is_seq2seq else "left"
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**20
+    facts = ModelFacts(model)
+    positions = facts.encoder_positions if is_seq2seq else facts.positions
     ids = tokenizer.encode(" ".join(_SENTENCES * 2), add_special_tokens=False)
-    text = tokenizer.decode(ids[: min(_TEXT_TOKENS, positions // 4)])
+    text = tokenizer.decode(ids[: int(min(_TEXT_TOKENS, positions / 4))])
     greedy = dict(do_sample=False, num_beams=1, max_new_tokens=max_new_tokens, pad_token_id=tokenizer.pad_token_id)
 
     def generating(prompts: list[str], **options: Any) -> Callable[[], list]:

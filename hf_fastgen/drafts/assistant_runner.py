@@ -1,36 +1,28 @@
 """`AssistantRunner`: the passes and the cache of an `assistant_model`."""
 
 import contextlib
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
 
 from hf_fastgen.cache.prefix_tree import common_length
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.fallbacks import can_attend_pools
-from hf_fastgen.planning.plan import REPLAY, Plan
+from hf_fastgen.planning.plan import GRAPHS, Plan
 from hf_fastgen.planning.replay import replay_fallback
 from hf_fastgen.planning.splitting import device_costs, plan_prefill
-from hf_fastgen.planning.vocabulary import vocabulary_of
+from hf_fastgen.replay.replayer import Replayer
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.inputs import InputBuilder, last_tokens
 from hf_fastgen.runner.prefill import run_prefill, slots_for
 from hf_fastgen.utils import compat
 
-_POSITION_LIMITS = "max_position_embeddings", "max_target_positions", "max_seq_len"
 _MARGIN = 128  # tokens that a sliding window can take back: a draft, and all by which a row has run ahead
-
-
-def positions_of(model: PreTrainedModel) -> int:
-    """The tokens that a row may be fed. Some models start their positions at 2."""
-    text_config = model.config.get_text_config(decoder=True)
-    return min(getattr(text_config, name, None) or 2**31 for name in _POSITION_LIMITS) - 2
 
 
 class AssistantRunner:
@@ -38,14 +30,14 @@ class AssistantRunner:
 
     def __init__(self, call: Call, plan: Plan, device: torch.device, vocabulary: int) -> None:
         """`call` is the assistant's own. `plan` and `vocabulary` are the model's."""
-        self._model, self._device, self._steps = call.model, device, plan.max_new_tokens
+        self._model, self._device, self._steps = call.model, device, plan.feeding.max_new_tokens
         # Either embedding may have padding that the other lacks. It is never guessed, and never fed.
-        self._vocabulary = min(vocabulary, vocabulary_of(call.model))
-        # Its rounding changes no token of the reply.
-        reasons = {REPLAY: replay_fallback(call, None)}
-        own_plan = replace(plan, fallback_reasons=reasons, is_rowwise=False, sharing=None)
-        self._forward = Forward(call, own_plan, device)
-        self.positions = positions_of(call.model)
+        self._vocabulary = min(vocabulary, call.facts.fed_vocabulary)
+        replayer = None
+        if replay_fallback(call) is None:
+            replayer = Replayer(call.facts.modules, device, plan.takes(GRAPHS), plan.has_callbacks)
+        self._forward = Forward(call.model, device, replayer, call.adapters, call.tally)
+        self.positions = int(min(call.facts.positions, 2**31))
         self._skipped: dict[int, int] = {}  # by row, the tokens at the start of its text that it has not read
         self._held: dict[int, np.ndarray] = {}  # by row, the tokens after those
         self._build: InputBuilder
@@ -83,7 +75,7 @@ class AssistantRunner:
         cache = SharedCache(stock, self._device, no_padding, longest, self._steps, 1, can_attend_pools(model), slots)
         cache.margin = _MARGIN
         self._build = InputBuilder(model, cache, {compat.CACHE: stock, "use_cache": True}, no_padding)
-        logits = run_prefill(DirectFeeder(self._build, self._forward), prefill, None, None)
+        logits = run_prefill(DirectFeeder(self._build, self._forward), prefill, None)
         cache.fork(list(range(len(rows))))
         return logits[:, : self._vocabulary]
 
@@ -118,4 +110,4 @@ class AssistantRunner:
         inputs = self._build(tokens, ends, 1)
         if tokens.shape[1] > 2:  # too rare for a recording
             return self._forward.prefill(inputs)[:, 0, : self._vocabulary]
-        return self._forward.decode(inputs, self._steps)[:, 0, : self._vocabulary]
+        return self._forward.in_lanes([inputs], self._steps)[0][:, 0, : self._vocabulary]

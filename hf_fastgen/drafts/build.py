@@ -4,7 +4,7 @@ import torch
 from transformers import GenerationConfig
 
 from hf_fastgen.drafts.assistant import AssistantProposer
-from hf_fastgen.drafts.assistant_runner import AssistantRunner, positions_of
+from hf_fastgen.drafts.assistant_runner import AssistantRunner
 from hf_fastgen.drafts.constrained import with_constraints
 from hf_fastgen.drafts.costs import Pricing, draft_costs
 from hf_fastgen.drafts.ngrams import NgramIndex, NgramProposer
@@ -12,8 +12,8 @@ from hf_fastgen.drafts.proposer import Proposer
 from hf_fastgen.drafts.verifier import DraftRow, Verifier
 from hf_fastgen.planning import assistants
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.plan import DRAFTS, Plan, is_large_batch
-from hf_fastgen.planning.vocabulary import vocabulary_of
+from hf_fastgen.planning.plan import DRAFTS, Plan
+from hf_fastgen.planning.planner import is_large_batch
 from hf_fastgen.processors.replacements import are_token_ids
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.utils.device import is_host
@@ -22,16 +22,19 @@ _WIDEST = 16
 
 
 def with_drafts(call: Call, config: GenerationConfig, plan: Plan, feeder: DirectFeeder) -> DirectFeeder:
-    if not plan.takes(DRAFTS) or plan.ids is None or plan.max_new_tokens < 3:
+    if not plan.takes(DRAFTS) or plan.feeding.ids is None or plan.feeding.max_new_tokens < 3:
         return feeder
-    prompts = [prompt.tolist() for prompt in (plan.ids if plan.prefill is None else plan.prefill.prompts)]
-    size, device, positions = len(plan.prompt_of_row), feeder.cache.device, positions_of(call.model)
-    limits = call.per_row.values("max_new_tokens", plan.max_new_tokens) or [plan.max_new_tokens] * size
+    prompts = [
+        prompt.tolist()
+        for prompt in (plan.feeding.ids if plan.feeding.prefill is None else plan.feeding.prefill.prompts)
+    ]
+    size, device, positions = len(plan.feeding.prompt_of_row), feeder.cache.device, call.facts.positions
+    limits = call.per_row.values("max_new_tokens", plan.feeding.max_new_tokens) or [plan.feeding.max_new_tokens] * size
     rows = []
-    for group, limit in zip(plan.prompt_of_row, limits, strict=True):
+    for group, limit in zip(plan.feeding.prompt_of_row, limits, strict=True):
         prompt = prompts[group]
         # A row's last token is never fed.
-        rows.append(DraftRow(list(prompt), min(len(prompt) + limit - 1, positions), known=len(prompt)))
+        rows.append(DraftRow(list(prompt), int(min(len(prompt) + limit - 1, positions)), known=len(prompt)))
     # A batch may be too large for all guesses but the assistant's.
     is_assisted_only = call.assistant is not None and is_large_batch(size, device) and not call.speed_option(DRAFTS)
     proposer = Proposer() if is_assisted_only else _ngram_proposer(call, config, plan, prompts)
@@ -39,7 +42,7 @@ def with_drafts(call: Call, config: GenerationConfig, plan: Plan, feeder: Direct
     pricing = _pricing(call, plan, device)
     if call.assistant is not None:
         proposer = _assistant_proposer(call, call.assistant, config, plan, proposer, pricing, limits, device)
-    return Verifier(feeder, proposer, rows, pricing)
+    return Verifier(feeder, proposer, rows, pricing, plan.is_rowwise)
 
 
 def _pricing(call: Call, plan: Plan, device: torch.device) -> Pricing:
@@ -48,7 +51,7 @@ def _pricing(call: Call, plan: Plan, device: torch.device) -> Pricing:
     return Pricing(
         draft_costs(call.model, device, plan.is_rowwise),
         sorted({min(width, (call.lookup_tokens or _WIDEST) + 1) for width in widths}),
-        runs_ahead=plan.is_ragged and is_host(device),  # it takes a further read
+        runs_ahead=plan.feeding.is_ragged and is_host(device),  # it takes a further read
     )
 
 
@@ -66,10 +69,10 @@ def _assistant_proposer(
     lengths = (getattr(one, "num_assistant_tokens", None) for one in (config, assistant.model.generation_config))
     return AssistantProposer(
         inner,
-        AssistantRunner(assistant, plan, device, vocabulary_of(call.model)),
+        AssistantRunner(assistant, plan, device, call.facts.fed_vocabulary),
         pricing,
         cost_of=lambda tokens: share * own_cost(tokens),
-        prompt_cost=draft_costs(call.model, device, False)(call.tokens_fed),
+        prompt_cost=draft_costs(call.model, device, False)(call.tally.fed),
         limits=limits,
         is_sampled=any(call.per_row.values("do_sample", config.do_sample) or [config.do_sample]),
         longest=int(min(filter(None, lengths), default=_WIDEST)),
@@ -80,11 +83,11 @@ def _ngram_proposer(call: Call, config: GenerationConfig, plan: Plan, prompts: l
     model, repeats = call.model, config.num_return_sequences
     indexes = [NgramIndex(bool(config.do_sample)) for _ in prompts]
     sources = call.processor_arguments.get("encoder_input_ids") if model.config.is_encoder_decoder else None
-    if sources is not None and are_token_ids(sources) and len(sources) * repeats == len(plan.prompt_of_row):
-        for group, source in dict(zip(plan.prompt_of_row[::repeats], sources.tolist(), strict=True)).items():
+    if sources is not None and are_token_ids(sources) and len(sources) * repeats == len(plan.feeding.prompt_of_row):
+        for group, source in dict(zip(plan.feeding.prompt_of_row[::repeats], sources.tolist(), strict=True)).items():
             indexes[group].read(source)
     for index, prompt in zip(indexes, prompts, strict=True):
         index.read(prompt)
     # A source, or an image's placeholder, may hold ids that the decoder does not have.
-    vocabulary = getattr(model.get_output_embeddings(), "out_features", None) or 2**31
-    return NgramProposer([indexes[group] for group in plan.prompt_of_row], vocabulary)
+    vocabulary = getattr(model.get_output_embeddings(), "out_features", None) or call.facts.vocabulary
+    return NgramProposer([indexes[group] for group in plan.feeding.prompt_of_row], vocabulary)

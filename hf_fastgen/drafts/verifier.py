@@ -11,9 +11,10 @@ import torch
 
 from hf_fastgen.drafts.costs import Pricing
 from hf_fastgen.drafts.proposer import Draft, Proposer
-from hf_fastgen.engine.batch import Batch
+from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.feeders import DirectFeeder
 from hf_fastgen.runner.inputs import last_tokens
+from hf_fastgen.runner.runner import Passes, Steps
 
 _MOST_AHEAD = 32  # tokens of a row whose logits wait for the loop
 
@@ -78,14 +79,16 @@ class Verifier(DirectFeeder):
     Where rows may run ahead, the others use that pass to get further. Otherwise all are fed again, and keep in step.
     """
 
-    def __init__(self, feeder: DirectFeeder, proposer: Proposer, rows: list[DraftRow], pricing: Pricing) -> None:
+    def __init__(
+        self, feeder: DirectFeeder, proposer: Proposer, rows: list[DraftRow], pricing: Pricing, is_rowwise: bool
+    ) -> None:
         super().__init__(feeder.build, feeder.forward)
         self._proposer, self._rows, self._pricing = proposer, rows, pricing
         self._runs_ahead, self._widths = pricing.runs_ahead, pricing.widths
         self._prompt_lengths = np.array([row.known for row in rows])
-        self._steps = 0
+        self._is_rowwise, self._steps = is_rowwise, 0
 
-    def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
+    def logits(self, batch: Batch, steps_left: int) -> Steps[torch.Tensor]:
         """A row that has had its closing token gets the logits of any other."""
         self._steps += 1
         rows = [self._rows[number] for number in batch.rows]
@@ -98,7 +101,7 @@ class Verifier(DirectFeeder):
                 row.rewind()
                 row.has_ended = True
         if not all(row.ahead or row.has_ended for row in rows):
-            self._verify(batch, rows, steps_left)
+            yield from self._verify(batch, rows, steps_left)
         return self._step_ahead(rows, 0)[1]
 
     def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
@@ -114,8 +117,8 @@ class Verifier(DirectFeeder):
         tokens = [row.tokens[row.known + step - 1] for row in rows]
         return tokens, logits[0][None] if len(rows) == 1 else torch.stack(logits)
 
-    def _verify(self, batch: Batch, rows: list[DraftRow], steps_left: int) -> None:
-        """One pass."""
+    def _verify(self, batch: Batch, rows: list[DraftRow], steps_left: int) -> Steps[None]:
+        """Drafts for each row, and feeds the drafts in one pass."""
         is_live = [batch.requests[number].is_live for number in batch.rows]
         for number, row, live in zip(batch.rows, rows, is_live, strict=True):
             if self._runs_ahead and row.ahead:
@@ -129,7 +132,7 @@ class Verifier(DirectFeeder):
         room = np.array([row.limit for row in rows]) - starts - 1
         room = room if self._runs_ahead else room.min()
         # Without a recording, steps of one token cannot share a pass.
-        can_widen = self.forward.is_replaying or not self.forward.is_rowwise
+        can_widen = self.forward.is_replaying or not self._is_rowwise
         most = self._widths[-1] - 1 if can_widen and not self.forward.is_crowded else 0
         may_draft = [live and row.fed < len(row.tokens) for row, live in zip(rows, is_live, strict=True)]
         room = np.where(may_draft, np.clip(room, 0, most), 0)
@@ -142,29 +145,30 @@ class Verifier(DirectFeeder):
             end = start + (min(width, spare + 1) if self._runs_ahead else width)
             if spare or not self._runs_ahead:  # a draft that is too short for the pass is filled up
                 row.tokens += row.tokens[-1:] * (end - len(row.tokens))
-        self._feed(rows, starts, steps_left)
+        yield from self._feed(rows, starts, steps_left)
 
-    def _feed(self, rows: list[DraftRow], starts: np.ndarray, steps_left: int) -> None:
+    def _feed(self, rows: list[DraftRow], starts: np.ndarray, steps_left: int) -> Steps[None]:
         cache, ends = self.cache, np.array([len(row.tokens) for row in rows])
         width = int((ends - starts).max())
         cache.trim(starts + cache.pads)
         cache.margin = 1 + max(len(row.ahead) for row in rows) + width
         tokens = last_tokens([row.tokens for row in rows], ends, width)
-        logits = self._logits_of(cache.upload(tokens), ends, steps_left)
+        logits = yield from self._logits_of(cache.upload(tokens), ends, steps_left)
         best = logits.argmax(2).tolist() if self._runs_ahead and len(rows) > 1 else [[None] * width] * len(rows)
         for i, row in enumerate(rows):
             columns = () if row.has_ended else range(width - ends[i] + starts[i], width)
             row.ahead += [_Prefetched(logits[i, column], best[i][column]) for column in columns]
 
-    def _logits_of(self, tokens: torch.Tensor, ends: np.ndarray, steps_left: int) -> torch.Tensor:
-        """[rows, width, vocabulary]."""
+    def _logits_of(self, tokens: torch.Tensor, ends: np.ndarray, steps_left: int) -> Steps[torch.Tensor]:
+        """The logits [rows, width, vocabulary] of those tokens."""
         width = tokens.shape[1]
-        if width == 1 or not self.forward.is_rowwise:
-            return self.forward.decode(self.build(tokens, ends, width), steps_left)
+        if width == 1 or not self._is_rowwise:
+            (logits,) = yield Passes([self.build(tokens, ends, width)], steps_left)
+            return logits
         # Each token has the step that it would have alone, and so stock's bits.
         self.cache.reserve(width)
-        passes = [self.build(tokens[:, [i]], ends - width + i + 1, 1) for i in range(width)]
-        return torch.cat(self.forward.decode_each(passes, steps_left), 1)
+        inputs = [self.build(tokens[:, [i]], ends - width + i + 1, 1) for i in range(width)]
+        return torch.cat((yield Passes(inputs, steps_left)), 1)
 
     def _best_width(self, drafts: list[Draft]) -> int:
         return self._pricing.best(drafts, len(self.cache.ends))[0]

@@ -1,105 +1,134 @@
-"""Everything that one run of a decoding loop works with."""
+"""`Job`: a call that is prepared and planned, and has only to be decoded."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, MaxTimeCriteria, PreTrainedModel
 
-from hf_fastgen.engine.batch import Batch
 from hf_fastgen.engine.outputs import Record
-from hf_fastgen.engine.request import Request
 from hf_fastgen.engine.text import TextReader
 from hf_fastgen.options.per_row import PerRow
-from hf_fastgen.planning.call import Prompts
-from hf_fastgen.planning.plan import DROPPING, Plan
+from hf_fastgen.planning import report
+from hf_fastgen.planning.call import Call, Prompts
+from hf_fastgen.planning.plan import DROPPING, REPLAY, Plan
 from hf_fastgen.processors.rows import is_fastgen
+from hf_fastgen.runner.batch import Batch
+from hf_fastgen.runner.forward import Forward
+from hf_fastgen.runner.request import Request
+from hf_fastgen.runner.runner import Runner, Steps
 from hf_fastgen.sampling.rng import as_integer
 from hf_fastgen.utils.rows import index_of
 
+# Is told of each step: the job's requests, and the log-probabilities of their new tokens if those are wanted.
+OnStep = Callable[[list[Request], list[float] | None], None]
+
 
 class Listener(Protocol):
-    """Follows each row of the sampling loop."""
+    """Follows the rows of jobs that search greedily or sample."""
 
-    def start(self, reader: TextReader, prompts: list[list[int]]) -> None: ...
-
-    def step(self, requests: list[Request], logprobs: list[float] | None) -> None: ...
+    def follow(self, job: "Job", prompts: list[list[int]]) -> OnStep: ...
 
 
-class Runner:
-    """All that a loop knows of the model: a batch in, logits out. `indices` count among the batch's fed rows."""
-
-    is_compiled = can_trim = False
-    can_join = False  # it has `next_passes`
-    steps_left = 0
-    prompt_logprobs: torch.Tensor | None = None  # [rows, length]
-    cached_tokens: list[int]  # of each row's prompt
-
-    def logits(self, batch: Batch) -> torch.Tensor:
-        """[fed rows, vocabulary] for the next token."""
-        raise NotImplementedError
-
-    def next_passes(self, batch: Batch) -> list[Any]:
-        """In place of `logits`, for whoever runs these passes together with others."""
-        raise NotImplementedError
-
-    def logits_of(self, batch: Batch, results: list[torch.Tensor]) -> torch.Tensor:
-        """[fed rows, vocabulary] from the results of those passes."""
-        return results[0][:, 0]
-
-    def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
-        """For each further step that needs no pass: the token that each fed row has to choose first, and the logits."""
-        return []
-
-    def reorder(self, parents: list[int]) -> None:
-        """Each fed row takes the history of the one at its entry in `parents`, a beam of the same input."""
-        raise NotImplementedError
-
-    def filter(self, batch: Batch, indices: list[int]) -> None:
-        """Go on with these rows."""
-        raise NotImplementedError
-
-    def trim(self, steps: int) -> None:
-        """Take back the last passes, which ran past the end."""
-        raise NotImplementedError
-
-    def release(self, batch: Batch, indices: list[int]) -> None:
-        """These rows have ended."""
-
-    def outputs(self, batch: Batch) -> dict[str, Any]:
-        """The keys of stock's output that come from the model."""
-        return {}
-
-
-@dataclass
+@dataclass(eq=False)
 class Job:
-    model: PreTrainedModel
+    call: Call
+    plan: Plan
     config: GenerationConfig
-    options: dict[str, Any]
-    per_row: PerRow
     input_ids: torch.Tensor  # [rows, length] as the loop sees them, each prompt repeated for its beams or samples
     prompts: torch.Tensor  # the same, as they are returned
-    requests: list[Request]
+    requests: list[Request]  # one for each row
     has_row_limits: bool  # no criterion in `criteria` stands for their limits
-    pipeline: Prompts | None
     processors: list
-    custom_processors: list  # those among them that the caller passed
     criteria: list
-    custom_criteria: list
+    streamer: Any
     runner: Runner
-    plan: Plan
-    tokenizer: Any = None
-    streamer: Any = None
-    listener: Listener | None = None
+    forward: Forward
+    loop: Callable[["Job"], Steps[Any]]  # the sampling loop, or beam search
+    batch: Batch = field(init=False)
+    # The scheduler sets one of these at the end.
+    output: Any = None
+    error: Exception | None = None
 
-    def wants(self, flag: str) -> bool:
-        return bool(self.config.return_dict_in_generate and getattr(self.config, flag))
+    def __post_init__(self) -> None:
+        self.batch = Batch(self.input_ids, self.requests)
+
+    def steps(self) -> Steps[Any]:
+        """Yields the passes and reads that the job needs, and returns what `generate` does."""
+        output = yield from self.loop(self)
+        replayer = self.forward.replayer
+        if replayer is not None and replayer.failure is not None:
+            self.call.paths[REPLAY] = replayer.failure
+        report.publish_call(self.call)
+        return output
+
+    def result(self) -> Any:
+        """Returns the output, or raises the error."""
+        error, self.error = self.error, None  # its traceback refers to this job
+        if error is None:
+            return self.output
+        # Python replaces a `StopIteration` that leaves a generator, and a caller's streamer may stop a call with one.
+        is_replaced = isinstance(error.__cause__, StopIteration) and error.args == ("generator raised StopIteration",)
+        try:
+            raise error.__cause__ if is_replaced else error  # type: ignore[misc]
+        finally:
+            del error
 
     @property
+    def rows(self) -> int:
+        """The number of rows that the model is still fed."""
+        return len(self.batch.rows)
+
+    @property
+    def tokens(self) -> int:
+        """The most tokens that those rows may come to have."""
+        return self.rows * (self.input_ids.shape[1] + max(self.limits))
+
+    @cached_property
     def limits(self) -> list[int]:
+        """The most tokens that each row generates."""
         return [request.limit for request in self.requests]
+
+    @property
+    def model(self) -> PreTrainedModel:
+        return self.call.model
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.call.settings.options
+
+    @property
+    def per_row(self) -> PerRow:
+        return self.call.per_row
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.call.arguments.get("tokenizer")
+
+    @property
+    def listener(self) -> Listener | None:
+        return self.call.mode.listener
+
+    @property
+    def pipeline(self) -> Prompts | None:
+        """The part of a pipeline's input that this job serves."""
+        return self.call.mode.prompts
+
+    @property
+    def custom_processors(self) -> list:
+        """Those among `processors` that the caller passed."""
+        return list(self.call.arguments.get("logits_processor") or ())
+
+    @property
+    def custom_criteria(self) -> list:
+        return list(self.call.arguments.get("stopping_criteria") or ())
+
+    def wants(self, flag: str) -> bool:
+        """Whether the output is to hold what a flag such as `output_scores` asks for."""
+        return bool(self.config.return_dict_in_generate and getattr(self.config, flag))
 
     @property
     def drops_rows(self) -> bool:
@@ -110,25 +139,29 @@ class Job:
         return bool(self.config.return_dict_in_generate or self.pipeline or "output_logprobs" in self.options)
 
     @property
+    def _rows_per_prompt(self) -> int:
+        return max(self.config.num_beams, self.config.num_return_sequences)
+
+    @property
     def list_indices(self) -> list[int]:
-        prompts = len(self.input_ids) // max(self.config.num_beams, self.config.num_return_sequences)
-        return (
-            self.pipeline.list_indices
-            if self.pipeline and len(self.pipeline.list_indices) == prompts
-            else list(range(prompts))
-        )
+        """Each prompt's position in the pipeline's list, or else in the batch."""
+        count = len(self.input_ids) // self._rows_per_prompt
+        if self.pipeline and len(self.pipeline.list_indices) == count:
+            return self.pipeline.list_indices
+        return list(range(count))
 
     def seed(self) -> int | None:
-        """A generator gives one seed for a pipeline's whole list."""
-        seed, drawn = self.options.get("seed"), self.pipeline.seeds if self.pipeline else {}
+        """The call's seed. A `torch.Generator` gives one for a pipeline's whole list."""
+        seed = self.options.get("seed")
+        drawn = self.pipeline.seeds if self.pipeline else {}
         if seed is not None and seed not in drawn:
             drawn[seed] = as_integer(seed)
         return drawn.get(seed)
 
     def criteria_but_length(self) -> list:
-        """Without the length criterion that `generate` built, which `limits` stands for."""
-        own = set(map(id, self.custom_criteria))
-        return [item for item in self.criteria if type(item) is not MaxLengthCriteria or id(item) in own]
+        """The criteria without the length limit that `generate` built, which `limits` stands for."""
+        custom = set(map(id, self.custom_criteria))
+        return [item for item in self.criteria if type(item) is not MaxLengthCriteria or id(item) in custom]
 
     @cached_property
     def eos_ids(self) -> set[int]:
@@ -143,18 +176,20 @@ class Job:
         return torch.cat([self.prompts[rows], sequences[:, self.prompts.shape[1] :]], 1)
 
     def record(self, sequences: torch.Tensor, lengths: torch.Tensor, limits: list[int], **more: Any) -> Record:
-        length = self.input_ids.shape[1]
-        bounds = [
-            item.max_length - length for item in self.criteria_but_length() if isinstance(item, MaxLengthCriteria)
+        """What an output's attributes are worked out from. A pipeline gets it too."""
+        prompt_length, repeats = self.input_ids.shape[1], self._rows_per_prompt
+        custom_limits = [
+            criterion.max_length - prompt_length
+            for criterion in self.criteria_but_length()
+            if isinstance(criterion, MaxLengthCriteria)
         ]
         timers = [item for item in self.criteria if isinstance(item, MaxTimeCriteria)]
-        repeats = max(self.config.num_beams, self.config.num_return_sequences)
         prompt_logprobs = self.runner.prompt_logprobs
         record = Record(
             sequences,
-            length,
+            prompt_length,
             lengths,
-            limits=[min([limit, *bounds]) for limit in limits],
+            limits=[min([limit, *custom_limits]) for limit in limits],
             eos_ids=self.eos_ids,
             is_out_of_time=any(time.time() - timer.initial_timestamp > timer.max_time for timer in timers),
             reader=self.reader(),

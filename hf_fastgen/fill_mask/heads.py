@@ -1,6 +1,7 @@
 """Runs a masked language model at its masks alone, as far as that is exact."""
 
 import copy
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,8 @@ from transformers import PreTrainedModel
 from hf_fastgen.fill_mask.stand_ins import AtPlaces, Computed, Replace, SomeOutputs, replaced
 from hf_fastgen.fill_mask.tested import Traits, traits_of
 from hf_fastgen.planning.coupling import coupling_of
-from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
+from hf_fastgen.planning.facts import ModelFacts
+from hf_fastgen.planning.known_code import Modules, foreign_code
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.reason import Reason
 
@@ -42,8 +44,10 @@ class Limits:
 def limits_of(model: PreTrainedModel, traits: Traits | None = None) -> Limits:
     if not isinstance(model, torch.nn.Module):
         return Limits(NO_MODULE, NO_MODULE, NO_MODULE, None)
-    modules, traits = modules_of(model), traits or traits_of(model)
-    length = _most_tokens(model, modules)
+    facts = ModelFacts(model)
+    modules, traits = facts.named_modules, traits or traits_of(model)
+    # Without a table of positions stock serves any length, and so do we.
+    length = int(facts.positions) if facts.has_position_table and facts.positions < math.inf else None
     if foreign := foreign_code(modules):
         return Limits(foreign, foreign, foreign, length, is_watched=True)
     if reason := next(filter(None, (coupling_of(module) or _switching(module) for _, module in modules)), None):
@@ -86,18 +90,6 @@ def _output_layer(model: PreTrainedModel, modules: Modules) -> str | None:
     return (
         next(path for path, module in modules if module is layer) if is_plain and "forward" not in vars(layer) else None
     )
-
-
-def _most_tokens(model: PreTrainedModel, modules: Modules) -> int | None:
-    """Only a table of positions sets a limit. Without one, stock serves any length, and so do we."""
-    for name, table in modules:
-        if isinstance(table, torch.nn.Embedding) and name.rpartition(".")[2] in (
-            "position_embeddings",
-            "embed_positions",
-        ):
-            rows = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
-            return min(rows, getattr(model.config, "max_position_embeddings", rows))
-    return None
 
 
 def states_at(

@@ -17,7 +17,7 @@ from hf_fastgen.fill_mask.reader import Reader, matmul_fallback
 from hf_fastgen.fill_mask.targets import TargetLists, target_ids
 from hf_fastgen.fill_mask.task_runner import TaskRunner
 from hf_fastgen.planning.call import installed
-from hf_fastgen.planning.precision import half_precision_of
+from hf_fastgen.planning.facts import ModelFacts
 from hf_fastgen.text.entries import listed, plain
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.iterables import is_indexed
@@ -92,7 +92,7 @@ class FastFillMaskPipeline(FillMaskPipeline):
         """Why a call has to give the model the very shapes that stock gives it."""
         is_stocks_call = not (params.get("whole_targets") or params.get("joint"))
         may_round = batch_size > 1 or params.get("exact", installed().speed.get("exact")) is False
-        if is_stocks_call and not may_round and (dtype := half_precision_of(self.model)):
+        if is_stocks_call and not may_round and (dtype := ModelFacts(self.model).half_precision):
             return Reason(
                 f"other shapes round differently in {dtype}, so it needs a `batch_size` or `exact=False`",
                 ALLOW_ROUNDING,

@@ -16,7 +16,7 @@ from hf_fastgen.fill_mask.targets import logger
 from hf_fastgen.fill_mask.texts import Text
 from hf_fastgen.kernels import matmul
 from hf_fastgen.planning.call import installed
-from hf_fastgen.planning.vocabulary import most_logits
+from hf_fastgen.planning.facts import ModelFacts
 from hf_fastgen.utils.iterables import windows
 from hf_fastgen.utils.reason import Reason
 
@@ -166,4 +166,4 @@ class Reader:
         model = self._pipeline.model
         if not isinstance(model, torch.nn.Module):
             return _MASKS_PER_HEAD
-        return max(most_logits(model) // self._vocabulary, 1)
+        return max(ModelFacts(model).most_logits // self._vocabulary, 1)

@@ -42,7 +42,7 @@ def take_assistant(call: Call, config: GenerationConfig, model_kwargs: dict[str,
 def _rounding_fallback(call: Call, config: GenerationConfig) -> Reason | None:
     if call.speed_option(plan.DRAFTS) or precision.may_round(call):
         return None
-    return plan.rounding_fallback(call, precision.keeps_bits(call, config), replay_fallback(call, None))
+    return precision.rounding_fallback(call, config, replay_fallback(call))
 
 
 def _stock_can_serve(call: Call, config: GenerationConfig) -> bool:

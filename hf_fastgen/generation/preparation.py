@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from hf_fastgen.beam.modes import MODE, BeamMode
-from hf_fastgen.kernels import matmul
+from hf_fastgen.kernels import matmul, onednn
 from hf_fastgen.kernels.library import why_missing
 from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, Settings, Shared, entries_of, unshared
@@ -96,15 +96,19 @@ def prepare_config(
 
 
 def choose_products(call: Call, config: GenerationConfig) -> None:
-    """For the rest of the call, its encoder included."""
+    """Sets what `fast_matmul` may do for the rest of the call, its encoder included."""
     if not call.settings.level:
         return
-    reason, is_closed = precision.products_fallback(call, config)
-    call.paths[plan.MATMUL] = reason
-    call.require(plan.MATMUL, reason)
-    if not is_closed and (missing := why_missing()):  # oneDNN serves in its place
-        call.paths["our own product"] = missing
-    call.exits.enter_context(matmul.products(call.model, not is_closed, precision.keeps_bits(call, config)))
+    closed, keeps_bits = precision.products_fallback(call), precision.keeps_bits(call, config)
+    # A layer on which our product has other bits keeps torch's, and the others are still served.
+    call.paths[plan.MATMUL] = closed or (matmul.other_bits(call.facts.modules) if keeps_bits else None)
+    call.require(plan.MATMUL, call.paths[plan.MATMUL])
+    call.products = None if closed else matmul.Products(keeps_bits, onednn.rule())
+    matmul.choose(call.products)
+    if not closed:
+        call.exits.enter_context(matmul.patched_layers())
+        if missing := why_missing():  # oneDNN serves in its place
+            call.paths["our own product"] = missing
 
 
 def take_prompt_lookup(call: Call, config: GenerationConfig) -> None:
@@ -113,7 +117,7 @@ def take_prompt_lookup(call: Call, config: GenerationConfig) -> None:
         return
     plain = copy.copy(config)
     plain.prompt_lookup_num_tokens = None
-    can_draft = tested.DIRECT in tested.traits_of(call.model) and not getattr(call.model, "_is_stateful", False)
+    can_draft = tested.DIRECT in call.facts.traits and not getattr(call.model, "_is_stateful", False)
     has_custom_cache = call.has_custom_cache or config.cache_implementation not in (None, "dynamic")
     reason = fallbacks.loop_fallback(call.model, call, plain, call.settings)
     if can_draft and not (has_custom_cache or reason or fallbacks.model_fallback(call.model, config, call)):

@@ -10,16 +10,23 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hf_fastgen.cache.attention import attention
 from hf_fastgen.constraints.build import add_constraints
-from hf_fastgen.generation import early_exit, jobs, preparation
+from hf_fastgen.engine.job import Job
+from hf_fastgen.engine.scheduler import Scheduler
+from hf_fastgen.generation import encoder, preparation
 from hf_fastgen.generation.assisted import take_assistant
+from hf_fastgen.generation.empty_replies import late_reply
 from hf_fastgen.generation.finish_reasons import finish_reasons, replies
+from hf_fastgen.generation.jobs import make_job
 from hf_fastgen.generation.preparation import requested
+from hf_fastgen.generation.prepare import hand_over
 from hf_fastgen.integration import patches
+from hf_fastgen.kernels import matmul
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning import conflicts, fallbacks, plan, report
 from hf_fastgen.planning.call import ASSISTANT, CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
 from hf_fastgen.processors.build import processors_for
 from hf_fastgen.processors.replacements import with_own_in_place
+from hf_fastgen.processors.rows import is_fastgen
 from hf_fastgen.stopping.replacements import fast_criteria
 from hf_fastgen.utils.holes import attention_hole
 from hf_fastgen.utils.reason import Reason
@@ -41,40 +48,47 @@ def _by_name(stock: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, 
     return dict(**dict(zip(_positional_names(stock), args, strict=False)), **kwargs)
 
 
+class _LoopAvoided(BaseException):
+    """Ends a call for `prepare`, where the next thing would be a loop that we do not wrap."""
+
+
 def generate(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     with patches.held():
         is_outermost = CURRENT.get() is None
-        call = Call(model, _by_name(stock, args, kwargs), call_mode() if is_outermost else CallMode())
-        if call.mode.is_over:
-            return early_exit.late_reply(call)
-        may_supply = call.mode.tokenizer is not None and kwargs.get("tokenizer") is None
+        mode = call_mode() if is_outermost else CallMode()
+        call = Call(model, _by_name(stock, args, kwargs), mode, is_outermost=is_outermost)
+        if mode.is_over:
+            return late_reply(call)
+        may_supply = mode.tokenizer is not None and kwargs.get("tokenizer") is None
         if may_supply and preparation.needs_tokenizer(model, call.arguments):
-            kwargs["tokenizer"] = call.arguments["tokenizer"] = call.mode.tokenizer
+            kwargs["tokenizer"] = call.arguments["tokenizer"] = mode.tokenizer
         output = _run(call, lambda: stock(model, *args, **kwargs))
-    if call.mode.dry_run is not None:
-        return output
-    if call.paths and call.settings.level and is_outermost:
-        report.publish(report.Report(call.paths, call.tokens_fed, call.stock_tokens))
-    if (prompts := call.mode.prompts) and prompts.wants_reasons and prompts.record is None and prompts.refill is None:
-        prompts.finish_reasons, prompts.replies = finish_reasons(call, output), replies(call, output)
+    if not (call.has_job or call.is_handed_over):  # one of stock's loops has run
+        report.publish_call(call)
+        if mode.prompts and mode.prompts.wants_reasons:
+            mode.prompts.finish_reasons, mode.prompts.replies = finish_reasons(call, output), replies(call, output)
     return output
 
 
 def _run(call: Call, stock_generate: Callable[[], Any]) -> Any:
-    token, before = CURRENT.set(call), dict(vars(call.model))
+    """Makes the call known to the other hooks, for as long as stock's `generate` runs."""
+    token, attributes = CURRENT.set(call), dict(vars(call.model))
+    is_for_prepare = call.mode.handover is not None
     try:
         _note_replacement(call)
-        with call.exits:
+        with matmul.using(None):
             return stock_generate()
-    except early_exit.LoopAvoided:
-        return early_exit.end_dry_run(call)
+    except _LoopAvoided:
+        return hand_over(call, None)
     finally:
         CURRENT.reset(token)
-        if call.mode.dry_run is not None:
+        if not call.is_handed_over:
+            call.exits.close()
+        if is_for_prepare:
             # Preparing a call may leave a static cache on the model, which fails if it is used again unfilled.
-            for name in vars(call.model).keys() - before.keys():
+            for name in vars(call.model).keys() - attributes.keys():
                 del vars(call.model)[name]
-            vars(call.model).update(before)
+            vars(call.model).update(attributes)
 
 
 def _note_replacement(call: Call) -> None:
@@ -87,8 +101,8 @@ def _note_replacement(call: Call) -> None:
     if options := conflicts.options_in_use(call, settings or call.settings):
         raise ValueError(f"Cannot use `{options[0].name}`: {reason}.")
     _leave_to_stock(call, reason)
-    if call.mode.dry_run is not None:
-        raise early_exit.LoopAvoided
+    if call.mode.handover is not None:
+        raise _LoopAvoided
 
 
 def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> tuple[GenerationConfig, dict]:
@@ -135,7 +149,7 @@ def run_encoder(
     def encode(inputs: Any, kwargs: dict) -> dict:
         return stock(model, inputs, kwargs, model_input_name, generation_config)
 
-    return jobs.run_encoder(call_on(model), generation_config, encode, inputs_tensor, model_kwargs)
+    return encoder.run_encoder(call_on(model), generation_config, encode, inputs_tensor, model_kwargs)
 
 
 def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> list:
@@ -159,7 +173,7 @@ def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **
         add_constraints(processors, arguments, settings.options, per_row, model, call.arguments)
     if call is not None:
         call.processors = processors
-    plan.note_classes(call, processors, arguments.get("logits_processor"))
+    _note_classes(call, processors, arguments.get("logits_processor"))
     return processors
 
 
@@ -173,15 +187,31 @@ def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, *
     is_scoped = settings.options.get("stop_scope") == "generated"
     unread_length = call.processor_arguments.get("input_ids_seq_length", 0) if is_scoped else 0
     criteria = fast_criteria(build, arguments, call.per_row, unread_length) if settings.level else build(**arguments)
-    plan.note_classes(call, criteria, arguments.get("stopping_criteria"))
+    _note_classes(call, criteria, arguments.get("stopping_criteria"))
     if settings.options and not arguments["generation_config"].is_assistant:
         conflicts.warn_if_unused(arguments["generation_config"], settings.options, call.per_row, criteria)
     call.criteria = criteria
     if call.loop_fallback:
         _leave_to_stock(call, call.loop_fallback)
-        if call.mode.dry_run is not None and not _reaches_decode(call, arguments["generation_config"]):
-            raise early_exit.LoopAvoided
+        if call.mode.handover is not None and not _reaches_decode(call, arguments["generation_config"]):
+            raise _LoopAvoided
     return criteria
+
+
+def _note_classes(call: Call | None, items: list, custom: list | None) -> None:
+    """Each processor and criterion is a path of its own."""
+    if call is None:
+        return
+    for item in items:
+        if is_fastgen(item):
+            reason = None
+        elif any(item is other for other in custom or ()):
+            reason = Reason("passed by the caller, so it runs as it is", is_moot=True)
+        elif call.settings.level:
+            reason = Reason("there is no faster version", is_moot=True)
+        else:
+            reason = fallbacks.level_fallback(call.settings)
+        call.paths[type(item).__name__] = reason
 
 
 def _reaches_decode(call: Call, config: GenerationConfig) -> bool:
@@ -198,23 +228,31 @@ def _leave_to_stock(call: Call, fallback_reason: Reason) -> None:
 
 
 def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    """For both `_sample` and `_beam_search`."""
+    """Stands in for both `_sample` and `_beam_search`."""
     call = call_on(model)
     if call is not None and call.settings.level:
         kwargs.pop("tokenizer", None)  # transformers 4 hands it on to the model, which may not take it
         kwargs.pop(ASSISTANT, None)
         kwargs.pop("assistant_tokenizer", None)
-    if call is not None and not call.loop_fallback:
-        rest = _by_name(stock, args, kwargs)
-        input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
-        fallback_reason = fallbacks.late_loop_fallback(input_ids, rest.get("synced_gpus", False))
-        if not fallback_reason:
-            return jobs.run(call, input_ids, processors, criteria, config, rest)
-        conflicts.refuse_conflicts(model, call, config, call.settings, fallback_reason)
-        _leave_to_stock(call, fallback_reason)
-    if call is not None and call.mode.dry_run is not None:
-        return early_exit.end_dry_run(call)
-    return stock(model, *args, **kwargs)
+    if call is None:
+        return stock(model, *args, **kwargs)
+    job = None if call.loop_fallback else _job_of(call, stock, args, kwargs)
+    if call.mode.handover is not None:
+        call.exits.enter_context(patches.pinned())
+        return hand_over(call, job)
+    return stock(model, *args, **kwargs) if job is None else Scheduler(model).run(job)
+
+
+def _job_of(call: Call, stock: Callable, args: tuple, kwargs: dict[str, Any]) -> Job | None:
+    """None if the arguments of stock's loop leave the call to it after all."""
+    rest = _by_name(stock, args, kwargs)
+    input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
+    if reason := fallbacks.late_loop_fallback(input_ids, rest.get("synced_gpus", False)):
+        conflicts.refuse_conflicts(call.model, call, config, call.settings, reason)
+        _leave_to_stock(call, reason)
+        return None
+    call.has_job = True
+    return make_job(call, input_ids, processors, criteria, config, rest)
 
 
 def sdpa(stock: Callable, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from hf_fastgen.planning.call import HELD, HOOK_MARK, RUNNING, Defaults, Installed
+from hf_fastgen.planning.call import HELD, HOOK_MARK, Defaults, Installed
 from hf_fastgen.utils import compat
 
 
@@ -64,6 +64,7 @@ def _wrapped(stock: Any, hook: Callable) -> Callable:
 class State:
     patches: list[Patch] = []  # `plugin` lists them
     lock = threading.RLock()
+    users: set[object] = set()  # one for each call, in any thread, that needs the hooks to stay
     is_permanent = False  # a `FastGenerationConfig` may be alive, and has to outlast `uninstall`
     set_within: Installed | None = None  # the defaults of the call whose own code last changed the present ones
 
@@ -87,30 +88,41 @@ def attach(permanently: bool = False) -> None:
 
 
 def detach_if_unused() -> None:
-    if Defaults.level is None and not (State.is_permanent or RUNNING):
+    if Defaults.level is None and not (State.is_permanent or State.users):
         for patch in State.patches:
             patch.revert()
 
 
 @contextlib.contextmanager
+def pinned() -> Iterator[None]:
+    """Keeps the hooks attached, whatever another thread installs or uninstalls."""
+    user = object()
+    try:
+        with State.lock:
+            State.users.add(user)
+        yield
+    finally:
+        with State.lock:
+            State.users.discard(user)
+            detach_if_unused()
+
+
+@contextlib.contextmanager
 def held(defaults: Installed | None = None) -> Iterator[None]:
-    """Keeps the hooks and a call's defaults to its end, whatever another thread installs or uninstalls.
+    """Keeps the hooks and a call's defaults to its end.
 
     Without `defaults`, a call within a call has the outer one's, unless it is under an `install` of its own.
     """
-    with State.lock:
-        outer = HELD.get()
-        has_own_install = outer is State.set_within and Defaults.level is not None
-        inherited = None if has_own_install else outer
-        token = HELD.set(defaults or inherited or Installed(Defaults.level, Defaults.speed))
-        RUNNING.add(key := object())
-    try:
-        yield
-    finally:
-        HELD.reset(token)
+    with pinned():
         with State.lock:
-            RUNNING.discard(key)
-            detach_if_unused()
+            outer = HELD.get()
+            has_own_install = outer is State.set_within and Defaults.level is not None
+            inherited = None if has_own_install else outer
+            token = HELD.set(defaults or inherited or Installed(Defaults.level, Defaults.speed))
+        try:
+            yield
+        finally:
+            HELD.reset(token)
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class Products:
 
 
 _PRODUCTS: ContextVar[Products | None] = ContextVar("hf_fastgen_matmul", default=None)
-current = _PRODUCTS.get
+current, choose = _PRODUCTS.get, _PRODUCTS.set  # a choice lasts until the `using` around it ends
 
 
 def fallback_reason(model: torch.nn.Module, option: bool | None) -> Reason | None:
@@ -167,21 +167,37 @@ def _swap(old: dict[Any, Callable], new: dict[Any, Callable]) -> None:
 
 
 @contextlib.contextmanager
-def products(
-    model: torch.nn.Module, option: bool | None, keeps_bits: bool, spared_outputs: int | None = None
-) -> Iterator[None]:
-    """Within it, this thread's linear layers choose their product. The classes are patched only for so long."""
-    is_open, user = fallback_reason(model, option) is None, object()
-    token = _PRODUCTS.set(Products(keeps_bits, onednn.rule(), spared_outputs) if is_open else None)
+def patched_layers() -> Iterator[None]:
+    """Lets linear layers choose their product. The classes are patched for as long as any thread needs that."""
+    user = object()
     try:
-        if is_open:
-            with _lock:
-                _users.add(user)
-                _swap(_STOCK, _OURS)
+        with _lock:
+            _users.add(user)
+            _swap(_STOCK, _OURS)
         yield
     finally:
-        _PRODUCTS.reset(token)
         with _lock:
             _users.discard(user)
             if not _users:
                 _swap(_OURS, _STOCK)
+
+
+@contextlib.contextmanager
+def using(allowed: Products | None) -> Iterator[None]:
+    """Says what this thread's patched layers may choose. None leaves them torch's product."""
+    token = _PRODUCTS.set(allowed)
+    try:
+        yield
+    finally:
+        _PRODUCTS.reset(token)
+
+
+@contextlib.contextmanager
+def products(
+    model: torch.nn.Module, option: bool | None, keeps_bits: bool, spared_outputs: int | None = None
+) -> Iterator[None]:
+    """Both of those, if `fast_matmul` can serve the model."""
+    is_open = fallback_reason(model, option) is None
+    allowed = Products(keeps_bits, onednn.rule(), spared_outputs) if is_open else None
+    with using(allowed), patched_layers() if is_open else contextlib.nullcontext():
+        yield

@@ -1,6 +1,6 @@
 """Which of a pipeline's prompts may share a `generate` call, so that each gets the answer that it gets alone."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin, Pipeline, PreTrainedModel, TextGenerationPipeline
 
-from hf_fastgen.engine.loop import pad_token_of
-from hf_fastgen.generation.early_exit import dry_run
+from hf_fastgen.engine.sampling_loop import pad_token_of
+from hf_fastgen.generation.jobs import ENDLESS
+from hf_fastgen.generation.prepare import planned_call
 from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.options.settings import LEVEL
+from hf_fastgen.pipelines.prompts import Prompt
 from hf_fastgen.pipelines.settings import is_requested, setting
 from hf_fastgen.pipelines.stages import Stages
 from hf_fastgen.planning import plan, report
 from hf_fastgen.planning.call import Call, settings_of
+from hf_fastgen.planning.facts import ModelFacts
 from hf_fastgen.planning.fallbacks import model_fallback, padding_fallback
 from hf_fastgen.planning.precision import keeps_bits, may_round, rowwise_fallback
-from hf_fastgen.planning.vocabulary import most_logits, vocabulary_of
 from hf_fastgen.processors.rows import is_fastgen, is_warper
-from hf_fastgen.runner.sharing import cache_budget
 from hf_fastgen.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
@@ -45,6 +46,8 @@ _MOST_TOKENS = 2**16
 
 @dataclass(frozen=True)
 class BatchRules:
+    model: PreTrainedModel  # without a wrapper such as PEFT's
+    tokenizer: Any
     config: GenerationConfig  # as `generate` prepares it for a prompt of one token
     changes: dict[str, Any]  # keywords that hide the padding from processors
     padding_fallback: Reason | None
@@ -65,7 +68,23 @@ class BatchRules:
 
     def limit(self, length: int) -> int:
         """The most tokens that a prompt of that length generates."""
-        return int(min(self.config.max_length - (length if self.limit_counts_prompt else 1), 2**23))
+        return int(min(self.config.max_length - (length if self.limit_counts_prompt else 1), ENDLESS))
+
+    def kind_of(self, prompt: Prompt) -> Hashable:
+        """Only prompts of one kind share a batch."""
+        length = len(prompt.ids)
+        if not length or prompt.mask is None or self.limit(length) < 1 or length + prompt.limit > self.positions:
+            return prompt  # which runs alone
+        if not prompt.mask.all():
+            return prompt if self.is_rowwise else ("masked", length)
+        is_short = length < self.reach_in_tokens or self._has_short_text(prompt)
+        return ("unpadded", length) if self.padding_fallback or is_short else "padded"
+
+    def _has_short_text(self, prompt: Prompt) -> bool:
+        if not self.reach_in_bytes:
+            return False
+        ending = self.tokenizer.decode(prompt.ids[-4 * self.reach_in_bytes :], skip_special_tokens=True)
+        return len(ending.encode()) <= self.reach_in_bytes
 
 
 def rules_for(
@@ -123,7 +142,7 @@ def _probe(stages: Stages, params: Mapping[str, Any], entry: Any) -> Call | None
     prompt = {"input_ids": torch.tensor([[token]]), "attention_mask": torch.tensor([[1]]), "prompt_text": ""}
     if stages.per_row is not None:
         params = {**params, "per_row": [entry]}
-    return dry_run(lambda: stages.run(prompt, [0], params))
+    return planned_call(lambda: stages.run(prompt, [0], params))
 
 
 def _is_on(config: GenerationConfig, name: str, off: Any) -> bool:
@@ -230,26 +249,28 @@ def _rules(call: Call, stages: Stages, is_rowwise: bool) -> BatchRules:
     pad = pad_token_of(config, stages.tokenizer)
     strings = _strings(call, config, stages.per_row or ())
     return BatchRules(
+        model,
+        stages.tokenizer,
         config,
         # With a scope, padding is no repetition.
         changes={"repetition_scope": options.get("repetition_scope", "all")} if repeats else {},
         padding_fallback=reader or _length_fallback(call, config) or (None if is_rowwise else padding_fallback(model)),
         is_rowwise=is_rowwise,
         limit_counts_prompt=config.max_new_tokens is None and config.max_length == call.given_max_length,
-        positions=getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or float("inf"),
+        positions=call.facts.positions,
         reach_in_tokens=max(*shortest, max(map(len, _token_lists(config)), default=0)),
         reach_in_bytes=max((len(string.encode()) for string in strings), default=0),
-        budget=_budget(model),
-        most_rows=max(most_logits(model) // vocabulary_of(model), 1),
+        budget=_budget(model, call.facts),
+        most_rows=max(call.facts.most_logits // call.facts.vocabulary, 1),
         pad_token_id=0 if pad is None else int(pad),
-        can_feed_pad=pad is None or 0 <= int(pad) < vocabulary_of(model),
+        can_feed_pad=pad is None or 0 <= int(pad) < call.facts.fed_vocabulary,
     )
 
 
-def _budget(model: PreTrainedModel) -> int:
-    """In tokens. It does not go by free memory, or a second run would make other batches."""
-    config = model.config.get_text_config(decoder=True)
+def _budget(model: PreTrainedModel, facts: ModelFacts) -> int:
+    """The most tokens in a batch. It does not go by free memory, or a second run would make other batches."""
+    config = facts.text_config
     heads = getattr(config, "num_attention_heads", None) or 1
     width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
     numbers = 2 * getattr(config, "num_hidden_layers", 1) * (getattr(config, "num_key_value_heads", None) or heads)
-    return min(cache_budget(model) // (numbers * width * model.dtype.itemsize), _MOST_TOKENS)
+    return min(facts.cache_budget // (numbers * width * model.dtype.itemsize), _MOST_TOKENS)

@@ -16,7 +16,6 @@ class Prompt:
     mask: torch.Tensor | None  # [1, length]
     row: dict[str, Any]  # its entry in `per_row`
     limit: int  # of generated tokens
-    kind: Any  # only prompts of one kind share a batch
 
 
 def by_prefix_and_length(prompts: list[Prompt]) -> list[Prompt]:

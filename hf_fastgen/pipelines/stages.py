@@ -126,10 +126,10 @@ class Stages:
         places: list[int],
         params: Mapping[str, Any],
         are_separate: bool = False,
-        refill: Any = None,
+        has_company: bool = False,
     ) -> tuple[Any, Prompts]:
         """The pipeline's `forward` on the prompts at those places."""
-        prompts = Prompts(places, self._seeds, are_separate, refill, wants_reasons=bool(self._constraints))
+        prompts = Prompts(places, self._seeds, are_separate, has_company, wants_reasons=bool(self._constraints))
         with mode_with(prompts=prompts):
             return self.pipeline.forward(model_inputs, **tools.for_generate(self.pipeline, params)), prompts
 

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_fastgen.kernels.matmul import Products
 from hf_fastgen.options.declarations import is_on
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import Level, Settings, entries_of
-from hf_fastgen.planning.known_code import Modules, foreign_code, modules_of
+from hf_fastgen.planning.facts import ModelFacts
+from hf_fastgen.planning.known_code import foreign_code
+from hf_fastgen.runner.feeding import Tally
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.adapters import RowAdapters
 from hf_fastgen.utils.reason import Paths, Reason
@@ -53,7 +56,7 @@ class Prompts:
     list_indices: list[int]  # in the pipeline's whole list
     seeds: dict[Any, int]  # what each `torch.Generator` has given for that list
     are_separate: bool = False  # each has to get the bits that it gets alone
-    refill: Any = None  # runs the loop, if other prompts are running or waiting
+    has_company: bool = False  # other prompts of the list are running, and will share its passes
     record: Any = None  # the loop leaves it here
     wants_reasons: bool = False
     finish_reasons: list[str] | None = None  # after one of stock's loops, which leave no record
@@ -61,25 +64,28 @@ class Prompts:
 
 
 @dataclass
-class DryRun:
-    call: "Call | None" = None  # the first one, once its plan is known
+class Handover:
+    """Where `prepare` takes a call. Only the first call counts, and it has no job if stock's loop would run it."""
+
+    call: "Call | None" = None
+    job: Any = None
 
 
 @dataclass(frozen=True)
 class CallMode:
-    """Why `explain`, `stream` or a pipeline makes a call."""
+    """What `prepare`, `stream` or a pipeline tells a call, past any wrapper around `generate`."""
 
-    dry_run: DryRun | None = None
-    listener: Any = None
+    handover: Handover | None = None
+    listener: Any = None  # of a stream
     prompts: Prompts | None = None
     tokenizer: Any = None  # of the pipeline that makes the call
     late_calls: Iterator[int] = field(default_factory=count)  # counts those that are made when it is over
 
     @property
     def is_over(self) -> bool:
-        """Whether `explain` has its plan, or the reader of a stream has gone."""
-        if self.dry_run is not None:
-            return self.dry_run.call is not None
+        """Whether `prepare` has its call, or the reader of a stream has gone."""
+        if self.handover is not None:
+            return self.handover.call is not None
         return self.listener is not None and self.listener.is_closed
 
 
@@ -90,8 +96,10 @@ class Call:
     mode: CallMode
     defaults: Installed = field(default_factory=installed)
     paths: Paths = field(default_factory=dict)
+    is_outermost: bool = True  # and not made within another call, as an assistant's is
     # The hooks fill in the rest, in this order.
     given_max_length: int | None = None  # before `generate` adds the prompt's length to it
+    products: Products | None = None  # what `fast_matmul` may do
     processor_arguments: dict[str, Any] = field(default_factory=dict)
     processors: list = field(default_factory=list)
     per_row: PerRow = PerRow([])
@@ -102,23 +110,23 @@ class Call:
     takes_assistant: bool = False  # our loop stands in for stock's assisted generation
     assistant: "Call | None" = None  # of the assistant's own passes, where it is to make drafts
     media: dict[str, Any] | None = None  # encoded images and audio, before `generate` repeats them
-    exits: ExitStack = field(default_factory=ExitStack)  # unwound when `generate` ends
-    tokens_fed: int = 0
-    stock_tokens: int = 0
+    has_job: bool = False  # one of our loops serves it
+    is_handed_over: bool = False  # to `prepare`, so that it outlives `generate`
+    exits: ExitStack = field(default_factory=ExitStack)  # unwound when its work ends
+    tally: Tally = field(default_factory=Tally)
 
     @cached_property
-    def modules(self) -> Modules:
-        return modules_of(self.model)
+    def facts(self) -> ModelFacts:
+        return ModelFacts(self.model)
 
     @cached_property
     def foreign_code(self) -> Reason | None:
-        if self.adapters.hooks and not self.model.config.is_encoder_decoder:
-            return foreign_code(self.modules, follows_adapters=True)
-        return foreign_code(self.modules)
+        follows_adapters = bool(self.adapters.hooks) and not self.model.config.is_encoder_decoder
+        return foreign_code(self.facts.named_modules, follows_adapters)
 
     @cached_property
     def adapters(self) -> RowAdapters:
-        return RowAdapters.of(module for _, module in self.modules)
+        return RowAdapters.of(self.facts.modules)
 
     @property
     def inputs(self) -> list[Any]:
@@ -136,12 +144,16 @@ class Call:
             raise ValueError(f"Cannot use `{path}`: {reason}.")
 
     def speed_option(self, name: str) -> Any:
+        """The call's own value, or else that of `install`."""
         return self.settings.options.get(name, self.defaults.speed.get(name))
+
+    def why_off(self, name: str) -> Reason | None:
+        """The reason against a path that its own option has turned off."""
+        return Reason(f"`{name}` is False", f"Leave out `{name}=False`.") if self.speed_option(name) is False else None
 
 
 CURRENT: ContextVar[Call | None] = ContextVar("hf_fastgen_call", default=None)
 CALL_MODE: ContextVar[CallMode | None] = ContextVar("hf_fastgen_purpose", default=None)
-RUNNING: set[object] = set()  # a key for each call in any thread that needs the hooks to stay
 
 
 def call_mode() -> CallMode:

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 from transformers import (
-    Cache,
     DynamicCache,
-    EncoderDecoderCache,
     EosTokenCriteria,
     GenerationConfig,
     GenerationMixin,
@@ -18,6 +16,7 @@ from transformers import (
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hf_fastgen.cache.kv_cache import caches_in
 from hf_fastgen.cache.layers import POOLED_KINDS
 from hf_fastgen.options.settings import Settings
 from hf_fastgen.planning import tested
@@ -26,7 +25,7 @@ from hf_fastgen.planning.coupling import coupling_of
 from hf_fastgen.planning.known_code import foreign_code, modules_of
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Reason
-from hf_fastgen.utils.rows import tensors_in
+from hf_fastgen.utils.rows import is_empty, tensors_in
 
 # The method that runs each mode of generation that we serve.
 LOOPS = {"greedy_search": "_sample", "sample": "_sample", "beam_search": "_beam_search", "beam_sample": "_beam_search"}
@@ -106,7 +105,7 @@ def model_fallback(model: PreTrainedModel, config: GenerationConfig, call: Call 
         return Reason(
             "attentions or hidden states are requested", "Leave out `output_attentions` and `output_hidden_states`."
         )
-    modules = call.modules if call else modules_of(model)
+    modules = call.facts.named_modules if call else modules_of(model)
     if reason := next(filter(None, (_module_fallback(module) for _, module in modules)), None):
         return reason
     if reason := call.foreign_code if call else foreign_code(modules):
@@ -179,10 +178,6 @@ def media_in(model: PreTrainedModel, model_kwargs: dict[str, Any]) -> set[str]:
     return given if any(getattr(model.config, name, None) is not None for name in _PLACEHOLDERS) else set()
 
 
-def is_empty(value: Any) -> bool:
-    return value is None or (type(value) is dict and all(entry is None for entry in value.values()))
-
-
 def inputs_fallback(model: PreTrainedModel, model_kwargs: dict[str, Any], rows: int) -> Reason | None:
     known = _SEQ2SEQ_ROW_INPUTS if model.config.is_encoder_decoder else _ROW_INPUTS
     media = media_in(model, model_kwargs)
@@ -199,13 +194,6 @@ def inputs_fallback(model: PreTrainedModel, model_kwargs: dict[str, Any], rows: 
         if name not in media and (len(tensor) != rows or tensor.dim() not in dimensions):
             return Reason(f"`{name}` has the shape {list(tensor.shape)}")
     return None
-
-
-def caches_in(cache: Any) -> list[Cache]:
-    """For self-attention, then for cross-attention."""
-    if type(cache) is EncoderDecoderCache:
-        return [cache.self_attention_cache, cache.cross_attention_cache]
-    return [] if cache is None else [cache]
 
 
 def unusual_layers(cache: Any) -> list[Any]:

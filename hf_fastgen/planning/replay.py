@@ -23,20 +23,18 @@ def watching_modes() -> list[object]:
     return [mode for mode in modes if type(mode) not in HARMLESS_MODES]
 
 
-def replay_fallback(call: Call, indirect: Reason | None) -> Reason | None:
+def replay_fallback(call: Call) -> Reason | None:
     model = call.model
-    if call.speed_option("replay") is False:
-        return Reason("`replay` is False", "Leave out `replay=False`.")
-    if indirect:
-        return indirect
+    if reason := call.why_off("replay"):
+        return reason
     if reason := untested(model, tested.REPLAY, "run the same ops in each step, with no read of a tensor's values"):
         return reason
-    kernel = model.config.get_text_config(decoder=True)._attn_implementation
+    kernel = call.facts.text_config._attn_implementation
     if kernel not in (None, "sdpa", "eager"):
         return Reason(
             f"the attention kernel {kernel!r} cannot be recorded", 'Load the model with `attn_implementation="sdpa"`.'
         )
-    modules = [module for _, module in call.modules]
+    modules = call.facts.modules
     if reason := unrecordable(modules):
         return reason
     if any(getattr(vars(module).get("_hf_hook"), "offload", False) for module in modules):

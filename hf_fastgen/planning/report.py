@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from hf_fastgen.planning.call import Call
 from hf_fastgen.utils.reason import Paths, Reason
 
 logger = logging.getLogger("hf_fastgen")
@@ -52,6 +53,11 @@ def closed_by_reason(paths: Paths) -> dict[Reason, list[str]]:
 def publish(report: Report) -> None:
     for callback in list(_observers):
         callback(report)
+
+
+def publish_call(call: Call) -> None:
+    if call.paths and call.settings.level and call.is_outermost:
+        publish(Report(call.paths, call.tally.fed, call.tally.stock))
 
 
 def publish_list(pipeline: object, paths: Paths) -> None:

@@ -1,17 +1,14 @@
 """How a call may share passes with others, and the reasons against that."""
 
-from typing import Literal
-
 import torch
 
 from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.plan import Sharing
 from hf_fastgen.utils.compat import takes_input
 from hf_fastgen.utils.cores import usable_cores
 from hf_fastgen.utils.reason import Reason
 
-# In "lanes" each call's step runs as it would alone, and our product takes them together. "rows" make one batch.
-Sharing = Literal["lanes", "rows"]
 _ALLOW = "Pass `exact=False` or `share_passes=True`, if calls run at the same time and may round differently."
 
 
@@ -27,8 +24,6 @@ def joining_fallback(call: Call, is_recurrent: bool) -> Reason | None:
 
 def sharing_of(call: Call, against_replay: Reason | None, against_joining: Reason | None) -> Sharing | Reason:
     option = call.speed_option("share_passes")
-    if option is False:
-        return Reason("`share_passes` is False", "Leave out `share_passes=False`.")
     if call.adapters.hooks:
         return Reason("PEFT puts `adapter_names` on the model, where they would reach other calls' rows", is_moot=True)
     is_cpu = call.model.device.type == "cpu"

@@ -1,7 +1,7 @@
 """Splits prompts into passes of a bounded size, so that no padding is fed and a common prefix is computed once."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,33 +11,14 @@ import torch
 from hf_fastgen.cache.prefix_cache import MISS, Hit
 from hf_fastgen.cache.prefix_tree import common_length
 from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.plan import PREFIX_CACHE
+from hf_fastgen.planning.prompts import DistinctPrompts
 from hf_fastgen.planning.split_costs import Costs, length_buckets
-from hf_fastgen.utils.adapters import NO_ADAPTERS, RowAdapters
+from hf_fastgen.runner.feeding import Node, Prefill
 from hf_fastgen.utils.device import is_host
 
 _MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`
 _FEW_SCORES = 2**18  # of a whole call. Its passes' overhead outweighs them
-
-
-@dataclass(frozen=True)
-class Node:
-    """Tokens that some prompts have in common, after all that comes before them."""
-
-    prompts: list[int]
-    start: int
-    end: int
-
-
-@dataclass(frozen=True)
-class Prefill:
-    prompts: list[np.ndarray]  # the distinct ones, without padding
-    passes: list[list[Node]]  # each node comes after its parent
-    hits: list[Hit]  # of a `PrefixCache`, or empty
-    adapters: RowAdapters = NO_ADAPTERS  # of the prompts
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(nodes) * max(node.end - node.start for node in nodes) for nodes in self.passes)
 
 
 def pass_cost(device: torch.device) -> int:
@@ -158,36 +139,30 @@ def _cost_of(nodes: list[Node], costs: Costs) -> float:
     return costs.per_pass + len(nodes) * float(row)
 
 
-def prefill_for(
-    call: Call,
-    prompts: list[np.ndarray],
-    rectangle: int,
-    device: torch.device,
-    is_recurrent: bool,
-    prefix_cache: Any,
-    adapters: RowAdapters = NO_ADAPTERS,
-) -> tuple[Prefill | None, Callable | None]:
-    """The passes, unless stock's one pass over `rectangle` tokens will do, and what stores to the `prefix_cache`."""
-    wants_logprobs = call.settings.options.get("prompt_logprobs")
-    lengths, width = [len(prompt) for prompt in prompts], rectangle // len(prompts)
-    needs_passes = wants_logprobs or prefix_cache is not None
+def prefill_for(call: Call, distinct: DistinctPrompts, device: torch.device, is_recurrent: bool) -> Prefill | None:
+    """The passes over the prompts, unless stock's one pass over all of them will do."""
+    assert distinct.ids is not None
+    prompts = [ids[is_real] for ids, is_real in zip(distinct.ids, distinct.mask, strict=True)]
+    lengths, width = [len(prompt) for prompt in prompts], distinct.mask.shape[1]
+    wants_logprobs, prefix_cache = call.settings.options.get("prompt_logprobs"), call.speed_option(PREFIX_CACHE)
+    needs_passes = wants_logprobs or prefix_cache
     if lengths == [width] and not needs_passes:  # half precision has to keep stock's bits here
-        return None, None
+        return None
 
-    config = call.model.config.get_text_config()
-    costs, store, hits = model_costs(config, lengths, device), None, []
+    costs, store, hits = model_costs(call.model.config.get_text_config(), lengths, device), None, []
+    adapters = call.adapters.take(distinct.first_rows)
     salted = [adapters.salted(row, prompt) for row, prompt in enumerate(prompts)]
-    if prefix_cache is not None:
+    if prefix_cache:
         call.exits.callback(prefix_cache._unclaim)
-        store, found = prefix_cache._look_up([module for _, module in call.modules], salted, is_recurrent)
+        store, found = prefix_cache._look_up(call.facts.modules, salted, is_recurrent)
         hits = [paying_part(hit, length, costs) for hit, length in zip(found, lengths, strict=True)]
     if wants_logprobs:  # every token needs its logits, a few at a time
-        hits, longest = [], max(_MOST_LOGITS // config.vocab_size, 1)
+        hits, longest = [], max(_MOST_LOGITS // call.facts.vocabulary, 1)
         costs = replace(costs, most_tokens=min(costs.most_tokens, longest), longest=longest)
-    prefill = replace(plan_prefill(salted, hits, costs, is_recurrent), prompts=prompts, adapters=adapters)
+    passes = plan_prefill(salted, hits, costs, is_recurrent).passes
 
     is_padded = min(lengths) < width
     is_too_large = len(prompts) > int(costs.most_rows(0, width, is_padded)) or costs.chunk(0, width) < width
     one_pass = costs.per_pass + len(prompts) * float(costs.of_row(0, width, is_padded))
-    is_cheaper = sum(_cost_of(nodes, costs) for nodes in prefill.passes) < one_pass
-    return prefill if needs_passes or is_too_large or is_cheaper else None, store
+    is_cheaper = sum(_cost_of(nodes, costs) for nodes in passes) < one_pass
+    return Prefill(prompts, passes, hits, adapters, store) if needs_passes or is_too_large or is_cheaper else None

@@ -15,7 +15,7 @@ from hf_fastgen.replay.recorder import Recorder, Step, checkpoint
 from hf_fastgen.replay.snapshot import Snapshot
 from hf_fastgen.replay.store import Recording, store_of
 from hf_fastgen.replay.tape import GuardFailed, is_same
-from hf_fastgen.utils.device import is_host
+from hf_fastgen.utils.device import autocast_dtype, is_host
 from hf_fastgen.utils.reason import Reason
 
 MOST_LANES = 32
@@ -37,9 +37,7 @@ def is_due(passes: float, passes_left: int, step: Step, device: torch.device) ->
 
 def _surroundings(device: torch.device, has_graphs: bool) -> tuple:
     """What a recording, or a failure to make one, depends on besides the model."""
-    kind = device.type
-    is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return is_autocast and torch.get_autocast_dtype(kind), has_graphs, torch.is_inference_mode_enabled()
+    return autocast_dtype(device), has_graphs, torch.is_inference_mode_enabled()
 
 
 def thread_state(device: torch.device, has_graphs: bool = False) -> tuple:

@@ -13,10 +13,10 @@ import torch
 from transformers import LogitsProcessor
 
 from hf_fastgen.cache.kv_cache import CacheSlice, assemble, entries_in
-from hf_fastgen.engine.batch import Batch
-from hf_fastgen.engine.job import Runner
 from hf_fastgen.processors.rows import for_rows, is_row_wise
+from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.model_runner import MakeRunner
+from hf_fastgen.runner.runner import Runner, Steps
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, members_of, take
 
@@ -122,10 +122,12 @@ class BucketedRunner(Runner):
         indices = [i for *_, indices in self._fed for i in indices]
         self._order = index_of(indices, self._batches[0].device).argsort()
 
-    def logits(self, batch: Batch) -> torch.Tensor:
-        for part, _, own, _ in self._fed:
+    def logits(self, batch: Batch) -> Steps[torch.Tensor]:
+        logits = []
+        for part, runner, own, _ in self._fed:
             own.input_ids = part.of(batch.input_ids)
-        return torch.cat([runner.logits(own) for _, runner, own, _ in self._fed])[self._order]
+            logits.append((yield from runner.logits(own)))
+        return torch.cat(logits)[self._order]
 
     def reorder(self, parents: list[int]) -> None:
         for _, runner, _, indices in self._fed:

@@ -3,21 +3,22 @@
 import torch
 
 from hf_fastgen.cache.shared import SharedCache
-from hf_fastgen.engine.batch import Batch
-from hf_fastgen.planning.call import Call
+from hf_fastgen.runner.batch import Batch
+from hf_fastgen.runner.feeding import Tally
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.inputs import InputBuilder, StepInputs
+from hf_fastgen.runner.runner import Passes, Steps
 from hf_fastgen.runner.stock_forward import StockForward
 from hf_fastgen.utils.rows import index_of, take
 
 
 class Feeder:
-    def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
-        """[fed rows, vocabulary] for the next token."""
+    """Its methods mean what those of `Runner` do, for the steps after the prompts."""
+
+    def logits(self, batch: Batch, steps_left: int) -> Steps[torch.Tensor]:
         raise NotImplementedError
 
     def filter(self, batch: Batch, indices: list[int]) -> None:
-        """Go on with these indices of the batch's fed rows."""
         raise NotImplementedError
 
     def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
@@ -30,13 +31,14 @@ class Feeder:
 class StockFeeder(Feeder):
     """transformers makes the inputs, so any model and any input will do."""
 
-    def __init__(self, call: Call, stock: StockForward, cache: SharedCache | None) -> None:
-        self._call, self._stock, self._cache = call, stock, cache
+    def __init__(self, stock: StockForward, cache: SharedCache | None, tally: Tally) -> None:
+        self._stock, self._cache, self._tally = stock, cache, tally
 
-    def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
+    def logits(self, batch: Batch, steps_left: int) -> Steps[torch.Tensor]:
+        yield from ()  # such a pass can join no other, so it runs at once
         if self._cache is not None:
             self._cache.prepare(self._cache.ends + 1, 1).activate()
-        self._call.tokens_fed += len(batch.rows)
+        self._tally.fed += len(batch.rows)
         return self._stock.next(batch.fed(batch.input_ids))
 
     def filter(self, batch: Batch, indices: list[int]) -> None:
@@ -44,16 +46,18 @@ class StockFeeder(Feeder):
 
 
 class DirectFeeder(Feeder):
-    """We make the inputs, so the pass can be replayed."""
+    """We make the inputs, so the pass can be replayed, and shared with other jobs."""
 
     def __init__(self, build: InputBuilder, forward: Forward) -> None:
         self.build, self.forward, self.cache = build, forward, build.cache
 
     def inputs(self, batch: Batch) -> StepInputs:
-        return self.build(batch.fed(batch.input_ids[:, -1:]), self.cache.ends + 1, kept=1)
+        last_tokens = batch.fed(batch.input_ids[:, -1:])
+        return self.build(last_tokens, self.cache.ends + 1, kept=1)
 
-    def logits(self, batch: Batch, steps_left: int) -> torch.Tensor:
-        return self.forward.decode(self.inputs(batch), steps_left)[:, 0]
+    def logits(self, batch: Batch, steps_left: int) -> Steps[torch.Tensor]:
+        (logits,) = yield Passes([self.inputs(batch)], steps_left)
+        return logits[:, 0]
 
     def filter(self, batch: Batch, indices: list[int]) -> None:
         self.build.filter(indices)

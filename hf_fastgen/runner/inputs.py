@@ -30,6 +30,10 @@ class StepInputs:
     kept: int  # the last tokens, whose logits are wanted
 
     @property
+    def tokens(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
     def flags(self) -> tuple:
         """The plain values among the keywords."""
         return tuple(item for item in self.kwargs.items() if isinstance(item[1], int | float | str))

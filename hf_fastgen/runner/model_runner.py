@@ -1,4 +1,4 @@
-"""`ModelRunner`: a batch in, logits out."""
+"""`ModelRunner`: the usual runner, which owns a job's caches."""
 
 import functools
 from collections.abc import Callable
@@ -15,24 +15,21 @@ from hf_fastgen.cache.kv_cache import (
     SharedCrossCache,
     StockCache,
     assemble,
+    caches_in,
     entries_in,
 )
 from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.cache.states import row_of
-from hf_fastgen.engine.batch import Batch
-from hf_fastgen.engine.job import Runner
-from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.fallbacks import caches_in
-from hf_fastgen.planning.plan import Plan
+from hf_fastgen.runner.batch import Batch
 from hf_fastgen.runner.feeders import DirectFeeder, Feeder, StockFeeder
+from hf_fastgen.runner.feeding import Feeding
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.runner.inputs import InputBuilder, StepInputs
 from hf_fastgen.runner.prefill import run_prefill, slots_for
+from hf_fastgen.runner.runner import Runner, Steps
 from hf_fastgen.runner.stock_forward import StockForward
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, members_of
-
-WithDrafts = Callable[[Call, GenerationConfig, Plan, DirectFeeder], DirectFeeder]
 
 
 class ModelRunner(Runner):
@@ -41,151 +38,170 @@ class ModelRunner(Runner):
     can_trim = True
 
     def __init__(
-        self, call: Call, config: GenerationConfig, plan: Plan, model_kwargs: dict[str, Any], with_drafts: WithDrafts
+        self,
+        forward: Forward,
+        config: GenerationConfig,
+        feeding: Feeding,
+        model_kwargs: dict[str, Any],
+        add_drafts: Callable[[DirectFeeder], DirectFeeder] | None = None,
     ) -> None:
-        self._call, self._config, self._plan, self._with_drafts = call, config, plan, with_drafts
-        self._stock = StockForward(call.model, config, model_kwargs)
-        self.is_compiled = self._stock.is_compiled
-        self.feeder: Feeder
+        self._forward, self._config, self._feeding, self._add_drafts = forward, config, feeding, add_drafts
+        self._stock = StockForward(forward.model, config, model_kwargs)
+        self._feeder: Feeder
         self._caches: list[KVCache] = []  # for self-attention, then for cross-attention. Empty if rows have to stay
-        self._departed: list[list[CacheSlice]] = [[], []]
-        self._shared: SharedCache | None = None
+        self._departed: list[list[CacheSlice]] = [[], []]  # of rows that have left, if the caches are returned
+        self._shared: SharedCache | None = None  # the first of those caches, if it is ours
         self._length = 0  # the columns of stock's cache
-        self.steps_left = plan.max_new_tokens - 1
-        hits = plan.prefill.hits if plan.prefill else []
-        self.cached_tokens = [hits[group].length if hits else 0 for group in plan.prompt_of_row]
+        self.is_compiled = self._stock.is_compiled
+        self.steps_left = feeding.max_new_tokens - 1
+        hits = feeding.prefill.hits if feeding.prefill else []
+        self.cached_tokens = [hits[prompt].length if hits else 0 for prompt in feeding.prompt_of_row]
 
-    def logits(self, batch: Batch) -> torch.Tensor:
-        """[fed rows, vocabulary] for the next token."""
+    def logits(self, batch: Batch) -> Steps[torch.Tensor]:
         if not self._length:
-            return self._prefill(batch)
-        self._count_step(batch)
-        with self._plan.adapters.serving(batch.rows):
-            return self.feeder.logits(batch, self.steps_left)
+            return self.prefill(batch)
+        self._begin_step(batch)
+        with self._feeding.adapters.serving(batch.rows):
+            return (yield from self._feeder.logits(batch, self.steps_left))
+
+    def next_inputs(self, batch: Batch) -> StepInputs:
+        """Stands in for `logits`, for a runner that asks for several such passes at once."""
+        assert isinstance(self._feeder, DirectFeeder)
+        self._begin_step(batch)
+        return self._feeder.inputs(batch)
 
     def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
-        return self.feeder.prefetched(batch)
+        return self._feeder.prefetched(batch)
 
-    def next_passes(self, batch: Batch) -> list[StepInputs]:
-        assert isinstance(self.feeder, DirectFeeder)
-        self._count_step(batch)
-        return [self.feeder.inputs(batch)]
-
-    def _count_step(self, batch: Batch) -> None:
+    def _begin_step(self, batch: Batch) -> None:
         self.steps_left -= 1
         self._length += 1
-        self._call.stock_tokens += batch.size
+        self._forward.tally.stock += batch.size
         if self._shared is not None:
             self._shared.forget_uploads()
 
-    def _prefill(self, batch: Batch) -> torch.Tensor:
-        plan, device = self._plan, batch.device
-        firsts = [rows[0] for rows in members_of(plan.prompt_of_row)]
-        has_repeats = len(firsts) < batch.size
+    def prefill(self, batch: Batch) -> torch.Tensor:
+        """Feeds the prompts, and returns the logits [rows, vocabulary] of the first token."""
+        prompt_of_row = self._feeding.prompt_of_row
+        first_rows = [rows[0] for rows in members_of(prompt_of_row)]
+        has_repeats = len(first_rows) < batch.size
         self._length = self._stock.length_after(batch.input_ids)
-        self._call.stock_tokens += batch.size * self._length
-        self._make_caches(device, has_repeats)
-        self.feeder = self._plain_feeder(device)
-        logits, logprobs = self._feed_prompts(batch, firsts)
+        self._forward.tally.stock += batch.size * self._length
+        self._make_caches(batch.device, has_repeats)
+        self._feeder = self._plain_feeder()
+        logits, logprobs = self._feed_prompts(batch, first_rows)
+
         for cache in self._caches:
             if cache is self._shared or has_repeats:
-                cache.fork(plan.prompt_of_row)
-        if isinstance(self.feeder, DirectFeeder):
-            self.feeder.build.fork(plan.prompt_of_row)
-            self.feeder = self._with_drafts(self._call, self._config, plan, self.feeder)
-            self.can_join = type(self.feeder) is DirectFeeder and (plan.can_join_rows or plan.is_rowwise)
-        index = index_of(plan.prompt_of_row, device) if has_repeats else slice(None)
+                cache.fork(prompt_of_row)
+        if isinstance(self._feeder, DirectFeeder):
+            self._feeder.build.fork(prompt_of_row)
+            if self._add_drafts is not None:
+                self._feeder = self._add_drafts(self._feeder)
+        index = index_of(prompt_of_row, batch.device) if has_repeats else slice(None)
         self.prompt_logprobs = None if logprobs is None else logprobs[index]
         return logits[index]
 
-    def _plain_feeder(self, device: torch.device) -> Feeder:
-        call, plan, cache = self._call, self._plan, self._shared
-        if cache is None or plan.mask is None or not plan.is_direct:
-            return StockFeeder(call, self._stock, cache)
-        build = InputBuilder(call.model, cache, self._stock.constant_inputs(), (~plan.mask).sum(1) - cache.pads)
-        return DirectFeeder(build, Forward(call, plan, device))
+    def _plain_feeder(self) -> Feeder:
+        feeding, cache = self._feeding, self._shared
+        if cache is None or feeding.mask is None or not feeding.is_direct:
+            return StockFeeder(self._stock, cache, self._forward.tally)
+        fed_padding = (~feeding.mask).sum(1) - cache.pads
+        build = InputBuilder(self._forward.model, cache, self._stock.constant_inputs(), fed_padding)
+        return DirectFeeder(build, self._forward)
 
-    def _feed_prompts(self, batch: Batch, firsts: list[int]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The next logits of the rows `firsts`, and their tokens' log-probabilities if those are wanted."""
-        plan, shape = self._plan, (len(firsts), self._length)
-        wants_logprobs = self._call.settings.options.get("prompt_logprobs", False)
-        if plan.prefill is not None and isinstance(self.feeder, DirectFeeder):
-            logprobs = torch.zeros(shape, dtype=torch.float32, device=batch.device) if wants_logprobs else None
-            return run_prefill(self.feeder, plan.prefill, plan.store_prefix, logprobs), logprobs
+    def _feed_prompts(self, batch: Batch, rows: list[int]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The next logits of those rows, and their tokens' log-probabilities if they are wanted."""
+        feeding, shape = self._feeding, (len(rows), self._length)
+        if feeding.prefill is not None and isinstance(self._feeder, DirectFeeder):
+            logprobs = None
+            if feeding.wants_prompt_logprobs:
+                logprobs = torch.zeros(shape, dtype=torch.float32, device=batch.device)
+            return run_prefill(self._feeder, feeding.prefill, logprobs), logprobs
         if self._shared is not None:
-            self._shared.prepare(np.full(*shape), self._length, mask=plan.mask).activate()
-        self._call.tokens_fed += len(firsts) * self._length
-        with plan.adapters.serving(firsts):
-            return self._stock.first(batch.input_ids, firsts, plan, wants_logprobs)
+            self._shared.prepare(np.full(*shape), self._length, mask=feeding.mask).activate()
+        self._forward.tally.fed += len(rows) * self._length
+        with feeding.adapters.serving(rows):
+            return self._stock.first(batch.input_ids, rows, feeding)
 
     def _make_caches(self, device: torch.device, has_repeats: bool) -> None:
-        plan, parts = self._plan, caches_in(self._stock.kwargs.get(compat.CACHE))
-        if not (plan.selects_rows and parts):
+        feeding, stock_caches = self._feeding, caches_in(self._stock.kwargs.get(compat.CACHE))
+        if not (feeding.selects_rows and stock_caches):
             return
-        if plan.mask is not None:
-            pads = (~plan.mask).sum(1) * (plan.prefill is not None)
-            slots = None if plan.prefill is None or len(pads) == 1 else slots_for(plan.prefill)
-            self._shared = SharedCache(
-                parts[0], device, pads, self._length, plan.max_new_tokens, self._config.num_beams, plan.attends_pools,
-                slots, keeps_windows=plan.store_prefix is not None,
-            )  # fmt: skip
-        self._caches = [self._shared or StockCache(parts[0], device)]
+        own, *cross = stock_caches
+        if feeding.mask is not None:
+            self._shared = self._shared_cache(own, device, feeding.mask)
         # Each input is padded to the most rows that any has, which must not waste too many.
-        repeats = np.bincount(plan.prompt_of_row)
-        shares = plan.attends_pools and has_repeats and len(repeats) * repeats.max() <= 2 * len(plan.prompt_of_row)
-        self._caches += [(SharedCrossCache if shares else CrossCache)(part, device) for part in parts[1:]]
+        repeats = np.bincount(feeding.prompt_of_row)
+        is_even = len(repeats) * repeats.max() <= 2 * len(feeding.prompt_of_row)
+        cross_kind = SharedCrossCache if feeding.attends_pools and has_repeats and is_even else CrossCache
+        self._caches = [self._shared or StockCache(own, device), *(cross_kind(cache, device) for cache in cross)]
+
+    def _shared_cache(self, stock: Any, device: torch.device, mask: np.ndarray) -> SharedCache:
+        feeding, prefill = self._feeding, self._feeding.prefill
+        unfed_padding = np.zeros(len(mask), np.int64) if prefill is None else (~mask).sum(1)
+        return SharedCache(
+            stock,
+            device,
+            unfed_padding,
+            self._length,
+            feeding.max_new_tokens,
+            self._config.num_beams,
+            feeding.attends_pools,
+            prompt_slots=slots_for(prefill) if prefill and len(mask) > 1 else None,
+            keeps_windows=prefill is not None and prefill.store is not None,
+        )
 
     def reorder(self, parents: list[int]) -> None:
-        """Each fed row takes the history of the one at its entry in `parents`, a beam of the same input."""
         for cache in self._caches:
             cache.reorder(parents)
         if not self._caches:
             self._stock.reorder(parents)
 
     def filter(self, batch: Batch, indices: list[int]) -> None:
-        """Go on with these indices of the batch's fed rows."""
-        leaving = sorted(set(range(len(batch.rows))) - set(indices))
+        leaving = batch.others(indices)
         self.release(batch, leaving)
         if self._config.return_dict_in_generate:
             rows = index_of([batch.rows[i] for i in leaving], batch.device)
             for cache, departed in zip(self._caches, self._departed, strict=False):
                 length = self._length_of(cache)
                 departed.append(CacheSlice(rows, cache.entries(leaving, length), length))
-        self.feeder.filter(batch, indices)
+        self._feeder.filter(batch, indices)
         for cache in self._caches:
             cache.filter(indices)
 
     def trim(self, steps: int) -> None:
-        """Take back the last passes, which ran past the end."""
         self._length -= steps
-        is_seen = self._config.return_dict_in_generate or self._call.has_custom_cache
-        self._stock.trim(steps, crops=is_seen and not self._caches)
-        if is_seen and self._caches:
+        caller_sees_cache = self._config.return_dict_in_generate or self._feeding.has_custom_cache
+        self._stock.trim(steps, crops=caller_sees_cache and not self._caches)
+        if caller_sees_cache and self._caches:
             self._caches[0].trim(self._length)
 
     def release(self, batch: Batch, indices: list[int]) -> None:
-        """These rows have ended. Their replies go to the prefix cache."""
-        self.feeder.release(batch, indices)
-        plan, cache = self._plan, self._shared
-        if plan.store_prefix is None or plan.prefill is None or cache is None or self._config.num_beams > 1:
+        """The replies of these rows go to the prefix cache."""
+        self._feeder.release(batch, indices)
+        feeding, prefill, cache = self._feeding, self._feeding.prefill, self._shared
+        if prefill is None or prefill.store is None or cache is None or self._config.num_beams > 1:
             return
         for i in indices:
             row, end = batch.rows[i], int(cache.ends[i])
-            tokens = np.append(plan.prefill.prompts[plan.prompt_of_row[row]], batch.requests[row].generated)[:end]
+            prompt = prefill.prompts[feeding.prompt_of_row[row]]
+            tokens = np.append(prompt, batch.requests[row].generated)[:end]
             if len(tokens) == end or not cache.state:  # or the state has taken in padding
                 read = functools.partial(cache.run, i, end=len(tokens))
-                plan.store_prefix(plan.adapters.salted(row, tokens), read, row_of(cache.state, i))
+                prefill.store(feeding.adapters.salted(row, tokens), read, row_of(cache.state, i))
 
     def _length_of(self, cache: KVCache) -> int:
         return self._length if cache is self._shared else cache.cache.get_seq_length()
 
     def outputs(self, batch: Batch) -> dict[str, Any]:
-        """The keys of stock's output that come from the model. The cache has stock's layout and every row."""
+        """The cache among them has stock's layout and every row."""
         for cache, departed in zip(self._caches, self._departed, strict=False):
             length = self._length_of(cache) if departed or cache is self._shared else 0
             stock = cache.to_stock(length)
             if departed:
-                assemble(stock, [*departed, CacheSlice(batch.index, entries_in(stock), length)], batch.size, length)
+                remaining = CacheSlice(batch.index, entries_in(stock), length)
+                assemble(stock, [*departed, remaining], batch.size, length)
         return self._stock.outputs()
 
 

@@ -1,14 +1,13 @@
 """Runs the passes of a `Prefill`."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from hf_fastgen.cache.states import joined, row_of
-from hf_fastgen.planning.splitting import Node, Prefill
 from hf_fastgen.runner.feeders import DirectFeeder
+from hf_fastgen.runner.feeding import Node, Prefill
 from hf_fastgen.runner.inputs import last_tokens
 from hf_fastgen.runner.logprobs import logprobs_of
 
@@ -20,9 +19,7 @@ def slots_for(prefill: Prefill) -> int:
     return fed + sum(min(count, longest) for count in loaded.values())
 
 
-def run_prefill(
-    feeder: DirectFeeder, prefill: Prefill, store_prefix: Callable | None, logprobs: torch.Tensor | None
-) -> torch.Tensor:
+def run_prefill(feeder: DirectFeeder, prefill: Prefill, logprobs: torch.Tensor | None) -> torch.Tensor:
     """Each prompt's next logits [prompts, vocabulary]. Fills `logprobs` [prompts, length], padded at the left."""
     cache, prompts = feeder.cache, prefill.prompts
     cache.load([hit.segments for hit in prefill.hits])
@@ -48,9 +45,9 @@ def run_prefill(
                     results[row] = last[i]
             if logprobs is not None:
                 _score(logprobs, logits[i, node.start - node.end :], node, prompts)
-            if store_prefix is not None:
+            if prefill.store is not None:
                 prefix = prefill.adapters.salted(first, prompts[first][: node.end])
-                store_prefix(prefix, functools.partial(cache.run, first, end=node.end), state)
+                prefill.store(prefix, functools.partial(cache.run, first, end=node.end), state)
         del logits
     if empty:
         cache.state = joined(states)

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_fastgen.planning.fallbacks import is_empty
-from hf_fastgen.planning.plan import Plan
+from hf_fastgen.runner.feeding import Feeding
 from hf_fastgen.runner.inputs import keeps_logits
 from hf_fastgen.runner.logprobs import logprobs_of
 from hf_fastgen.utils import compat
-from hf_fastgen.utils.rows import index_of, take
+from hf_fastgen.utils.rows import index_of, is_empty, take
 
 _DECODER_TRACES = {"attentions": "output_attentions", "hidden_states": "output_hidden_states"}
 _SEQ2SEQ_TRACES = {
@@ -40,18 +39,18 @@ class StockForward:
         return {name: value for name, value in inputs.items() if name in kept or isinstance(value, int | float | str)}
 
     def first(
-        self, input_ids: torch.Tensor, firsts: list[int], plan: Plan, wants_logprobs: bool
+        self, input_ids: torch.Tensor, firsts: list[int], feeding: Feeding
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Runs the rows `firsts`. Gives their next logits, and their tokens' log-probabilities if those are wanted."""
-        model, self._device = self._model, input_ids.device
+        model, self._device, wants_logprobs = self._model, input_ids.device, feeding.wants_prompt_logprobs
         self._forward = model.get_compiled_call(self._config.compile_config) if self.is_compiled else model
-        given = self.kwargs = {name: value for name, value in self.kwargs.items() if name not in plan.media}
+        given = self.kwargs = {name: value for name, value in self.kwargs.items() if name not in feeding.media}
         has_repeats = len(firsts) < len(input_ids)
         if has_repeats:
             index = index_of(firsts, self._device)
             input_ids, self.kwargs = input_ids[index], take(self.kwargs, index)
         mask = self.kwargs.get("decoder_attention_mask" if self._is_seq2seq else "attention_mask")
-        extra = {**plan.media, **({"logits_to_keep": 0} if wants_logprobs and keeps_logits(model) else {})}
+        extra = {**feeding.media, **({"logits_to_keep": 0} if wants_logprobs and keeps_logits(model) else {})}
         replaced = {name: self.kwargs[name] for name in extra.keys() & self.kwargs.keys()}
         self.kwargs = {**self.kwargs, **extra}
         outputs = compat.first_forward(model, input_ids, self._config, self.kwargs)
@@ -61,7 +60,7 @@ class StockForward:
         if has_repeats:
             encoded = {name: given[name] for name in ("encoder_outputs",) if name in given}
             self.kwargs = (
-                take(self.kwargs | dict.fromkeys(encoded), index_of(plan.prompt_of_row, self._device)) | encoded
+                take(self.kwargs | dict.fromkeys(encoded), index_of(feeding.prompt_of_row, self._device)) | encoded
             )
         return logits, logprobs
 

@@ -15,7 +15,8 @@ from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.cache.states import joined, row_of
 from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.plan import PREFIX_CACHE
-from hf_fastgen.planning.splitting import Node, Prefill, model_costs, paying_part, plan_prefill
+from hf_fastgen.planning.splitting import model_costs, paying_part, plan_prefill
+from hf_fastgen.runner.feeding import Node, Prefill
 from hf_fastgen.runner.inputs import InputBuilder, last_tokens
 from hf_fastgen.runner.prefill import slots_for
 from hf_fastgen.scoring.pairs import Pair
@@ -47,7 +48,7 @@ class CausalTree:
             # A hit leaves out a context's last token, whose logits are needed.
             contexts = [pair.context for pair in group]
             if prefix_cache := call.speed_option(PREFIX_CACHE):
-                modules = [module for _, module in call.modules]
+                modules = call.facts.modules
                 store, hits = prefix_cache._look_up(modules, contexts, self._is_recurrent)
                 prefix_cache._unclaim()  # or other threads would wait for a whole group
                 kept = dict.fromkeys(range(len(group)), np.iinfo(np.int64).max)

@@ -28,7 +28,9 @@ def head_fallback(call: Call) -> Reason | None:
         return reason
     if not (path := _head_path(call)) or not _bodies(model):
         return Reason(f"{type(model).__name__} has no head that is apart from its layers")
-    if any("forward" in vars(module) for name, module in call.modules if name and path.startswith(f"{name}.")):
+    if any(
+        "forward" in vars(module) for name, module in call.facts.named_modules if name and path.startswith(f"{name}.")
+    ):
         return Reason("the `forward` of the model's head is wrapped")
     return None
 
@@ -43,7 +45,7 @@ def _is_wrapped(model: PreTrainedModel) -> bool:
 
 def _head_path(call: Call) -> str | None:
     head, bodies = call.model.get_output_embeddings(), _bodies(call.model)
-    paths = (path for path, module in call.modules if module is head)
+    paths = (path for path, module in call.facts.named_modules if module is head)
     return next((path for path in paths if path.partition(".")[0] not in bodies), None)
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import PretrainedConfig
 
+from hf_fastgen.planning.facts import ModelFacts
 from hf_fastgen.scoring.tokens import PairEncoder
 from hf_fastgen.utils.failures import name_in
 from hf_fastgen.utils.iterables import entries_of
@@ -55,38 +54,13 @@ def _listed(entries: Any, name: str) -> list:
     return entries.tolist() if hasattr(entries, "tolist") else list(entries_of(entries))
 
 
-def _config_of(model: Any, side: str) -> Any:
-    part = getattr(model.config, side, None)
-    return (part if isinstance(part, PretrainedConfig) else model.config).get_text_config()
-
-
-def _most_positions(model: Any, side: str) -> float:
-    config = _config_of(model, side)
-    names = f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len"
-    limit = next((value for name in names if (value := getattr(config, name, None) or 0) > 0), np.inf)
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):  # the config may give the length before scaling
-        unscaled = rope.get("original_max_position_embeddings") or limit
-        limit = max(limit, unscaled * (rope.get("factor") or 1))
-    stack = getattr(model, f"get_{side}")() if model.config.is_encoder_decoder else model
-    return limit - first_position(stack)
-
-
-def first_position(model: torch.nn.Module) -> int:
-    """RoBERTa and its kin count positions from after the pad id."""
-    tables = (module for path, module in model.named_modules() if path.endswith("embeddings.position_embeddings"))
-    return max(
-        (table.padding_idx + 1 for table in tables if getattr(table, "padding_idx", None) is not None), default=0
-    )
-
-
 class _Limits:
     """Beyond these, a model fails without naming the pair, and on a GPU takes the process with it."""
 
     def __init__(self, model: Any) -> None:
         self._is_seq2seq = model.config.is_encoder_decoder
-        self._decoder_positions = _most_positions(model, "decoder")
-        self._encoder_positions = _most_positions(model, "encoder") if self._is_seq2seq else np.inf
+        facts = ModelFacts(model)
+        self._decoder_positions, self._encoder_positions = facts.positions, facts.encoder_positions
         self._inputs = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
         self._outputs = getattr(model.get_output_embeddings(), "out_features", self._inputs)
 

@@ -12,14 +12,12 @@ from hf_fastgen.options.settings import Settings, entries_of
 from hf_fastgen.planning import fallbacks
 from hf_fastgen.planning.call import Call, CallMode
 from hf_fastgen.planning.known_code import foreign_code
-from hf_fastgen.planning.plan import MATMUL, PREFIX_CACHE, PREFIX_ONCE
+from hf_fastgen.planning.plan import HAS_ENCODER, MATMUL, PREFIX_CACHE, PREFIX_ONCE
 from hf_fastgen.scoring.head import head_fallback
-from hf_fastgen.scoring.pairs import first_position
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.reason import Reason
 
 BATCHING, HEAD, ENCODED_ONCE = "pairs share passes", "head at the scored tokens", "each context encoded once"
-_NO_PREFIXES = Reason("the decoder's keys and values depend on the encoder's input", is_moot=True)
 
 
 def plan_scoring(model: Any, options: dict[str, Any]) -> Call:
@@ -33,7 +31,7 @@ def plan_scoring(model: Any, options: dict[str, Any]) -> Call:
     call.paths = {BATCHING: closed, ENCODED_ONCE if is_seq2seq else PREFIX_ONCE: closed, HEAD: head_fallback(call)}
     call.paths[MATMUL] = matmul.fallback_reason(call.model, call.speed_option(MATMUL)) or call.foreign_code
     if call.speed_option(PREFIX_CACHE):
-        call.paths[PREFIX_CACHE] = _NO_PREFIXES if is_seq2seq else closed
+        call.paths[PREFIX_CACHE] = HAS_ENCODER if is_seq2seq else closed
     for path in MATMUL, PREFIX_CACHE:
         call.require(path, call.paths.get(path))
     return call
@@ -86,7 +84,7 @@ def _batching_fallback(call: Call) -> Reason | None:
         return reason
     if model.config.is_encoder_decoder:
         return None
-    if first_position(model):
+    if call.facts.first_position:
         return Reason("the model counts positions from its pad id")
     cache = new_cache(model) if compat.CACHE in inspect.signature(model.forward).parameters else None
     return fallbacks.rows_fallback(call, config, {compat.CACHE: cache}, 1) or fallbacks.pool_fallback(model, cache)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.vocabulary import most_logits
 from hf_fastgen.runner.inputs import keeps_logits
 from hf_fastgen.scoring.head import split_pass, whole_pass
 from hf_fastgen.scoring.pairs import Pair
@@ -20,8 +19,8 @@ class Scorer:
         # For the tokens of all continuations, one after another.
         self.logprobs = np.zeros(self.starts[-1], np.float32)
         self.is_greedy = np.zeros(self.starts[-1], bool)
-        config = call.model.config.get_text_config(decoder=True)
-        self.most_places = max(most_logits(call.model) // getattr(config, "vocab_size", 2**16), 1)
+        config = call.facts.text_config
+        self.most_places = max(call.facts.most_logits // call.facts.vocabulary, 1)
         self.splits_head = call.paths[HEAD] is None
         # With this flag, a mixture of experts computes a loss that does not expect a cache.
         self._flags = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
@@ -45,7 +44,7 @@ class Scorer:
         inputs = {**inputs, **self._flags, "return_dict": True}
         if keeps_logits(self.call.model):
             inputs["logits_to_keep"] = -int(columns.min(initial=-1))
-        self.call.tokens_fed += inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"].numel()
+        self.call.tally.fed += inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"].numel()
         # Continuations that begin alike have places in common.
         places, owners = np.unique(np.stack([rows, columns]), axis=1, return_inverse=True)
         owners = owners.ravel()

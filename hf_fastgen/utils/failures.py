@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+
 T = TypeVar("T")
 _NAMED = re.compile(r"(prompt|text|input)s? at position")
 
@@ -38,6 +40,12 @@ def _result_of(outcome: T | Failure) -> T:
 def raised(outcomes: Iterable[T | Failure]) -> Iterator[T]:
     """Raises each failure in its turn, and can be read on afterwards."""
     return map(_result_of, outcomes)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Only cuda has a class for it. The last sign is that of mps, for one tensor that is too large.
+    signs = "out of memory", "can't allocate memory", "not enough memory", "invalid buffer size"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
 def name_in(error: Exception, noun: str, position: int, detail: str = "") -> Exception:

@@ -38,6 +38,11 @@ def _take_input(name: str, value: Any, index: torch.Tensor) -> Any:
     return value if name in _SAME_FOR_ALL_ROWS else take(value, index)
 
 
+def is_empty(value: Any) -> bool:
+    """Whether a model's keyword holds nothing."""
+    return value is None or (type(value) is dict and all(entry is None for entry in value.values()))
+
+
 def tensors_in(model_kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The tensors that `take` selects from, each with its rows first."""
     flat = {

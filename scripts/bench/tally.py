@@ -32,14 +32,14 @@ class Tally:
 
 @contextlib.contextmanager
 def counting() -> Iterator[Tally]:
-    tally, decode_each = Tally(), Forward.decode_each
+    tally, in_lanes = Tally(), Forward.in_lanes
 
     def counted(forward: Forward, passes: list, *args: Any, **kwargs: Any) -> Any:
-        logits = decode_each(forward, passes, *args, **kwargs)
+        logits = in_lanes(forward, passes, *args, **kwargs)
         tally.passes += 1
         tally.replayed += forward.is_replaying
-        tally.tokens += sum(inputs.shape[0] * inputs.shape[1] for inputs in passes)
+        tally.tokens += sum(inputs.tokens for inputs in passes)
         return logits
 
-    with observe(tally.reports.append), mock.patch.object(Forward, "decode_each", counted):
+    with observe(tally.reports.append), mock.patch.object(Forward, "in_lanes", counted):
         yield tally

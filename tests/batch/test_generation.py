@@ -11,14 +11,15 @@ import hf_fastgen
 from hf_fastgen.batch import generation
 from hf_fastgen.batch.parameters import parameters_of
 from hf_fastgen.batch.records import CHAT
-from hf_fastgen.engine.loop import SamplingLoop
 from hf_fastgen.kernels import matmul
 from hf_fastgen.kernels.library import library
+from hf_fastgen.pipelines import batcher
 from hf_fastgen.planning.call import installed
+from hf_fastgen.planning.facts import ModelFacts
 from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
 from tests.support.forcing import early_recordings, small_products
 from tests.support.models import tiny_model
-from tests.support.spies import calls_to, replays, tokens_fed
+from tests.support.spies import jobs_per_pass, replays, tokens_fed
 from tests.support.tools import NOTE, chat_tokenizer, tool_of
 
 SCHEMA = {
@@ -294,8 +295,35 @@ def test_ordinary_requests_cause_no_warning(task, recwarn):
 
 def test_a_result_comes_before_its_batch_has_ended(task):
     bodies = [{"prompt": "a", "regex": "x{200}", "max_tokens": 200}, {"prompt": "b", "max_tokens": 2}]
-    with calls_to(SamplingLoop, "step") as steps:
+    with jobs_per_pass() as steps:
         assert [(result.position, len(steps) < 50) for result in task(entries_of(bodies))] == [(1, True), (0, False)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_waiting_request_takes_the_place_of_one_that_has_ended(our_order, monkeypatch, dtype):
+    task, limits = task_of(dtype), [40 if place % 8 == 0 else 2 + place % 3 for place in range(40)]
+    bodies = [{"prompt": f"{n:02} on", "max_tokens": limit, "logit_bias": {1: -100}} for n, limit in enumerate(limits)]
+    expected = answers(task, bodies)
+    monkeypatch.setattr(batcher, "MOST_ROWS", 8)
+    with small_products(), early_recordings(), jobs_per_pass() as passes:
+        results = answers(task, bodies)
+    assert list(map(texts_of, results)) == list(map(texts_of, expected))
+    assert 39 <= len(passes) < 70 and max(passes) > 1  # five batches that drain take 195
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "positions"),
+    [
+        ("mpt", dict(d_model=32, n_heads=4, n_layers=1, max_seq_len=40), 40),
+        ("llama", dict(max_position_embeddings=20, rope_scaling={"rope_type": "yarn", "factor": 2.0}), 40),
+    ],
+    ids=["mpt", "yarn"],
+)
+def test_the_limit_on_positions_is_the_models_own(family, overrides, positions):
+    tokenizer = task_of().pipeline.tokenizer
+    task = generation.Generation(tiny_model(family, vocab_size=len(tokenizer), **overrides), tokenizer, "tiny", {})
+    fits, too_long = answers(task, [{"prompt": "x" * (positions - 4), "max_tokens": count} for count in (4, 5)])
+    assert fits.body and too_long.error["code"] == "context_length_exceeded"
 
 
 def test_the_reader_of_results_finds_the_plugin_as_it_left_it(task):
@@ -342,7 +370,7 @@ def test_a_system_prompt_is_computed_once(exact):
 
 
 def test_a_split_prompt_gives_stocks_reply_and_few_system_prompts_are_held():
-    with mock.patch.object(generation, "half_precision_of", bool):  # float32 can be compared
+    with mock.patch.object(ModelFacts, "half_precision", "float16"):  # float32 can be compared
         task = task_of()
     bodies = [chat(text, system, temperature=0) for text in TEXTS[:2] for system in (SYSTEM, SYSTEM + "Or more.")]
     with mock.patch.object(generation, "_MOST_PREFIX_TOKENS", 150):

@@ -82,7 +82,7 @@ def test_whisper(device):
 )
 def test_other_kinds_of_attention_share_too(device, family, overrides):
     model = tiny_model(family, device, **overrides)
-    assert plan.SHARING in paths(model, **inputs_for(model), num_beams=3).fast
+    assert plan.SHARED_CACHE in paths(model, **inputs_for(model), num_beams=3).fast
     with rows_fed(model) as sizes:
         assert_same_search(model, eos_token_id=EOS_IDS)
     assert 4 in sizes

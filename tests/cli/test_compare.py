@@ -34,15 +34,15 @@ def compare(tmp_path, monkeypatch, capsys, device):
 
 @pytest.mark.parametrize(("family", "jobs"), [("llama", 5), ("t5", 4), ("bert", 2)])
 def test_each_kind_of_model(compare, family, jobs):
-    with calls_to(*((TaskRunner, "__call__") if family == "bert" else (BeamLoop, "run"))) as runs:
+    with calls_to(*((TaskRunner, "__call__") if family == "bert" else (BeamLoop, "steps"))) as runs:
         code, out = compare(family)
     assert code == 0 and out.count("x  same\n") == jobs and "in float32" in out
     assert len(runs) == (4 if family == "bert" else 2)  # on our side alone
 
 
 def test_a_wrong_answer_is_reported(compare, monkeypatch):
-    run = BeamLoop.run
-    monkeypatch.setattr(BeamLoop, "run", lambda self: run(self) + 1)
+    result = BeamLoop._result
+    monkeypatch.setattr(BeamLoop, "_result", lambda *args: result(*args) + 1)
     code, out = compare("llama")
     assert code == 1 and "1 of 1 differ" in out and "please report it" in out
     code, out = compare("llama", "--dtype=bfloat16")

@@ -71,7 +71,7 @@ def test_a_step_reads_once_and_is_fit_for_mps(monkeypatch, name, family, dtype):
 
     monkeypatch.setattr(ModelRunner, "logits", stepped)
     monkeypatch.setattr(type(model), "__call__", unwatched, raising=False)
-    monkeypatch.setattr(call, "foreign_code", lambda modules: None)
+    monkeypatch.setattr(call, "foreign_code", lambda *_: None)
     with watching("cpu") as watch:
         fast(model, **call_of(model, name), speculate=False, fast_matmul=False)
     assert len(starts) > 2 and watch.reads[starts[1] : starts[-1]] == ["tolist"] * (len(starts) - 2)
@@ -157,7 +157,7 @@ def test_a_late_stop_check_changes_nothing(device, monkeypatch, cache, limit, ov
     options.update(cache_implementation=cache, disable_compile=True)
     expected = model.generate(**options, streamer=streamers[0])
     monkeypatch.setattr(device_paths, "LATE_TYPES", {device.type})
-    with rows_fed(model) as sizes, calls_to(device_paths.LateRead, "tolist") as late_reads:
+    with rows_fed(model) as sizes, calls_to(device_paths.LateRead, "wait") as late_reads:
         assert torch.equal(fast(model, **options, speculate=False, streamer=streamers[1]), expected)
     assert streamers[0] == streamers[1]
     assert len(sizes) == expected.shape[1] - 7 + overruns == len(late_reads) + 1
@@ -169,7 +169,7 @@ def test_the_check_is_late_where_stocks_is_or_no_further_step_shows(monkeypatch,
     options = dict(inputs_for(model), eos_token_id=EOS_IDS, max_new_tokens=40, **options)
     expected = model.generate(**options)
     monkeypatch.setattr(device_paths, "LATE_TYPES", {"cpu"})
-    with calls_to(device_paths.LateRead, "tolist") as late_reads:
+    with calls_to(device_paths.LateRead, "wait") as late_reads:
         output = fast(model, **options, speculate=False)
     if "logits_processor" in options:
         assert torch.equal(output, expected) and bool(late_reads) == compat.DEFERS_STOP_CHECK
@@ -184,7 +184,7 @@ def test_a_fault_that_is_heard_late_names_its_own_step(monkeypatch):
     options = dict(inputs_for(model, (7,)), min_new_tokens=9, max_new_tokens=9)
     second = model.generate(**options)[0, 8]
     model.get_input_embeddings().weight.data[second] = torch.nan
-    with calls_to(device_paths.LateRead, "tolist") as reads, pytest.raises(ValueError, match="token 3 of row 0.*NaN"):
+    with calls_to(device_paths.LateRead, "wait") as reads, pytest.raises(ValueError, match="token 3 of row 0.*NaN"):
         fast(model, **options, speculate=False)
     assert reads
 
@@ -205,7 +205,7 @@ def attention_inputs(model, calls):
 
 
 def test_attention_sees_few_shapes_and_strides_and_no_expanded_keys(monkeypatch):
-    monkeypatch.setattr(call, "foreign_code", lambda modules: None)  # the spy is none
+    monkeypatch.setattr(call, "foreign_code", lambda *_: None)  # the spy is none
     model = tiny_model("llama", num_hidden_layers=1)
     calls = [dict(inputs_for(model, (length,)), max_new_tokens=40, min_new_tokens=40) for length in range(5, 45, 4)]
     calls += [dict(inputs_for(model, (length,)), num_beams=3, max_new_tokens=9) for length in (9, 14)]
@@ -219,7 +219,7 @@ def test_attention_sees_few_shapes_and_strides_and_no_expanded_keys(monkeypatch)
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_on_mps_a_steps_attention_gets_contiguous_inputs(monkeypatch, beams):
-    monkeypatch.setattr(call, "foreign_code", lambda modules: None)
+    monkeypatch.setattr(call, "foreign_code", lambda *_: None)
     monkeypatch.setattr(device_paths, "CONTIGUOUS_TYPES", {"cpu"})
     model = tiny_model("llama")
     with hf_fastgen.install(speculate=False):

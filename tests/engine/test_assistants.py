@@ -103,14 +103,14 @@ def test_where_drafts_would_round_differently():
 
 def test_its_steps_are_replayed_with_our_product():
     model = tiny_model("llama")
-    assistant, decode_each, replayed = noisy_copy(model, 0), Forward.decode_each, []
+    assistant, in_lanes, replayed = noisy_copy(model, 0), Forward.in_lanes, []
 
     def spy(forward, *args, **kwargs):
-        logits = decode_each(forward, *args, **kwargs)
-        replayed.extend([forward.is_replaying] * (forward._call.model is assistant))
+        logits = in_lanes(forward, *args, **kwargs)
+        replayed.extend([forward.is_replaying] * (forward.model is assistant))
         return logits
 
-    spying = mock.patch.object(Forward, "decode_each", spy)
+    spying = mock.patch.object(Forward, "in_lanes", spy)
     with free_assistants(), small_products(), spying, calls_to(product, "linear") as products:
         fast(model, **inputs_for(model, (9,)), **LONG, assistant_model=assistant)
     assert sum(replayed) > len(replayed) / 2
@@ -121,9 +121,10 @@ def _cost(model, assistant, share, options):
     """By the tables that drafts go by, in the model's steps."""
     with hf_fastgen.install(), priced_at(share), matmul.products(model, None, False):
         cost_of = draft_costs(model, model.device, False)
-        with calls_to(Forward, "decode") as steps, calls_to(Forward, "prefill") as others:
+        with calls_to(Forward, "in_lanes") as steps, calls_to(Forward, "prefill") as others:
             model.generate(**options, assistant_model=assistant, prefix_cache=hf_fastgen.PrefixCache("1MB"))
-    passes = [(forward._call.model, inputs.shape[0] * inputs.shape[1]) for forward, inputs, *_ in steps + others]
+    others += [(forward, inputs) for forward, (inputs,), *_ in steps]
+    passes = [(forward.model, inputs.tokens) for forward, inputs in others]
     return sum(cost_of(tokens) * (1 if owner is model else share) for owner, tokens in passes)
 
 

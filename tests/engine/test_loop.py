@@ -8,7 +8,6 @@ import transformers
 from transformers import DynamicCache, LogitsProcessor, MaxLengthCriteria, StoppingCriteria
 
 import hf_fastgen
-from hf_fastgen.engine.loop import SamplingLoop
 from hf_fastgen.planning import plan
 from hf_fastgen.utils import compat
 from tests.support.compare import (
@@ -342,19 +341,3 @@ def test_a_rows_limit_holds_beside_the_callers_length_criterion():
     options = dict(inputs_for(model, (4,)), max_new_tokens=2, stopping_criteria=[MaxLengthCriteria(12)])
     assert fast(model, **options, eos_token_id=None).shape[1] == 12
     assert fast(model, **options, per_row=[{"max_new_tokens": 2}]).shape[1] == 6
-
-
-def test_the_loop_can_be_driven_a_step_at_a_time(monkeypatch):
-    model, lengths = tiny_model("llama"), []
-    options = dict(inputs_for(model), eos_token_id=EOS_IDS, max_new_tokens=12)
-    expected = model.generate(**options)
-
-    def drive(loop):
-        with loop:
-            while not loop.is_finished:
-                loop.step()
-                lengths.append(max(len(request.generated) for request in loop.requests))
-        return loop.finish()
-
-    monkeypatch.setattr(SamplingLoop, "run", drive)
-    assert torch.equal(fast(model, **options), expected) and lengths == list(range(1, expected.shape[1] - 6))

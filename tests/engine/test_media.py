@@ -45,7 +45,7 @@ def test_text_alone_closes_nothing():
     options = dict(
         left_padded([random_ids(40, 0) + [4], random_ids(40, 0) + [5] * 30]), max_new_tokens=8, pad_token_id=0
     )
-    assert {plan.DROPPING, plan.SHARING, plan.PREFIX_ONCE} <= set(paths(model, **options).fast)
+    assert {plan.DROPPING, plan.SHARED_CACHE, plan.PREFIX_ONCE} <= set(paths(model, **options).fast)
     assert torch.equal(fast(model, **options), model.generate(**options))
 
 

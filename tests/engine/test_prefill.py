@@ -42,7 +42,7 @@ def test_a_tree_of_prompts_is_computed_once(device, either_path, family, overrid
         with tokens_fed(model) as fed:
             fast(model, **options | {"max_new_tokens": 1})
         assert sum(fed) == 180
-        assert {plan.PREFIX_ONCE, plan.UNPADDED, plan.SHARING} <= set(paths(model, **options).fast)
+        assert {plan.PREFIX_ONCE, plan.UNPADDED, plan.SHARED_CACHE} <= set(paths(model, **options).fast)
         assert torch.equal(fast(model, **options), expected.sequences)
         output = fast(model, **options, **EVERYTHING)
     assert_same_layout(output, expected)
@@ -68,7 +68,7 @@ def test_no_row_attends_over_the_whole_batch():
             calls_to(torch.nn.functional, "scaled_dot_product_attention") as calls,
             pytest.MonkeyPatch.context() as patch,
         ):
-            patch.setattr("hf_fastgen.planning.call.foreign_code", lambda modules: None)  # the spy
+            patch.setattr("hf_fastgen.planning.call.foreign_code", lambda *_: None)  # the spy
             fast(model, **left_padded(prompts), max_new_tokens=8, min_new_tokens=8, speculate=False)
         work.append(sum(query.shape[:3].numel() * key.shape[2] for query, key, *_ in calls))
     assert work[1] <= 12 * work[0]

@@ -9,15 +9,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_fastgen
-from hf_fastgen.engine.shared_passes import shared_passes_of
+from hf_fastgen.engine import engine
+from hf_fastgen.engine.engine import engine_of
 from hf_fastgen.kernels.library import library
+from hf_fastgen.planning import facts
 from hf_fastgen.planning.report import observe
-from hf_fastgen.runner import sharing
 from hf_fastgen.runner.forward import Forward
 from tests.support.compare import assert_close, paths, skip_if_it_has_its_own_cache, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
-from tests.support.spies import calls_to, replays
+from tests.support.spies import jobs_per_pass, replays
 from tests.support.threads import in_thread, shared, together
 
 pytestmark = pytest.mark.skipif(library() is None, reason="the C kernels are missing")
@@ -54,7 +55,7 @@ def test_by_default_each_call_has_the_bits_that_it_has_alone(our_order, family, 
             outputs = together(model, calls)
     for output, alone in zip(outputs, expected, strict=True):
         assert torch.equal(torch.stack(output.logits), torch.stack(alone.logits))
-    assert max(groups) == 4 and max(served) == 4 and not shared_passes_of(model).members
+    assert max(groups) == 4 and max(served) == 4 and not engine_of(model).members
 
 
 @pytest.mark.parametrize("replay", [True, False])
@@ -159,7 +160,7 @@ def test_no_call_can_hurt_another(fault, speed):
         first, *others = together(model, calls, around)
     assert isinstance(first, kind) if kind else torch.equal(first, expected[0])
     assert all(map(torch.equal, others, expected[1:])) and max(groups) == 4
-    assert not shared_passes_of(model).members
+    assert not engine_of(model).members
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
@@ -167,7 +168,7 @@ def test_no_call_can_hurt_another(fault, speed):
 def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):
     skip_if_it_has_its_own_cache(family)
     model = tiny_model(family)
-    calls, failures, run = calls_for(model), [], Forward._in_lanes
+    calls, failures, run = calls_for(model), [], Forward.in_lanes
     expected = [model.generate(**call) for call in calls]
 
     def fail_once(self, passes, steps_left):
@@ -177,18 +178,20 @@ def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):
             raise error
         return results
 
-    with shared(), hf_fastgen.install(speculate=False), mock.patch.object(Forward, "_in_lanes", fail_once):
+    with shared(), hf_fastgen.install(speculate=False), mock.patch.object(Forward, "in_lanes", fail_once):
         outputs = together(model, calls)
     are_right = [torch.is_tensor(one) and torch.equal(one, stock) for one, stock in zip(outputs, expected, strict=True)]
     assert failures and sum(are_right) == 4 - (error is KeyboardInterrupt)
 
 
-@pytest.mark.parametrize(("name", "bound"), [("MOST_LANES", 3), ("_LEAST_BYTES", 50_000)])
-def test_calls_beyond_a_bound_wait_their_turn(name, bound):
+@pytest.mark.parametrize(
+    "bound", [(engine, "MOST_LANES", 3), (facts, "_LEAST_CACHE_BYTES", 50_000)], ids=["lanes", "bytes"]
+)
+def test_calls_beyond_a_bound_wait_their_turn(bound):
     model = tiny_model("llama")
     calls = calls_for(model, 6)
     expected = [model.generate(**call) for call in calls]
-    with shared() as groups, hf_fastgen.install(speculate=False), mock.patch.object(sharing, name, bound):
+    with shared() as groups, hf_fastgen.install(speculate=False), mock.patch.object(*bound):
         assert all(map(torch.equal, together(model, calls), expected))
     assert 2 <= max(groups) <= 4
 
@@ -247,8 +250,8 @@ def test_drafts_pause_while_other_calls_fill_the_pass(our_order):
     calls = [dict(inputs_for(model, (9,)), max_new_tokens=60, min_new_tokens=60)] * 4
     expected = model.generate(**calls[0])
     with small_products(), early_recordings(), guesses(expected, 1), shared(), hf_fastgen.install():
-        with calls_to(Forward, "decode_each") as alone:
+        with jobs_per_pass() as alone:
             model.generate(**calls[0])
-        with calls_to(Forward, "decode_each") as crowded:
+        with jobs_per_pass() as crowded:
             assert all(torch.equal(output, expected) for output in together(model, calls))
     assert len(alone) < 25 and len(crowded) > 4 * 30

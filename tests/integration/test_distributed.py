@@ -35,7 +35,7 @@ def test_an_offloaded_model_generates_as_in_stock(tmp_path, device, family, beam
     model = offloaded(tiny_model(family), tmp_path, device, ["layers.1."])
     options = dict(inputs_for(model, (7, 4, 6, 3, 5)), num_beams=beams, eos_token_id=EOS_IDS, max_new_tokens=12)
     assert torch.equal(fast(model, **options), model.generate(**options))
-    assert {plan.DROPPING, plan.SHARING if beams > 1 else plan.LOOP} <= set(paths(model, **options).fast)
+    assert {plan.DROPPING, plan.SHARED_CACHE if beams > 1 else plan.LOOP} <= set(paths(model, **options).fast)
 
 
 @pytest.mark.parametrize("parts", [["layer.1."], ["vocab_"]], ids=["a layer", "the head"])

@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationMixin, TextGenerationPipeline
 
 import hf_fastgen
-from hf_fastgen.generation import early_exit
+from hf_fastgen.generation import empty_replies
 from tests.integration.test_lists import PROMPTS, generator_of
 from tests.support.compare import lazy_generators
 from tests.support.models import inputs_for, tiny_model
@@ -84,7 +84,7 @@ def test_whispers_generate_returns():
 
 
 def test_a_wrapper_that_retries_for_ever_is_given_up(monkeypatch):
-    monkeypatch.setattr(early_exit, "_MOST_LATE_CALLS", 3)
+    monkeypatch.setattr(empty_replies, "_MOST_LATE_CALLS", 3)
     model = tiny_model("gpt2")
 
     def until_it_is_long(**kwargs):

@@ -16,7 +16,7 @@ from hf_fastgen.pipelines import batcher as scheduler
 from tests.fill_mask.test_pipeline import TEXTS, assert_same, pipelines
 from tests.integration.test_lists import BASE, PROMPTS, generator_of
 from tests.support.compare import lazy_generators
-from tests.support.spies import calls_to
+from tests.support.spies import calls_to, list_batches
 
 UNREADABLE = "an entry that the dataset cannot load"
 OPTIONS = {**BASE, "max_new_tokens": 2}
@@ -107,9 +107,9 @@ def test_fill_mask(items, window, batch_size, is_dataset):
 
 def test_the_others_still_share_batches():
     generator, _ = generating()
-    with hf_fastgen.install(), calls_to(scheduler.Batcher, "_run") as runs:
+    with hf_fastgen.install(), list_batches() as runs:
         outcomes(generator(Entries([*PROMPTS, None, "q" * 40, *PROMPTS]), **OPTIONS))
-    assert [len(batch) for _, batch, _ in runs] == [16, 1]
+    assert list(map(len, runs)) == [16, 1]
     with calls_to(Reader, "run") as runs:
         assert len(outcomes(filling()[0](Entries([*TEXTS, None, *TEXTS])))) == 11 and len(runs) == 1
 

@@ -14,10 +14,9 @@ from transformers.pipelines.pt_utils import KeyDataset
 import hf_fastgen
 from hf_fastgen.pipelines import batcher as scheduler
 from hf_fastgen.pipelines.batch_rules import BATCHING, PADDING
-from hf_fastgen.pipelines.batcher import Batcher
 from tests.support.compare import lazy_generators
 from tests.support.models import tiny_model
-from tests.support.spies import calls_to, tokens_fed
+from tests.support.spies import list_batches, tokens_fed
 from tests.support.tokenizers import tokenizer_of
 
 PROMPTS = [
@@ -42,9 +41,9 @@ def generator_of(family="gpt2", device="cpu", kind=TextGenerationPipeline, **ove
 
 def batched(generator, inputs, **options):
     """The results, and the places of the prompts in each batch."""
-    with hf_fastgen.install(), calls_to(Batcher, "_run") as runs:
+    with hf_fastgen.install(), list_batches() as runs:
         results = list(generator(inputs, **options))
-    return results, [[prompt.place for prompt in batch] for _, batch, _ in runs]
+    return results, runs
 
 
 # With the batches that the prompts need: 1, more, or None where they run as in stock.
@@ -178,7 +177,7 @@ def test_exact_false_opens_batches_in_half_precision():
     config = hf_fastgen.FastGenerationConfig(**options, exact=False)
     assert len(batched(generator, PROMPTS, **options, exact=False)[1]) == 1
     assert len(batched(generator, PROMPTS, generation_config=config)[1]) == 1
-    with hf_fastgen.install(exact=False), calls_to(Batcher, "_run") as runs:
+    with hf_fastgen.install(exact=False), list_batches() as runs:
         generator(PROMPTS, **options, exact=True)
         assert not runs
         generator(PROMPTS, **options)

@@ -59,7 +59,7 @@ def test_a_lora_model(beams):
     model = peft.get_peft_model(model, config).eval()
     expected = model.generate(**options)
     assert torch.equal(fast(model, **options), expected) and not torch.equal(expected, without)
-    assert (plan.SHARING if beams > 1 else plan.DROPPING) in paths(model, **options).fast
+    assert (plan.SHARED_CACHE if beams > 1 else plan.DROPPING) in paths(model, **options).fast
 
 
 def vowels(seconds):
@@ -80,7 +80,7 @@ def test_speech_recognition_with_beams_and_timestamps(timestamps):
         return recognize([vowels(3), vowels(6)], batch_size=2, return_timestamps=timestamps, generate_kwargs=options)
 
     expected = run()
-    with hf_fastgen.install(), calls_to(BeamLoop, "run") as searches:
+    with hf_fastgen.install(), calls_to(BeamLoop, "steps") as searches:
         assert run() == expected
     assert searches and all(answer["chunks"] for answer in expected)
 

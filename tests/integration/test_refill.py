@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import hf_fastgen
-from hf_fastgen.generation.refill import Refill
 from hf_fastgen.pipelines import batcher
 from hf_fastgen.planning.report import observe
+from hf_fastgen.runner.forward import Forward
 from tests.integration.test_lists import generator_of
 from tests.support.forcing import early_recordings, small_products
-from tests.support.spies import calls_to
+from tests.support.spies import jobs_per_pass
 
 PROMPTS = [f"{'the cat sat ' * (place % 3)}{place} on" for place in range(40)]
 # Each batch has one long reply, which a batch that drains would wait for.
@@ -50,7 +50,7 @@ def test_a_batch_does_not_drain(request, device, family, overrides, dtype):
     generator.model.to(dtype)
     expected = alone(generator)
     reporting = observe((reports := []).append)
-    with small_products(), early_recordings(), hf_fastgen.install(), reporting, calls_to(Refill, "_step") as steps:
+    with small_products(), early_recordings(), hf_fastgen.install(), reporting, jobs_per_pass() as steps:
         assert listed(generator) == expected
     assert 39 <= len(steps) < 70  # five batches that drain take 195
     assert sum(report.stock_tokens for report in reports) >= sum(report.tokens_fed for report in reports)
@@ -59,13 +59,13 @@ def test_a_batch_does_not_drain(request, device, family, overrides, dtype):
 def test_seeds_and_logprobs_do_not_depend_on_the_refills(either_path):
     generator = generator_of()
     generator.model.double()
-    options = dict(do_sample=True, seed=1, num_return_sequences=2, output_logprobs="raw")
+    options = dict(speculate=False, do_sample=True, seed=1, num_return_sequences=2, output_logprobs="raw")
     with hf_fastgen.install():
-        with calls_to(Refill, "_step") as steps:
+        with jobs_per_pass() as steps:
             refilled = listed(generator, **options)
         with mock.patch.object(batcher, "MOST_ROWS", 256):
             whole = listed(generator, **options)
-    assert steps
+    assert max(steps) > 1
     for ours, theirs in zip(sum(refilled, []), sum(whole, []), strict=True):
         assert ours.pop("logprobs") == pytest.approx(theirs.pop("logprobs"), abs=1e-4) and ours == theirs
 
@@ -76,7 +76,7 @@ def test_a_prompt_that_fails_late_costs_no_other():
     expected = alone(generator)
     with torch.no_grad():
         generator.model.transformer.wpe.weight[39:] = torch.nan  # only the long replies get there
-    with hf_fastgen.install(), calls_to(Refill, "_step") as steps:
+    with hf_fastgen.install(), jobs_per_pass() as steps:
         results = iter(listed(generator, iter(PROMPTS), batch_size="auto", do_sample=True, top_k=1))
         for place, answer in enumerate(expected):
             if len(answer[0]["generated_token_ids"]) <= 40:
@@ -84,17 +84,39 @@ def test_a_prompt_that_fails_late_costs_no_other():
             else:
                 with pytest.raises((RuntimeError, ValueError), match=f"position {place}"):
                     next(results)
-    assert steps and any(len(answer[0]["generated_token_ids"]) > 40 for answer in expected)
+    assert max(steps) > 1 and any(len(answer[0]["generated_token_ids"]) > 40 for answer in expected)
 
 
 def test_after_running_out_of_memory_fewer_rows_run():
-    generator, step = generator_of(), Refill._step
+    generator, in_one_batch, failures = generator_of(), Forward.in_one_batch, []
     generator.model.double()
 
-    def needy(self, forward):
-        if len(self.loops) > 1 and self.load[0] > 5:
+    def needy(forward, passes, steps_left):
+        if sum(inputs.shape[0] for inputs in passes) > 5:
+            failures.append(len(passes))
             raise torch.OutOfMemoryError
-        step(self, forward)
+        return in_one_batch(forward, passes, steps_left)
 
-    with hf_fastgen.install(), mock.patch.object(Refill, "_step", needy):
+    with hf_fastgen.install(), mock.patch.object(Forward, "in_one_batch", needy):
         assert listed(generator) == alone(generator)
+    assert 0 < len(failures) < 10
+
+
+def test_a_stream_refills(either_path):
+    generator = generator_of()
+    generator.model.double()
+    with jobs_per_pass() as passes:
+        pieces = list(hf_fastgen.stream(generator, PROMPTS, **OPTIONS, per_row=PER_ROW, speculate=False))
+    for row, (prompt, (expected,)) in enumerate(zip(PROMPTS, alone(generator), strict=True)):
+        tokens = [token for piece in pieces if piece.row == row for token in piece.token_ids]
+        assert generator.tokenizer.encode(prompt) + tokens == expected["generated_token_ids"]
+    assert 39 <= len(passes) < 70
+
+
+def test_beam_searches_refill():
+    generator, options = generator_of(), dict(OPTIONS, num_beams=2, eos_token_id=list(range(1, 300, 12)))
+    generator.model.double()
+    expected = generator(PROMPTS[:16], **options)
+    with hf_fastgen.install(), jobs_per_pass() as passes:
+        assert generator(PROMPTS[:16], **options) == expected
+    assert max(passes) > 1

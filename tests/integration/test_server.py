@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from hf_fastgen.engine.shared_passes import shared_passes_of
+from hf_fastgen.engine.engine import engine_of
 from hf_fastgen.planning.report import observe
 from tests.support.threads import in_thread, shared
 from tests.test_docs import ROOT, examples
@@ -41,9 +41,9 @@ def test_clients_share_passes_and_one_may_leave():
             assert leaving.result(300) is None
             assert client.post("/chat", json={"messages": chats[0], "max_tokens": 10**6}).status_code == 400
             deadline = time.monotonic() + 20
-            while shared_passes_of(model).members and time.monotonic() < deadline:
+            while engine_of(model).members and time.monotonic() < deadline:
                 time.sleep(0.05)
-            assert not shared_passes_of(model).members
+            assert not engine_of(model).members
         finally:
             server.should_exit = True
             serving.result(60)

@@ -1,7 +1,6 @@
 """Each prefill pass is bounded, and a split has to pay for the mask that it brings."""
 
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +10,8 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from hf_fastgen import PrefixCache
+from hf_fastgen.planning.call import Call, CallMode
+from hf_fastgen.planning.prompts import DistinctPrompts
 from hf_fastgen.planning.split_costs import Costs, length_buckets
 from hf_fastgen.planning.splitting import plan_prefill, prefill_for
 from tests.support.compare import EVERYTHING, assert_close, fast, skip_if_it_has_its_own_cache
@@ -27,9 +28,9 @@ def prompts_of(lengths, shared=0):
 
 def passes_for(model, prompts):
     """Each pass's rows, first column and width, without running it."""
-    call = SimpleNamespace(model=model, settings=SimpleNamespace(options={}))
-    rectangle = len(prompts) * max(map(len, prompts))
-    prefill, _ = prefill_for(call, list(map(np.array, prompts)), rectangle, model.device, False, None)
+    ids, mask = (tensor.numpy() for tensor in left_padded(prompts).values())
+    distinct = DistinctPrompts(list(range(len(prompts))), ids, mask != 0)
+    prefill = prefill_for(Call(model, {}, CallMode()), distinct, model.device, False)
     if prefill is None:  # stock's
         return [(len(prompts), 0, max(map(len, prompts)))]
     return [

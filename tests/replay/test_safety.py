@@ -127,7 +127,7 @@ FAULTS = {
 @pytest.fixture
 def planted(monkeypatch):
     """Puts a function behind each MLP, as if transformers had written it."""
-    monkeypatch.setattr(call, "foreign_code", lambda modules: None)
+    monkeypatch.setattr(call, "foreign_code", lambda *_: None)
     forward = LlamaMLP.forward
     return lambda function: monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: function(forward(self, x)))
 

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 import hf_fastgen
-from hf_fastgen.engine.shared_passes import shared_passes_of
+from hf_fastgen.engine.engine import engine_of
 from tests.support.forcing import small_products
 from tests.support.models import inputs_for, tiny_model
 from tests.support.threads import in_thread, shared
@@ -104,7 +104,7 @@ def rounds(threads, cases, calls):
                 if isinstance(result := future.result(600), BaseException):
                     raise result
                 outcomes += result
-            assert not any(shared_passes_of(model).members for model, _ in models)
+            assert not any(engine_of(model).members for model, _ in models)
             outcomes.update({"passes": len(groups), "steps in them": sum(groups)})
             groups.clear()
             yield outcomes

@@ -5,6 +5,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from hf_fastgen.engine.engine import Engine
+from hf_fastgen.pipelines.batches import PromptBatch
 from hf_fastgen.planning import replay
 from hf_fastgen.replay.replayer import Replayer
 
@@ -21,6 +23,29 @@ def calls_to(owner, name="__call__"):
     spy.__wrapped__ = original  # `LogitsProcessorList` reads the signature
     with mock.patch.object(owner, name, spy):
         yield calls
+
+
+@contextlib.contextmanager
+def _noting(owner, name, measure):
+    """Yields the list of what `measure` makes of each call's positional arguments."""
+    notes, original = [], getattr(owner, name)
+
+    def spy(*args, **kwargs):
+        notes.append(measure(*args))
+        return original(*args, **kwargs)
+
+    with mock.patch.object(owner, name, spy):
+        yield notes
+
+
+def list_batches():
+    """The places of the prompts in each `generate` call that a pipeline's list makes."""
+    return _noting(PromptBatch, "generate", lambda batch, params: batch.places)
+
+
+def jobs_per_pass():
+    """The number of one scheduler's jobs in each pass after the prompts."""
+    return _noting(Engine, "run", lambda engine, member, passes: len(passes))
 
 
 class _Products(TorchFunctionMode):

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future
 from unittest import mock
 
-from hf_fastgen.engine import shared_passes
+from hf_fastgen.engine import pass_queue
 from hf_fastgen.planning import sharing
 
 
@@ -45,15 +45,15 @@ def together(model, calls, around=lambda index: contextlib.nullcontext()):
 @contextlib.contextmanager
 def shared(patience=0.5):
     """The calls in each pass that went through a queue. More patience keeps them together on a busy machine."""
-    groups, lead = [], shared_passes.SharedPasses._lead
+    groups, lead = [], pass_queue.PassQueues._lead
 
     def spy(self, queue, group, execute):
         groups.append(len(group))
         lead(self, queue, group, execute)
 
     with (
-        mock.patch.object(shared_passes.SharedPasses, "_lead", spy),
-        mock.patch.object(shared_passes, "LEAST_PATIENCE", patience),
+        mock.patch.object(pass_queue.PassQueues, "_lead", spy),
+        mock.patch.object(pass_queue, "LEAST_PATIENCE", patience),
         mock.patch.object(sharing, "usable_cores", lambda: 2),  # the tests leave torch one thread
     ):
         yield groups

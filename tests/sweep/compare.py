@@ -12,7 +12,7 @@ import hf_fastgen
 from hf_fastgen.cache import attention
 from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.cache.shared import SharedCache
-from hf_fastgen.engine import shared_passes
+from hf_fastgen.engine import pass_queue
 from hf_fastgen.integration import hooks
 from hf_fastgen.planning import plan, tested
 from hf_fastgen.planning import splitting as prefill
@@ -113,7 +113,7 @@ def _generation(model, variant, search):
     def check_joined_rows():
         """Beside a call with other lengths."""
         joining = hf_fastgen.install(share_passes=True, fast_matmul=False, speculate=False)
-        with joining, shared(0.05), calls_to(shared_passes._Queue, "retry_alone") as retries:
+        with joining, shared(0.05), calls_to(pass_queue._Queue, "retry_alone") as retries:
             short = {**options, **{name: options[name][2:, -10:] for name in ("input_ids", "attention_mask")}}
             if plan.SHARED_PASSES not in hf_fastgen.explain(model, **short).fast:
                 return
@@ -203,9 +203,9 @@ def _run(checks, outcome, traits=None):
                 outcome.faults.append(f"{name}: {error!r:.300}")
                 if traits is not None:
                     return False
-    if plan.SHARING in outcome.fast and not stores:
-        outcome.fast.remove(plan.SHARING)
-        outcome.closed[plan.SHARING] = "it keeps no keys and values"
+    if plan.SHARED_CACHE in outcome.fast and not stores:
+        outcome.fast.remove(plan.SHARED_CACHE)
+        outcome.closed[plan.SHARED_CACHE] = "it keeps no keys and values"
     outcome.closed = {path: reason for path, reason in outcome.closed.items() if path not in outcome.fast}
     # A trait counts only if what rests on it has run.
     ran = {

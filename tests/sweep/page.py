@@ -17,7 +17,7 @@ _TITLES = {
 _COLUMNS = {
     "Rows leave": plan.DROPPING,
     "Prompt once": plan.PROMPT_ONCE,
-    "Shared cache": plan.SHARING,
+    "Shared cache": plan.SHARED_CACHE,
     "No padding": plan.UNPADDED,
     "Prefix once": plan.PREFIX_ONCE,
     "`prefix_cache`": plan.PREFIX_CACHE,
@@ -71,7 +71,7 @@ def _row(model_type, outcome, columns):
 def page(outcomes):
     causal = [one.fast for (kind, _), one in outcomes.items() if kind == "causal" and one.compared]
     rows = sum({plan.DROPPING, plan.PROMPT_ONCE} <= fast for fast in causal) / len(causal)
-    shared = sum(plan.SHARING in fast for fast in causal) / len(causal)
+    shared = sum(plan.SHARED_CACHE in fast for fast in causal) / len(causal)
     text = _INTRODUCTION.format(version=transformers.__version__, count=len(causal), rows=rows, shared=shared)
     lines = [
         "# Architectures",

@@ -5,7 +5,7 @@ from hf_fastgen.utils import compat
 from tests.sweep.compare import compare
 
 ROWS = {plan.DROPPING, plan.PROMPT_ONCE}
-ALL = ROWS | {plan.SHARING, plan.UNPADDED, plan.PREFIX_ONCE, plan.PREFIX_CACHE, plan.DRAFTS}
+ALL = ROWS | {plan.SHARED_CACHE, plan.UNPADDED, plan.PREFIX_ONCE, plan.PREFIX_CACHE, plan.DRAFTS}
 REPLAYED = ALL | {plan.REPLAY}
 IS_OLD = compat.installed_version().startswith(("4.", "5.0."))  # hybrids have caches of their own there
 
@@ -23,10 +23,10 @@ IS_OLD = compat.installed_version().startswith(("4.", "5.0."))  # hybrids have c
         ("causal", "lfm2", {"plain"}, set() if IS_OLD else ALL - {plan.DRAFTS}),
         ("causal", "mamba", {"plain"}, set()),
         ("causal", "recurrent_gemma", {"plain", "window"}, set()),
-        ("seq2seq", "bart", {"plain"}, ROWS | {plan.SHARING, plan.UNPADDED, plan.DRAFTS}),
+        ("seq2seq", "bart", {"plain"}, ROWS | {plan.SHARED_CACHE, plan.UNPADDED, plan.DRAFTS}),
         ("seq2seq", "longt5", {"plain", "window"}, ROWS),
         ("seq2seq", "encoder-decoder", {"plain"}, ROWS),
-        ("speech", "whisper", {"plain"}, ROWS | {plan.SHARING}),
+        ("speech", "whisper", {"plain"}, ROWS | {plan.SHARED_CACHE}),
         ("masked", "modernbert", {"plain", "window"}, {"head at the masks", "padding"}),
         ("masked", "funnel", {"plain"}, {"batching"}),
     ],

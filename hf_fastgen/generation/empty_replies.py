@@ -1,9 +1,5 @@
-"""Leaves a call before its end, for `explain` and for a closed `stream`.
+"""What `generate` returns when nobody wants its answer: to `prepare`, and after a stream is closed."""
 
-The call returns, and does not raise: a wrapper such as PEFT's cleans up only after a `generate` that has returned.
-"""
-
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,38 +12,13 @@ from transformers.generation import (
 )
 
 from hf_fastgen.generation.preparation import stock_setting
-from hf_fastgen.planning.call import CALL_MODE, CURRENT, Call, CallMode, DryRun
+from hf_fastgen.planning.call import Call
 
 _MOST_LATE_CALLS = 10_000
 
 
-class LoopAvoided(BaseException):
-    """Goes from a hook to our own hook on `generate`, where the next thing would be a loop that we do not wrap."""
-
-
 class Abandoned(BaseException):
     """The last resort against a wrapper that calls `generate` until it likes the answer."""
-
-
-def dry_run(work: Callable[[], Any]) -> Call | None:
-    """The first `generate` call of `work`, prepared for real and with its plan. None if our hooks saw none."""
-    run = DryRun()
-    mode, current = CALL_MODE.set(CallMode(dry_run=run)), CURRENT.set(None)
-    try:
-        work()
-    except (Exception, Abandoned):
-        if run.call is None:  # or else it is about the empty reply, which is not the caller's fault
-            raise
-    finally:
-        CURRENT.reset(current)
-        CALL_MODE.reset(mode)
-    return run.call
-
-
-def end_dry_run(call: Call) -> Any:
-    assert call.mode.dry_run is not None
-    call.mode.dry_run.call = call
-    return empty_reply(call)
 
 
 def late_reply(call: Call) -> Any:
@@ -78,8 +49,7 @@ def empty_reply(call: Call) -> Any:
         return sequences
 
     rows, is_seq2seq = len(sequences), model.config.is_encoder_decoder
-    vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", 1)
-    step = torch.zeros(rows, vocabulary, device=sequences.device)
+    step = torch.zeros(rows, call.facts.vocabulary, device=sequences.device)
     keys: dict[str, Any] = {name: (step,) for name in ("scores", "logits") if setting(f"output_{name}")}
     if (setting("num_beams") or 1) == 1:
         return (GenerateEncoderDecoderOutput if is_seq2seq else GenerateDecoderOnlyOutput)(sequences, **keys)

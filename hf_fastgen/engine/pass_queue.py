@@ -1,9 +1,8 @@
-"""`share_passes`: calls that wait for a pass of one model at the same time go through it together.
+"""Where the schedulers of several threads wait for a pass of one model, so that they go through it together.
 
-There is no thread of ours. The call at the head of a queue leads: it runs the pass for all whose work fits in it.
+The scheduler at the head of a queue leads: it runs the pass for all whose work fits in it.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -18,7 +17,7 @@ LEAST_PATIENCE = 0.005  # seconds, which is as long as one Python thread may kee
 
 @dataclass(eq=False)
 class Member:
-    """One call."""
+    """One scheduler's place in the queues."""
 
     wake: threading.Condition
     queue: "_Queue | None" = None  # the one that it used last
@@ -32,7 +31,7 @@ class Member:
 
 @dataclass(eq=False)
 class _Queue:
-    """Of work that one pass can do."""
+    """Holds the members whose work one pass can do."""
 
     key: Hashable
     waiting: deque[Member] = field(default_factory=deque)
@@ -45,7 +44,7 @@ class _Queue:
             self.waiting[0].wake.notify()
 
     def gather(self) -> None:
-        """Without this, the first call that is back would run alone, and the others would take a second pass."""
+        """Waits a little for those of the last pass, or the first to be back would run alone."""
         head = self.waiting[0]
         while any(not member.is_slow for member in self.returning) and sum(one.load for one in self.waiting) < 1:
             if not head.wake.wait(self.patience):
@@ -57,7 +56,7 @@ class _Queue:
         self.returning.clear()
 
     def take(self) -> list[Member]:
-        """In the order of their arrival."""
+        """Starts as many members as fit in a pass, in the order of their arrival."""
         group, load = self.running, 0.0
         while self.waiting and not (group and (group[0].goes_alone or load + self.waiting[0].load > 1)):
             load += self.waiting[0].load
@@ -66,7 +65,7 @@ class _Queue:
         return list(group)
 
     def retry_alone(self) -> None:
-        """So that only the call at fault gets the error."""
+        """Gives each member of a failed pass one of its own, so that only the one at fault gets the error."""
         group, self.running = self.running, []
         for member in reversed(group):
             if member.queue is self and member.results is None and member not in self.waiting:
@@ -76,24 +75,18 @@ class _Queue:
             member.wake.notify()
 
 
-class SharedPasses:
-    """The calls that are running on one model."""
+class PassQueues:
+    """One model's queues, with one for each kind of work."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self.members: set[Member] = set()
         self._queues: weakref.WeakValueDictionary[Hashable, _Queue] = weakref.WeakValueDictionary()
 
     def new_member(self) -> Member:
         return Member(threading.Condition(self._lock))
 
-    def leave(self, member: Member) -> None:
-        """At the end of a call, wherever an error or Ctrl-C has stopped it."""
-        self.members.discard(member)
-        self.step_out(member)
-
     def step_out(self, member: Member) -> None:
-        """Nobody is to wait for this call."""
+        """Tells the others not to wait for this member."""
         with self._lock:
             queue, member.queue = member.queue, None
             if queue is None:
@@ -106,7 +99,7 @@ class SharedPasses:
             queue.wake_head()
 
     def run(self, member: Member, key: Hashable, work: list[Any], load: float, execute: Execute) -> list[Any]:
-        """The results of `work`. Any call's `execute` can do the work of all that have the same key."""
+        """The results of `work`. Any member's `execute` can do the work of all that have the same key."""
         with self._lock:
             queue = self._arrive(member, key, work, load)
         while group := self._await_turn(member, queue):
@@ -128,7 +121,7 @@ class SharedPasses:
         return queue
 
     def _await_turn(self, member: Member, queue: _Queue) -> list[Member]:
-        """The calls that this one is to lead, or none once it has its results."""
+        """The members that this one is to lead, or none once it has its results."""
         with self._lock:
             while member.results is None:
                 if queue.running or queue.waiting[0] is not member:
@@ -157,12 +150,3 @@ class SharedPasses:
             queue.returning.update(member for member in group if member.queue is queue)
             queue.running = []
             queue.wake_head()
-
-
-_BY_MODEL: weakref.WeakKeyDictionary[Any, SharedPasses] = weakref.WeakKeyDictionary()
-if hasattr(os, "register_at_fork"):  # a child has none of the other calls' threads
-    os.register_at_fork(after_in_child=_BY_MODEL.clear)
-
-
-def shared_passes_of(model: Any) -> SharedPasses:
-    return _BY_MODEL.get(model) or _BY_MODEL.setdefault(model, SharedPasses())

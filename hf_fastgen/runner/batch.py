@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_fastgen.engine.request import Request
+from hf_fastgen.runner.request import Request
 from hf_fastgen.utils.rows import index_of, spread
 
 
@@ -26,6 +26,10 @@ class Batch:
         """Go on with these indices of `rows`."""
         self.rows = [self.rows[i] for i in indices]
         self.index = index_of(self.rows, self.device)
+
+    def others(self, indices: list[int]) -> list[int]:
+        """The indices of `rows` that are not among these."""
+        return sorted(set(range(len(self.rows))) - set(indices))
 
     def fed(self, whole: torch.Tensor) -> torch.Tensor:
         return whole if len(self.rows) == self.size else whole[self.index]

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
+from hf_fastgen.planning import fallbacks, plan, tested
+from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.split_costs import Costs, length_buckets
 from hf_fastgen.planning.splitting import device_costs
 from hf_fastgen.utils.rows import groups_of, index_of, members_of, take, tensors_in
@@ -13,7 +16,23 @@ _ROWS_THAT_FIT = 16  # in any pass, since each builds a relative position bias a
 Encode = Callable[[torch.Tensor, dict], dict]  # returns its `model_kwargs` with `encoder_outputs`
 
 
-def encode_distinct(encode: Encode, inputs: torch.Tensor, model_kwargs: dict, may_trim: bool) -> tuple[dict, bool]:
+def run_encoder(call: Call | None, config: GenerationConfig, encode: Encode, inputs: Any, model_kwargs: dict) -> dict:
+    """Stands in for `encode(inputs, model_kwargs)`, while stock is still preparing the call."""
+    if call is None or len(inputs) < 2 or fallbacks.loop_fallback(call.model, call, config, call.settings):
+        return encode(inputs, model_kwargs)
+    model = call.model
+    given = {name: value for name, value in model_kwargs.items() if name != "decoder_input_ids"}
+    against_rows = fallbacks.inputs_fallback(model, given, len(inputs)) or fallbacks.model_fallback(model, config, call)
+    against_trimming = call.paths[plan.UNPADDED] = against_rows or fallbacks.padding_fallback(model)
+    if against_rows or tested.ROWS not in call.facts.traits:
+        return encode(inputs, model_kwargs)
+    model_kwargs, is_trimmed = _encode_distinct(encode, inputs, model_kwargs, may_trim=not against_trimming)
+    if not (against_trimming or is_trimmed):
+        call.paths[plan.UNPADDED] = plan.LITTLE_PADDING
+    return model_kwargs
+
+
+def _encode_distinct(encode: Encode, inputs: torch.Tensor, model_kwargs: dict, may_trim: bool) -> tuple[dict, bool]:
     """`encode(inputs, model_kwargs)`, and whether padding was left out. The hidden states of that padding are 0."""
     given: dict[str, Any] = {name: value for name, value in model_kwargs.items() if not name.startswith("decoder_")}
     groups = groups_of([inputs, *tensors_in(given).values()], 1)
