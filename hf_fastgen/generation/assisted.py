@@ -47,7 +47,9 @@ def _rounding_fallback(call: Call, config: GenerationConfig) -> Reason | None:
 
 def _stock_can_serve(call: Call, config: GenerationConfig) -> bool:
     rows = (len(call.inputs[0]) if call.inputs else 1) * (config.num_return_sequences or 1)
-    return rows == 1 and not conflicts.needs_our_loop(call)
+    has_one_size = len(assistants.vocabulary_sizes(call.arguments[ASSISTANT], call.model)) == 1
+    accepts_assistant = has_one_size or call.arguments.get("assistant_tokenizer") is not None
+    return rows == 1 and accepts_assistant and not conflicts.needs_our_loop(call)
 
 
 def _leave_to_stock(call: Call, reason: Reason) -> None:

@@ -80,6 +80,11 @@ def call_fallback(call: Call, config: GenerationConfig, model_kwargs: dict[str, 
     return _drafting_fallback(call, config, model_kwargs)
 
 
+def vocabulary_sizes(*models: PreTrainedModel) -> set[int]:
+    """Stock takes models of several sizes for models with different tokenizers."""
+    return {_count(model, ("vocab_size",)) for model in models}
+
+
 def _special_tokens(model: PreTrainedModel) -> set[tuple[str, int]]:
     config = model.config.get_text_config(decoder=True)
     given = {name: getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")}
@@ -88,7 +93,7 @@ def _special_tokens(model: PreTrainedModel) -> set[tuple[str, int]]:
 
 def _has_same_tokenizer(assistant: PreTrainedModel, call: Call) -> bool:
     """Embeddings may be padded to different sizes. A wrong verdict changes no token, since each guess is checked."""
-    sizes = {_count(one, ("vocab_size",)) for one in (assistant, call.model)}
+    sizes = vocabulary_sizes(assistant, call.model)
     tokenizer, other = call.arguments.get("tokenizer"), call.arguments.get("assistant_tokenizer")
     if len(sizes) == 1:
         return other is None  # stock raises an error for a needless one

@@ -15,6 +15,7 @@ from hf_fastgen.planning import plan
 from hf_fastgen.planning.assistants import step_cost
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.utils import device as device_paths
+from tests.kernels.helpers import needs_kernels
 from tests.support.assistants import free_assistants, noisy_copy, priced_at
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, fast, paths
 from tests.support.device_checks import watching
@@ -79,13 +80,15 @@ def test_seeds_samples_and_a_prefix_cache():
     assert fed[0] <= 2
 
 
+@needs_kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_keeps_stocks_bits(dtype):
+def test_half_precision_keeps_stocks_bits(dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # then torch sums as we do on newer x86 CPUs too
     model = tiny_model("llama").to(dtype)
     options = dict(inputs_for(model, (9,)), **LONG, **EVERYTHING)
     expected = model.generate(**options)
     with small_products(), early_recordings(), free_assistants(), tokens_fed(model) as fed:
-        if paths(model, **options).stock.get(plan.DRAFTS):
+        if matmul.other_bits(model.modules()):
             pytest.skip("our product has other bits than torch's on this CPU")
         output = fast(model, **options, assistant_model=noisy_copy(model, 0.02))
     assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits)) and len(fed) < 36
@@ -249,6 +252,14 @@ def test_a_padded_assistant_serves_a_pipelines_list():
     with hf_fastgen.install(), free_assistants(), calls_to(AssistantRunner, "start") as starts:
         assert pipeline("text-generation", model, tokenizer=tokenizer, **assistant)(prompts, **options) == expected
     assert len(starts[0][1]) == len(prompts)
+
+
+def test_a_padded_assistant_that_would_round_differently_is_not_left_to_stock():
+    model = tiny_model("llama").bfloat16()
+    options, assistant = dict(inputs_for(model, (9,)), max_new_tokens=6), resized_twin(model, 64)
+    with free_assistants(), pytest.warns(UserWarning, match="`assistant_model` has no effect.*half precision"):
+        output = fast(model, **options, assistant_model=assistant, replay=False)
+    assert torch.equal(output, model.generate(**options))
 
 
 def test_another_size_with_other_special_tokens_is_another_tokenizer():
