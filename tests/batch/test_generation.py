@@ -15,6 +15,7 @@ from hf_fastgen.engine.loop import SamplingLoop
 from hf_fastgen.kernels import matmul
 from hf_fastgen.kernels.library import library
 from hf_fastgen.planning.call import installed
+from hf_fastgen.utils import compat
 from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
 from tests.support.forcing import early_recordings, small_products
 from tests.support.models import tiny_model
@@ -329,7 +330,9 @@ def test_in_half_precision_no_bit_depends_on_other_requests(family, overrides, u
             together = answers(task_of(torch.bfloat16, family, **overrides), bodies)
         alone = [result for entry in entries_of(bodies)[::-2] for result in task([entry])]
     assert alone == together[::-2] and all(result.body for result in together)
-    assert (max(served, default=0) > 1) == can_share
+    # transformers 4 builds a window's mask under vmap, and gives hybrids their own cache. Neither can be replayed.
+    can_replay = family == "llama" or not compat.installed_version().startswith("4.")
+    assert (max(served, default=0) > 1) == (can_share and can_replay)
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers.integrations import bitnet, finegrained_fp8
+from transformers.integrations import bitnet
 
 import hf_fastgen
 from hf_fastgen.planning import plan
@@ -15,7 +15,7 @@ from tests.support.spies import replays
 
 FEW_SHOT = left_padded([random_ids(20, 0) + random_ids(length, length) for length in (3, 9, 5, 2, 9)])
 LAYERS = {
-    "FP8Linear": lambda: finegrained_fp8.FP8Linear(32, 48, block_size=(16, 16)),
+    "FP8Linear": lambda: fp8().FP8Linear(32, 48, block_size=(16, 16)),
     "BitLinear": lambda: bitnet.BitLinear(32, 48, bias=False, dtype=torch.float32),
     "AutoBitLinear": lambda: bitnet.AutoBitLinear(32, 48, bias=False, online_quant=True),
     "FakeQuantize": lambda: torch.ao.quantization.FakeQuantize(),
@@ -32,6 +32,11 @@ TUNERS = {
     "TrainableTokensConfig": {"target_modules": ["embed_tokens"], "token_indices": list(range(10, 30))},
     "VeraConfig": {**TARGETS, "r": 4},
 }
+
+
+def fp8():
+    """transformers 4 needs triton to import it."""
+    return pytest.importorskip("transformers.integrations.finegrained_fp8")
 
 
 def assert_closed(model, name):

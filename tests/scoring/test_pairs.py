@@ -1,7 +1,5 @@
 """What `score` takes, and its errors."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -124,7 +122,7 @@ def test_an_encoder_keeps_its_eos_and_the_decoder_gets_none(family):
 
 def test_a_translation_has_the_tokens_of_its_own_language():
     model, tokenizer = tiny_model("t5", vocab_size=320), tokenizer_of("marian")
-    tokenizer.spm_target = mock.Mock(encode=lambda text, **_: list(text))
+    tokenizer.spm_target.encode = lambda text, **_: list(text)
     assert score(model, ["the cat"], ["the"], tokenizer).token_ids == [tokenizer.convert_tokens_to_ids(list("the"))]
 
 
