@@ -70,8 +70,9 @@ def test_autocast_and_the_global_generator_play_no_part():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_it_makes_no_large_temporary_and_is_fit_for_mps(either_path, dtype):
     matrix = torch.ones(4096, 4096, dtype=dtype)
+    scratch = peak_bytes(lambda: torch.mv(matrix, matrix[0]), matrix.device)  # oneDNN takes some for bfloat16
     for tensor, most in (matrix, 2**18), (matrix.view(-1), 2**20), (matrix.T, 2**24), (matrix[:, 1:], 2**24):
-        assert peak_bytes(lambda tensor=tensor: checksum([tensor]), tensor.device) < most
+        assert peak_bytes(lambda tensor=tensor: checksum([tensor]), tensor.device) < most + scratch
     tensors = list(layouts(dtype).values())
     with watching("cpu") as watch:
         checksum(tensors)

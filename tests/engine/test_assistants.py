@@ -15,6 +15,7 @@ from hf_fastgen.planning import plan
 from hf_fastgen.planning.assistants import step_cost
 from hf_fastgen.runner.forward import Forward
 from hf_fastgen.utils import device as device_paths
+from tests.kernels.helpers import needs_kernels
 from tests.support.assistants import free_assistants, noisy_copy, priced_at
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, fast, paths
 from tests.support.device_checks import watching
@@ -79,6 +80,7 @@ def test_seeds_samples_and_a_prefix_cache():
     assert fed[0] <= 2
 
 
+@needs_kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_keeps_stocks_bits(our_order, dtype):
     model = tiny_model("llama").to(dtype)
@@ -248,6 +250,14 @@ def test_a_padded_assistant_serves_a_pipelines_list():
     with hf_fastgen.install(), free_assistants(), calls_to(AssistantRunner, "start") as starts:
         assert pipeline("text-generation", model, tokenizer=tokenizer, **assistant)(prompts, **options) == expected
     assert len(starts[0][1]) == len(prompts)
+
+
+def test_a_padded_assistant_that_would_round_differently_is_not_left_to_stock():
+    model = tiny_model("llama").bfloat16()
+    options, assistant = dict(inputs_for(model, (9,)), max_new_tokens=6), resized_twin(model, 64)
+    with free_assistants(), pytest.warns(UserWarning, match="`assistant_model` has no effect.*half precision"):
+        output = fast(model, **options, assistant_model=assistant, replay=False)
+    assert torch.equal(output, model.generate(**options))
 
 
 def test_another_size_with_other_special_tokens_is_another_tokenizer():

@@ -25,7 +25,7 @@ def _on(model):
 
 def _quantized(seed, dtype):
     """None if the library is absent."""
-    with contextlib.suppress(pytest.skip.Exception):
+    with contextlib.suppress(pytest.skip.Exception), torch.no_grad():
         model = shared(random.Random(seed).choice(list(WEIGHT_ONLY)), dtype, vocab_size=cases.VOCABULARY)
         model(torch.tensor([[4]]))  # compressed-tensors unpacks its weights
         return model
