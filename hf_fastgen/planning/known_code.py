@@ -4,6 +4,7 @@ Such code may hold a value for each row, read the cache or count the passes, so 
 """
 
 import functools
+import sys
 import types
 
 import torch
@@ -26,7 +27,7 @@ from hf_fastgen.utils.quantized import library_named, parameters_of
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Reason
 
 _PACKAGES = {"transformers", "torch", "accelerate", "peft", "hf_fastgen"}
-_PACKAGES |= {"builtins", "abc", "collections", "contextlib", "dataclasses", "functools", "math", "typing"}
+_PACKAGES |= sys.stdlib_module_names - {"unittest"}  # whose mocks run whatever they are given
 # What transformers' models import for themselves.
 _PACKAGES |= {
     "huggingface_hub",

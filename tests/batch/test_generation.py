@@ -11,6 +11,7 @@ import hf_fastgen
 from hf_fastgen.batch import generation
 from hf_fastgen.batch.parameters import parameters_of
 from hf_fastgen.batch.records import CHAT
+from hf_fastgen.engine.sampling_loop import SamplingLoop
 from hf_fastgen.kernels import matmul
 from hf_fastgen.kernels.library import library
 from hf_fastgen.pipelines import batcher
@@ -20,7 +21,7 @@ from hf_fastgen.utils import compat
 from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
 from tests.support.forcing import early_recordings, small_products
 from tests.support.models import tiny_model
-from tests.support.spies import jobs_per_pass, replays, tokens_fed
+from tests.support.spies import calls_to, jobs_per_pass, replays, tokens_fed
 from tests.support.tools import NOTE, chat_tokenizer, tool_of
 
 SCHEMA = {
@@ -296,7 +297,7 @@ def test_ordinary_requests_cause_no_warning(task, recwarn):
 
 def test_a_result_comes_before_its_batch_has_ended(task):
     bodies = [{"prompt": "a", "regex": "x{200}", "max_tokens": 200}, {"prompt": "b", "max_tokens": 2}]
-    with jobs_per_pass() as steps:
+    with calls_to(SamplingLoop, "_deliver") as steps:
         assert [(result.position, len(steps) < 50) for result in task(entries_of(bodies))] == [(1, True), (0, False)]
 
 

@@ -103,7 +103,7 @@ def test_the_models_own_tokenization_is_kept_and_learnt():
 def test_each_row_has_its_own_grammar(either_path):
     texts = SENTENCE, "7" + SENTENCE[::-1], SENTENCE
     per_row = [{"regex": SENTENCE}, {"regex": r"\d" + SENTENCE[::-1]}, {"choices": [encoded(SENTENCE), [9]]}]
-    with mock.patch("hf_fastgen.planning.plan._CALLBACKS", ()):  # an accelerator would step aside for `wishing`
+    with mock.patch("hf_fastgen.planning.planner._CALLBACKS", ()):  # an accelerator would step aside for `wishing`
         assert passes_for(list(map(encoded, texts)), per_row=per_row) < len(encoded(texts[1])) / 3
 
 

@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 
 import hf_fastgen
-from hf_fastgen.scoring import causal, scorer, seq2seq
+from hf_fastgen.planning.facts import ModelFacts
+from hf_fastgen.scoring import causal, seq2seq
 from hf_fastgen.utils import device
 from tests.support.forcing import cheap_passes
 from tests.support.models import VOCABULARY, tiny_model
@@ -72,7 +73,7 @@ def small_limits(group_tokens=40, places=3, keys=100, vocabulary=VOCABULARY):
     with (
         mock.patch.multiple(causal, _GROUP_TOKENS=group_tokens, _MOST_KEYS=keys, _STATE_TOKENS=4),
         mock.patch.object(seq2seq, "_MOST_KEYS", keys),
-        mock.patch.object(scorer, "most_logits", lambda _: places * vocabulary),
+        mock.patch.object(ModelFacts, "most_logits", places * vocabulary),
     ):
         yield
 

@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_fastgen.engine.engine import Engine
 from hf_fastgen.pipelines.batches import PromptBatch
 from hf_fastgen.planning import replay
+from hf_fastgen.replay.recorder import Recorder
 from hf_fastgen.replay.replayer import Replayer
 
 
@@ -62,20 +63,26 @@ class _Products(TorchFunctionMode):
 @contextlib.contextmanager
 def _watching(weight, record):
     """A replayed pass runs none of the model's Python, so it is noted by the shape of its tokens."""
-    mode, run = _Products(weight, record), Replayer._run
+    mode = _Products(weight, record)
+
+    def unseen(function):
+        def paused(*args):
+            with mock.patch.object(mode, "is_paused", True):
+                return function(*args)
+
+        return paused
+
+    run = unseen(Replayer._run)
 
     def spy(replayer, executable, steps):
-        mode.is_paused = True
-        try:
-            results = run(replayer, executable, steps)
-        finally:
-            mode.is_paused = False
+        results = run(replayer, executable, steps)
         if executable.is_checked and any(tensor is weight for tensor in replayer._snapshot.tensors):
             record(torch.empty(len(results) * len(results[0]), results[0].shape[1], 1))
         return results
 
     with (
         mode,
+        mock.patch.object(Recorder, "record", unseen(Recorder.record)),  # the step then runs again
         mock.patch.object(Replayer, "_run", spy),
         mock.patch.object(replay, "HARMLESS_MODES", {*replay.HARMLESS_MODES, _Products}),
     ):
