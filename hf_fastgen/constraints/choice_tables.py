@@ -11,6 +11,26 @@ from hf_fastgen.text.trie import NOWHERE, ROOT, SuffixTrie
 
 
 @dataclass(frozen=True)
+class HostEdges:
+    """The edges out of each node, sorted by token, for code that follows one row on the host."""
+
+    starts: np.ndarray  # [nodes]
+    counts: np.ndarray  # [nodes]
+    tokens: np.ndarray  # [edges]
+    children: np.ndarray  # [edges]
+
+    def tokens_after(self, node: int) -> np.ndarray:
+        return self.tokens[self.starts[node] : self.starts[node] + self.counts[node]]
+
+    def child(self, node: int, token: int) -> int:
+        """The node that the token leads to, or NOWHERE."""
+        tokens = self.tokens_after(node)
+        place = tokens.searchsorted(token)
+        is_there = place < len(tokens) and tokens[place] == token
+        return int(self.children[self.starts[node] + place]) if is_there else NOWHERE
+
+
+@dataclass(frozen=True)
 class ChoiceTrie:
     """It has numbered branches, so that rows may have different choices, or different spellings of them."""
 
@@ -22,6 +42,7 @@ class ChoiceTrie:
     widths: list[int]  # the largest count after 0, 1, 2, ... tokens
     forks: frozenset[int]  # the lengths at which one sequence ends and another goes on
     largest_token: int
+    edges: HostEdges
 
     @classmethod
     def build(cls, branches: dict[int, tuple[np.ndarray, np.ndarray]]) -> "ChoiceTrie":
@@ -31,7 +52,7 @@ class ChoiceTrie:
         trie, ends = SuffixTrie.build(np.concatenate(marked)[::-1], np.cumsum(lengths), lengths)
         parents, tokens = trie.edges
         edges = np.flatnonzero(parents >= 0)
-        children = edges[np.argsort(parents[edges])]
+        children = edges[np.argsort(parents[edges] * (tokens.max() + 1) + tokens[edges])]
         counts = np.bincount(parents[edges], minlength=len(parents))
         starts, widths, level = np.cumsum(counts) - counts, list[int](), np.array([ROOT])
         is_end, forks = np.bincount(ends, minlength=len(parents)) > 0, set()
@@ -39,9 +60,10 @@ class ChoiceTrie:
             if counts[level[is_end[level]]].any():
                 forks.add(len(widths))
             widths.append(int(counts[level].max()))
-        starts_, counts_, next_tokens, is_end_ = map(torch.from_numpy, (starts, counts, tokens[children], is_end))
+        on_host = HostEdges(starts, counts, tokens[children], children)
+        starts_, counts_, next_tokens, is_end_ = map(torch.from_numpy, (starts, counts, on_host.tokens, is_end))
         largest = max(int(ids.max()) for ids, _ in branches.values())
-        return cls(trie, starts_, counts_, next_tokens, is_end_, widths, frozenset(forks), largest)
+        return cls(trie, starts_, counts_, next_tokens, is_end_, widths, frozenset(forks), largest, on_host)
 
     @property
     def longest(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
 from hf_fastgen.constraints.grammar_source import vocabulary_of
-from hf_fastgen.text.trie import ROOT
+from hf_fastgen.text.trie import NOWHERE, ROOT
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -39,17 +39,13 @@ class Lookahead(ABC):
 
 class ChoicesLookahead(Lookahead):
     def __init__(self, processor: ChoicesLogitsProcessor, number: int) -> None:
-        self._parents, self._tokens = next(iter(processor._tries.values())).trie.edges
+        self._edges = next(iter(processor._tries.values())).edges
         # With a leading space or without. The first token tells.
         self._nodes = self._after([ROOT], [2 * number]) + self._after([ROOT], [2 * number + 1])
 
-    def _children(self, nodes: list[int]) -> np.ndarray:
-        return np.concatenate([np.flatnonzero(self._parents == node) for node in nodes] or [np.zeros(0, int)])
-
     def _after(self, nodes: list[int], tokens: list[int]) -> list[int]:
         for token in tokens:
-            children = self._children(nodes)
-            nodes = children[self._tokens[children] == token].tolist()
+            nodes = [child for node in nodes if (child := self._edges.child(node, token)) != NOWHERE]
         return nodes
 
     def take(self, token: int) -> bool:
@@ -64,10 +60,14 @@ class ChoicesLookahead(Lookahead):
         return len(guesses)
 
     def fixed(self, guesses: list[int], most: int) -> list[int]:
-        children, tokens = self._children(self._after(self._nodes, guesses)), list[int]()
-        while len(tokens) < most and len(following := np.unique(self._tokens[children])) == 1:
-            tokens.append(int(following[0]))
-            children = self._children(children.tolist())
+        nodes, tokens = self._after(self._nodes, guesses), list[int]()
+        while len(tokens) < most:
+            # Two of a node's tokens are enough to show a doubt.
+            following = {int(token) for node in nodes for token in self._edges.tokens_after(node)[:2]}
+            if len(following) != 1:
+                break
+            tokens.append(following.pop())
+            nodes = self._after(nodes, tokens[-1:])
         return tokens
 
 

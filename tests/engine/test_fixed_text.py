@@ -1,6 +1,8 @@
 """Text that a grammar or a list of choices fixes becomes a draft."""
 
+import itertools
 import json
+import tracemalloc
 from unittest import mock
 
 import pytest
@@ -8,8 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
+from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
-from hf_fastgen.drafts.lookahead import GrammarLookahead
+from hf_fastgen.drafts.lookahead import ChoicesLookahead, GrammarLookahead
 from hf_fastgen.drafts.ngrams import NgramIndex
 from hf_fastgen.drafts.proposer import Draft
 from tests.support.compare import fast
@@ -81,6 +84,22 @@ def test_a_choice_is_drafted_once_it_is_the_only_one():
     choices = [list(range(10, 22)), [10, 11, 30, 31], [40]]
     assert passes_for(choices[:1], choices=choices) <= 5
     assert passes_for([encoded(" " + SENTENCE)], choices=[SENTENCE, "a dog"]) <= 4
+
+
+def test_a_draft_reads_only_its_own_way_through_many_choices():
+    """A scan would need a flag for each of the trie's 80,000 nodes."""
+    choices = [[first, second, 7, 8 + second] for first, second in itertools.product(range(10, 174), repeat=2)]
+    processor = ChoicesLogitsProcessor(choices, 1, EOS)
+    tracemalloc.start()
+    try:
+        lookahead = ChoicesLookahead(processor, 0)
+        assert lookahead.fixed([], 4) == lookahead.fixed([20], 4) == [] and lookahead.fixed([20, 30], 4) == [7, 38]
+        assert lookahead.allowed([20, 30, 7, 39]) == 3 and lookahead.allowed([9]) == lookahead.allowed([174]) == 0
+        assert lookahead.take(173) and lookahead.fixed([173], 1) == [7] and not lookahead.take(7)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20_000
 
 
 @pytest.mark.parametrize(
