@@ -20,13 +20,14 @@ _STEPS_AHEAD = 8  # of the reader, after which generation waits
 class Piece(tuple[int, str]):
     """`(row, text)`, with the row's tokens since its last piece.
 
-    `finish_reason` and `tool_calls` are None until its last one.
+    `finish_reason`, `tool_calls` and `invalid_tool_calls` are None until its last one.
     """
 
     token_ids: list[int]
     logprobs: list[float] | None  # with `output_logprobs`
     finish_reason: str | None
     tool_calls: list[dict[str, Any]] | None
+    invalid_tool_calls: list[dict[str, Any]] | None
 
     @property
     def row(self) -> int:
@@ -54,7 +55,9 @@ class _Row:
         if not (piece.text or finish_reason):
             return None
         piece.token_ids, piece.logprobs, piece.finish_reason = self.token_ids, self.logprobs or None, finish_reason
-        piece.tool_calls = self.reply_of(request.generated).tool_calls if finish_reason else None
+        reply = self.reply_of(request.generated) if finish_reason else None
+        piece.tool_calls = reply.tool_calls if reply else None
+        piece.invalid_tool_calls = reply.invalid_tool_calls if reply else None
         self.token_ids, self.logprobs = [], []
         return piece
 

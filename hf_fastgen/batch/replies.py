@@ -61,6 +61,11 @@ class Replies:
             message["content"] = sample.reply.content.strip() or None
             message["tool_calls"] = [_tool_call(call, [custom_id, index, number]) for number, call in enumerate(calls)]
             reason = "tool_calls" if reason == "stop" else reason
+        if invalid := sample.reply.invalid_tool_calls:
+            message["invalid_tool_calls"] = [
+                {**_tool_call(call, [custom_id, index, number]), "error": call["error"]}
+                for number, call in enumerate(invalid, len(calls))
+            ]
         logprobs = None if steps is None else {"content": steps, "refusal": None}
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
 

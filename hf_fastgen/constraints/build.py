@@ -13,8 +13,10 @@ from hf_fastgen.constraints.choice_tokens import wants_space_after
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor, RowChoices
 from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor, RowGrammars
+from hf_fastgen.constraints.grammar_source import source_of
 from hf_fastgen.constraints.thinking import ENDLESS, ThinkingBudgetLogitsProcessor
-from hf_fastgen.constraints.tool_grammar import ToolCallLogitsProcessor, tool_source
+from hf_fastgen.constraints.tool_calls import ToolCallLogitsProcessor
+from hf_fastgen.constraints.tool_grammar import tool_source
 from hf_fastgen.options.per_row import PerRow, answer_forms, thinking_rows
 from hf_fastgen.options.settings import TURN_END
 from hf_fastgen.options.tools import ToolUse
@@ -25,9 +27,9 @@ from hf_fastgen.processors.suppression import RowForcedEos
 from hf_fastgen.stopping.stop_set import as_strings
 from hf_fastgen.text.call_format import call_format_of
 from hf_fastgen.text.entries import can_spell
-from hf_fastgen.text.thoughts import TAGS
+from hf_fastgen.text.thoughts import TAGS, Thoughts, spelled
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.text.turns import begun_answers, reply_header
+from hf_fastgen.text.turns import begun_answers, mentions_thoughts, reply_header
 
 
 def add_constraints(
@@ -62,6 +64,19 @@ def _stop_strings(own: list, config: GenerationConfig, per_row: PerRow) -> list[
     return [string for strings in lists if strings is not None for string in as_strings(strings)]
 
 
+def _repeated(values: list, count: int) -> list:
+    """A list by row, with `count` entries in place of a single one for all."""
+    return [value for value in values for _ in range(count // len(values))]
+
+
+def _is_answer_only(form: tuple[str, Any] | None, closing_tag: str) -> bool:
+    """False for a free row, and for a regex or grammar that writes the end of the thought itself."""
+    if form is None:
+        return False
+    option, value = form
+    return option not in ("regex", "grammar") or closing_tag not in source_of(option, value).replace("\\", "")
+
+
 @dataclass
 class _Answers:
     """Builds what shapes each row's answer. A list by row has a single entry if there is no `per_row`."""
@@ -84,6 +99,8 @@ class _Answers:
         self.tags = tuple(self.rows.options.get("thinking_tags", TAGS))
         self.turn_end = self._add_turn_end(config) if any(self.forms) and not self.has_own_eos else None
         self._compile_tools()
+        self.closing_lengths = [0] * len(self.forms)  # of the tag that is forced before a row's answer
+        self._close_open_thoughts()
         self.waits = list(self.thinks)  # whether a row's answer may come after a thought
 
     def _compile_tools(self) -> None:
@@ -99,12 +116,41 @@ class _Answers:
         eos_ids = eos_ids_of(self.eos, self.tokenizer, "`tools`")
 
         @functools.cache
-        def source(use: ToolUse, thinks: bool) -> str:
-            return tool_source(use, call_format, special_ids, eos_ids, thinks)
+        def source(use: ToolUse) -> str:
+            return tool_source(use, call_format, special_ids, eos_ids)
 
         for row, use in uses.items():
             self.thinks[row] |= call_format.has_thoughts
-            self.forms[row] = "tools", source(use, self.thinks[row])
+            self.forms[row] = "tools", source(use)
+
+    def _close_open_thoughts(self) -> None:
+        """A template may open a thought. Without a thinking option, it is closed at once, so the answer is outside."""
+        template = getattr(self.tokenizer, "chat_template", None)
+        if not mentions_thoughts(template, self.tags) or (prompts := self._prompts()) is None:
+            return
+        pairs = zip(self.forms, self.thinks, strict=True)
+        closes = [not thinks and _is_answer_only(form, self.tags[1]) for form, thinks in pairs]
+        if not any(closes):
+            return
+        is_open = Thoughts(self.tokenizer, self.tags, prompts.shape[1]).is_left_open(prompts)[:, 0].tolist()
+        is_open = is_open[:1] if len(set(is_open)) == 1 else self._for_each_copy(is_open)
+        count = max(len(is_open), len(closes))
+        self.forms, self.limits = _repeated(self.forms, count), _repeated(self.limits, count)
+        self.thinks, self.budgets = _repeated(self.thinks, count), _repeated(self.budgets, count)
+        self.closing_lengths, closes = [0] * count, _repeated(closes, count)
+        for row, has_thought in enumerate(_repeated(is_open, count)):
+            if has_thought and closes[row]:
+                self.thinks[row], self.budgets[row] = True, 0
+                self.closing_lengths[row] = len(spelled(self.tags[1], self.tokenizer))
+
+    def _prompts(self) -> torch.Tensor | None:
+        """The tokens that each prompt's reply continues, if they are known."""
+        prompts = self.arguments.get("encoder_input_ids")
+        return prompts if not self.model.config.is_encoder_decoder and are_token_ids(prompts) else None
+
+    def _for_each_copy(self, by_prompt: list) -> list:
+        config = self.arguments["generation_config"]
+        return _repeated(by_prompt, len(by_prompt) * max(config.num_beams, config.num_return_sequences))
 
     def _add_turn_end(self, config: GenerationConfig) -> int | None:
         """A chat model may end its turn with the tokenizer's EOS, though its config names another."""
@@ -128,16 +174,25 @@ class _Answers:
         if not (has_budget or answer):
             self.rows.warn_unused("thinking_tags", "`thinking_budget`, `choices` or a grammar")
             return []
-        budget = self.rows.value("thinking_budget", ENDLESS, torch.long) if has_budget else None
+        budgets = [ENDLESS if budget is None else budget for budget in self.budgets]
+        budget = self.rows.column(budgets, torch.long) if len(set(budgets)) > 1 else self.budgets[0]
         waits = None if all(self.waits) else self.rows.column(self.waits, torch.bool)
         return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, self.tags, answer, waits)]
 
     def _numbered(self, is_choices: bool) -> tuple[list[tuple[str, Any]], list[int]]:
         """The distinct forms of one kind, and each row's place among them or -1."""
-        keys = [form and (form[0] == "choices") == is_choices and (form[0], id(form[1])) for form in self.forms]
-        forms = {key: form for key, form in zip(keys, self.forms, strict=True) if key and form}
-        numbers = {key: number for number, key in enumerate(forms)}
-        return list(forms.values()), [numbers[key] if key else -1 for key in keys]
+        forms, numbers = list[tuple[str, Any]](), list[int]()
+        places: dict[tuple[str, int], int] = {}
+        for form in self.forms:
+            if form is None or (form[0] == "choices") != is_choices:
+                numbers.append(-1)
+                continue
+            option, value = form
+            if (option, id(value)) not in places:
+                places[option, id(value)] = len(forms)
+                forms.append(form)
+            numbers.append(places[option, id(value)])
+        return forms, numbers
 
     def _grammars(self) -> Constraint | None:
         forms, numbers = self._numbered(is_choices=False)
@@ -145,34 +200,32 @@ class _Answers:
             return None
         begun = self._begun_answers()
         count = max(len(numbers), len(begun))
-        numbers, begun = numbers * (count // len(numbers)), begun * (count // len(begun))
+        numbers, begun = _repeated(numbers, count), _repeated(begun, count)
         pairs = list(zip(numbers, begun, strict=True))
         places = {pair: place for place, pair in enumerate(dict.fromkeys(pair for pair in pairs if pair[0] >= 0))}
         numbers, forms = [places.get(pair, -1) for pair in pairs], [forms[number] for number, _ in places]
         rest = self.tokenizer, self.start, self.eos
-        if any(numbers):
-            processor: GrammarLogitsProcessor = RowGrammars(forms, self.rows.column(numbers, torch.long), *rest)
-        elif forms[0][0] == "tools":
-            processor = ToolCallLogitsProcessor(forms[0][1], *rest)
+        column = self.rows.column(numbers, torch.long) if any(numbers) else None
+        processor: GrammarLogitsProcessor
+        if any(option == "tools" for option, _ in forms):
+            processor = ToolCallLogitsProcessor(forms, column, *rest, call_format_of(self.tokenizer, self.tags))
+        elif column is not None:
+            processor = RowGrammars(forms, column, *rest)
         else:
             processor = GrammarLogitsProcessor(*rest, **dict(forms))
         processor.turn_end = self.turn_end
         resumed = {place for (_, text), place in places.items() if text and processor.resume(place, text)}
         if resumed:
-            waits = self.waits * (count // len(self.waits))
+            waits = _repeated(self.waits, count)
             self.waits = [one and number not in resumed for one, number in zip(waits, numbers, strict=True)]
         return processor
 
     def _begun_answers(self) -> list[str]:
         """For each row, or once for all: what a chat's prompt holds of the answer."""
-        prompts: Any = self.arguments.get("encoder_input_ids")
-        has_prompts = not self.model.config.is_encoder_decoder and are_token_ids(prompts)
-        if not has_prompts or not (header := reply_header(self.tokenizer, self.tags[0])):
+        if (prompts := self._prompts()) is None or not (header := reply_header(self.tokenizer, self.tags[0])):
             return [""]
         answers = begun_answers(self.tokenizer, prompts.tolist(), header, self.tags)
-        config = self.arguments["generation_config"]
-        copies = max(config.num_beams, config.num_return_sequences)
-        return [answer for answer in answers for _ in range(copies)] if any(answers) else [""]
+        return self._for_each_copy(answers) if any(answers) else [""]
 
     def _spare_from_forced_eos(self) -> None:
         """Where an answer may not fit, a forced EOS would pass it off as a whole one."""
@@ -203,8 +256,8 @@ class _Answers:
             processor = RowChoices(lists, self.rows.column(numbers, torch.long), *rest, self.processors)
         forces_eos = any(isinstance(item, transformers.ForcedEOSTokenLogitsProcessor) for item in self.processors)
         spare = self.start - self.length + forces_eos
-        for number, room in zip(numbers, self.limits, strict=True):
-            if number >= 0 and room < (needed := processor.longest_of[number] + spare):
+        for number, room, closing in zip(numbers, self.limits, self.closing_lengths, strict=True):
+            if number >= 0 and room < (needed := closing + processor.longest_of[number] + spare):
                 raise ValueError(
                     f"The longest of the `choices` takes {needed} new tokens, but the call allows {room}. "
                     "Raise `max_new_tokens`."

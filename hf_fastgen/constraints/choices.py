@@ -17,6 +17,7 @@ from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.text.entries import as_entries, plain, require_each, require_tokenizer
 from hf_fastgen.text.ragged import expand
 from hf_fastgen.text.token_text import TokenText, fingerprint
+from hf_fastgen.text.trie import NOWHERE
 from hf_fastgen.utils.bounded_cache import BoundedCache
 from hf_fastgen.utils.device import is_host
 
@@ -133,19 +134,30 @@ class ChoicesLogitsProcessor(Constraint):
             self._on_device[device] = torch.tensor(self.eos_ids, device="cpu").to(device), spaces
         return self._tries[device], *self._on_device[device]
 
+    def _branches(self, input_ids: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
+        """[rows, 1] each row's branch of the trie."""
+        branches = input_ids.new_zeros(len(input_ids), 1) if self.numbers is None else 2 * self.numbers
+        if (space_table := self._tables(input_ids.device)[2]) is None:
+            return branches
+        if starts is None:
+            last = input_ids[:, self.prompt_length - 1 : self.prompt_length]
+        else:
+            last = input_ids.gather(1, starts.clamp(max=input_ids.shape[1]) - 1)
+        return branches + space_table[last.clamp(-1, len(space_table) - 1)]
+
+    def has_left(self, input_ids: torch.Tensor) -> torch.Tensor:
+        trie, branches = self._tables(input_ids.device)[0], self._branches(input_ids, None)
+        is_nowhere = trie.find(branches, input_ids[:, self.prompt_length :]) == NOWHERE
+        return is_nowhere & (branches >= 0)
+
     def constrain(self, input_ids: torch.Tensor, scores: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
         start, length = self.prompt_length, input_ids.shape[1]
-        trie, eos_ids, space_table = self._tables(scores.device)
+        trie, eos_ids, _ = self._tables(scores.device)
         if (largest := max(trie.largest_token, *self.eos_ids)) >= scores.shape[1]:
             raise ValueError(
                 f"The model vocabulary size is {scores.shape[1]}, but `choices` needs the token {largest}."
             )
-        branches = input_ids.new_zeros(len(input_ids), 1) if self.numbers is None else 2 * self.numbers
-        if space_table is not None:
-            last = (
-                input_ids[:, start - 1 : start] if starts is None else input_ids.gather(1, starts.clamp(max=length) - 1)
-            )
-            branches = branches + space_table[last.clamp(-1, len(space_table) - 1)]
+        branches = self._branches(input_ids, starts)
         if starts is None:
             nodes, depths = trie.find(branches, input_ids[:, start:]), [length - start]
         else:

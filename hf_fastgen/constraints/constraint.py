@@ -26,6 +26,14 @@ class Constraint(LogitsProcessor, RowProcessor, ABC):
     def constrain(self, input_ids: torch.Tensor, scores: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
         """Answers begin at `starts` [rows, 1], or else after the prompt. A row that is not there yet is free."""
 
+    def has_left(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """[rows, 1] whether no answer begins with a row's tokens after the prompt."""
+        return input_ids.new_zeros(len(input_ids), 1, dtype=torch.bool)
+
+    def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        """`starts`, with an earlier place for each row that has begun its answer without closing its thought."""
+        return starts
+
 
 def eos_ids_of(eos_token_id: Any, tokenizer: PreTrainedTokenizerBase | None, user: str) -> tuple[int, ...]:
     eos = getattr(tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id

@@ -3,14 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
-from hf_fastgen.constraints.grammar_source import explained, matcher_of, source_of, vocabulary_of
+from hf_fastgen.constraints.grammar_source import Lead, explained, matcher_of, source_of, vocabulary_of
 from hf_fastgen.options.declarations import GRAMMARS, PROMPT_LENGTH
 from hf_fastgen.processors.columns import writable
 from hf_fastgen.text.entries import require_tokenizer
@@ -19,8 +19,13 @@ from hf_fastgen.text.token_text import TokenText
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# A row's grammar, whether its text begins with a space that decoding drops, and the tokens that it has matched.
-_State = tuple[int, bool, tuple[int, ...]]
+
+class State(NamedTuple):
+    """Where a row is in its grammar."""
+
+    number: int  # of the grammar
+    lead: Lead
+    tokens: tuple[int, ...]  # that it has matched
 
 
 class _Memo(dict):
@@ -66,7 +71,7 @@ class GrammarLogitsProcessor(Constraint):
         self._firsts = _Memo()
         self._begun: list[list[int]] = [[] for _ in grammars]
         for number in range(len(grammars)):
-            self._first(number, False)
+            self._first(number)
         # The last step's matchers. One is taken out before it moves on, so threads may share them.
         self._known = _Memo()
 
@@ -74,14 +79,14 @@ class GrammarLogitsProcessor(Constraint):
         """Lets a grammar go on from `text`, with which its prompts end, if a match can begin with that."""
         tokens = vocabulary_of(self._token_text.tokenizer).greedy_tokenize(text)
         is_spelled = b"".join(map(self._token_text.__getitem__, tokens)) == text.encode()
-        if is_spelled and self._takes(self._first(number, False), tuple(tokens)):
+        if is_spelled and self._takes(self._first(number), tuple(tokens)):
             self._begun[number] = tokens
         return bool(self._begun[number])
 
-    def _first(self, number: int, has_space: bool) -> "LLMatcher":
-        if (number, has_space) not in self._firsts:
-            self._firsts[number, has_space] = matcher_of(*self._sources[number], self._token_text.tokenizer, has_space)
-        matcher = self._firsts[number, has_space].deep_copy()
+    def _first(self, number: int, lead: Lead = Lead.NOTHING) -> "LLMatcher":
+        if (number, lead) not in self._firsts:
+            self._firsts[number, lead] = matcher_of(*self._sources[number], self._token_text.tokenizer, lead)
+        matcher = self._firsts[number, lead].deep_copy()
         if self._begun[number]:
             matcher.consume_tokens(self._begun[number])
         return matcher
@@ -94,7 +99,10 @@ class GrammarLogitsProcessor(Constraint):
         masks = {state: self._banned(state, matcher, scores.shape[1]) for state, matcher in matchers.items()}
         self._known = _Memo(matchers)
         free = np.zeros(scores.shape[1], bool)
-        table = np.stack([masks[state] if state else free for state in states])
+        return self._masked(scores, states, np.stack([masks[state] if state else free for state in states]))
+
+    def _masked(self, scores: torch.Tensor, states: list[State | None], table: np.ndarray) -> torch.Tensor:
+        """`table` [rows, tokens] has what each row's state bans."""
         banned = torch.from_numpy(table).to(scores.device)
         eos, scores = self.eos_ids[0], writable(scores)
         if self.turn_end is not None:  # a minimum length holds for it too
@@ -108,35 +116,48 @@ class GrammarLogitsProcessor(Constraint):
             scores[:, eos].masked_fill_(is_stuck, 0)
         return scores
 
-    def _states(self, input_ids: torch.Tensor, starts: torch.Tensor | None) -> list[_State | None]:
+    def has_left(self, input_ids: torch.Tensor) -> torch.Tensor:
+        states = self._states(input_ids, None)
+        flags = [state is not None and not self._is_possible(state) for state in states]
+        return torch.from_numpy(np.array(flags)).to(input_ids.device)[:, None]
+
+    def _is_possible(self, state: State) -> bool:
+        return self._takes(self._first(state.number, state.lead), state.tokens)
+
+    def _states(self, input_ids: torch.Tensor, starts: torch.Tensor | None) -> list[State | None]:
         """None for a row that is free."""
         column = input_ids.new_zeros(len(input_ids), 1)
         columns = [column if self.numbers is None else self.numbers, column if starts is None else starts]
         first = 0 if self._drops_space else self.prompt_length  # the prompt only says whether a text begins here
-        states: list[_State | None] = []
+        states: list[State | None] = []
         for number, start, *ids in torch.cat([*columns, input_ids[:, first:]], 1).tolist():  # the one read
             start = max(start, self.prompt_length) - first
-            has_space = self._opens_text(ids[:start])
-            states.append((number, has_space, tuple(ids[start:])) if number >= 0 and start <= len(ids) else None)
+            if number < 0 or start > len(ids):
+                states.append(None)
+            else:
+                lead = self._lead(number, ids[:start], follows_thought=start + first > self.prompt_length)
+                states.append(State(number, lead, tuple(ids[start:])))
         return states
 
-    def _opens_text(self, before: list[int]) -> bool:
-        """Whether the token after these begins with a space that decoding drops."""
+    def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
+        """What comes between those tokens and the grammar's own text."""
         shown = (self._token_text.shown(token, True) for token in reversed(before))
-        return self._drops_space and bool(before) and all(text is None for text in shown)
+        if self._drops_space and before and all(text is None for text in shown):
+            return Lead.SPACE
+        return Lead.GAP if follows_thought and self._sources[number][0] == "json_schema" else Lead.NOTHING
 
-    def _matchers(self, states: set[_State]) -> "dict[_State, LLMatcher | None]":
+    def _matchers(self, states: set[State]) -> "dict[State, LLMatcher | None]":
         """None for a row that has ended or left its grammar, as one that is padded has."""
-        parents = {state: (*state[:2], state[2][:-1]) for state in states}
+        parents = {state: state._replace(tokens=state.tokens[:-1]) for state in states}
         children = Counter(parents.values())
         known = {parent: self._known.pop(parent, False) for parent in children}
         matchers = {}
         for state, parent in parents.items():
             children[parent] -= 1
             matcher: Any = known[parent]
-            tokens = state[2] if matcher is False else state[2][-1:]
+            tokens = state.tokens if matcher is False else state.tokens[-1:]
             if matcher is False:
-                matcher = self._first(*state[:2])
+                matcher = self._first(state.number, state.lead)
             elif matcher is not None and children[parent]:  # the last child takes the parent's own
                 matcher = matcher.deep_copy()
             matchers[state] = matcher if matcher is not None and self._takes(matcher, tokens) else None
@@ -149,12 +170,13 @@ class GrammarLogitsProcessor(Constraint):
         is_text = all(map(self._is_text, tokens))
         return is_text and (not tokens or matcher.try_consume_tokens(list(tokens)) == len(tokens) or matcher.is_error())
 
-    def _banned(self, state: _State, matcher: "LLMatcher | None", width: int) -> np.ndarray:
+    def _banned(self, state: State, matcher: "LLMatcher | None", width: int) -> np.ndarray:
         banned = np.ones(width, bool)
         if matcher is not None:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:-1][:width]  # less its own EOS
             if matcher.is_error():
-                raise ValueError(f"Cannot go on with `{self._sources[state[0]][0]}`: {explained(matcher.get_error())}")
+                option = self._sources[state.number][0]
+                raise ValueError(f"Cannot go on with `{option}`: {explained(matcher.get_error())}")
             banned[: len(allowed)] = allowed == 0
         banned[list(self.eos_ids)] = matcher is not None and not matcher.is_accepting()
         return banned
@@ -166,7 +188,7 @@ class RowGrammars(GrammarLogitsProcessor):
     def __init__(
         self,
         grammars: list[tuple[str, Any]],
-        numbers: torch.Tensor,
+        numbers: torch.Tensor | None,
         tokenizer: PreTrainedTokenizerBase,
         prompt_length: int,
         eos_token_id: Any,

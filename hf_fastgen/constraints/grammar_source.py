@@ -1,5 +1,6 @@
 """Checks a JSON schema, a regular expression or a grammar, and has llguidance compile it."""
 
+import enum
 import importlib.util
 import json
 import re
@@ -34,6 +35,14 @@ _INLINE_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBO
 
 VOCABULARIES: BoundedCache["LLTokenizer"] = BoundedCache(4)
 MATCHERS: BoundedCache["LLMatcher"] = BoundedCache(64)
+
+
+class Lead(enum.Enum):
+    """What comes before a grammar's own text, in Lark."""
+
+    NOTHING = ""
+    SPACE = '" "'  # which decoding drops
+    GAP = r"/[ \n]{1,2}/?"  # between a thought and JSON
 
 
 def _regex_text(value: str | re.Pattern) -> str:
@@ -84,20 +93,20 @@ class _Vocabulary:
         return []  # it tokenizes only the text that it forces, and that is turned off
 
 
-def _arguments_grammar(number: int, tool: str, schema: dict[str, Any]) -> dict[str, str]:
+def _arguments_grammar(number: int, tool: str, schema: dict[str, Any], punctuation: list[str]) -> dict[str, str]:
     try:
-        return {"name": f"arguments{number}", "lark_grammar": compiler.lark_of(schema)}
+        return {"name": f"arguments{number}", "lark_grammar": compiler.lark_of_arguments(schema, punctuation)}
     except ValueError as error:
         raise ValueError(f"in the parameters of {tool!r}, {error}") from None
 
 
-def _definition(name: str, source: str, has_space: bool) -> str:
+def _definition(name: str, source: str, lead: Lead) -> str:
     import llguidance
 
     source, inner = source.lstrip("\ufeff") if name == "grammar" else source, []
     if name == "tools":
-        definition, schemas = json.loads(source)
-        inner = [_arguments_grammar(number, *pair) for number, pair in enumerate(schemas.items())]
+        definition, schemas, punctuation = json.loads(source)
+        inner = [_arguments_grammar(number, tool, schemas[tool], punctuation) for number, tool in enumerate(schemas)]
     elif name == "regex":
         definition = llguidance.LLMatcher.grammar_from_regex(source)
     elif name == "json_schema":
@@ -106,7 +115,7 @@ def _definition(name: str, source: str, has_space: bool) -> str:
         definition = gbnf.lark_of(source) if gbnf.is_gbnf(source) else llguidance.LLMatcher.grammar_from_lark(source)
     body = json.loads(definition)["grammars"][0] if definition.startswith("{") else {"lark_grammar": definition}
     # Forcing would allow one tokenization of a fixed text, which a ban may rule out.
-    start = '%llguidance {"no_forcing": true}\nstart: ' + '" " ' * has_space + "@body"
+    start = f'%llguidance {{"no_forcing": true}}\nstart: {lead.value} @body'
     return json.dumps({"grammars": [{"lark_grammar": start}, {**body, "name": "body"}, *inner]})
 
 
@@ -121,15 +130,16 @@ def _on_large_stack(function: Callable[[], "LLMatcher"]) -> "LLMatcher":
         return result.result()
 
 
-def matcher_of(name: str, source: str, tokenizer: PreTrainedTokenizerBase, has_space: bool) -> "LLMatcher":
-    """A matcher at the start of the text, which is shared: copy it. With `has_space`, a space comes first."""
-    if importlib.util.find_spec("llguidance") is None:
-        raise ImportError(f'`{name}` needs llguidance. Install it with `pip install "hf_fastgen[structured]"`.')
+def matcher_of(name: str, source: str, tokenizer: PreTrainedTokenizerBase, lead: Lead = Lead.NOTHING) -> "LLMatcher":
+    """A matcher at the start of the text, which is shared: copy it."""
+    for package in ("llguidance", "jsonschema") if name == "tools" else ("llguidance",):
+        if importlib.util.find_spec(package) is None:
+            raise ImportError(f'`{name}` needs {package}. Install it with `pip install "hf_fastgen[structured]"`.')
     import llguidance
 
     def compile_() -> "LLMatcher":
         try:
-            definition = _definition(name, source, has_space)
+            definition = _definition(name, source, lead)
         except ValueError as error:
             raise ValueError(f"Cannot use `{name}`: {str(error)[:1000]}") from None
         # Well above llguidance's own, which a wide object or a grammar of single characters would meet while decoding.
@@ -147,7 +157,7 @@ def matcher_of(name: str, source: str, tokenizer: PreTrainedTokenizerBase, has_s
         return matcher
 
     vocabulary = vocabulary_of(tokenizer)
-    return MATCHERS.get((name, source, fingerprint(tokenizer), has_space), lambda: _on_large_stack(compile_))
+    return MATCHERS.get((name, source, fingerprint(tokenizer), lead), lambda: _on_large_stack(compile_))
 
 
 def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> "LLTokenizer":

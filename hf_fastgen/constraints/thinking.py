@@ -12,24 +12,24 @@ from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.rows import RowProcessor, checked
 from hf_fastgen.text.characters import byte_counts, finishers
 from hf_fastgen.text.entries import require_tokenizer
-from hf_fastgen.text.thoughts import TAGS, Thoughts, through_first, through_last
-from hf_fastgen.text.token_text import TokenText
+from hf_fastgen.text.finder import finder_of
+from hf_fastgen.text.thoughts import TAGS, Opening, Thoughts, spelled, through_first, through_last
+from hf_fastgen.utils.device import is_host
 
 ENDLESS = 2**23  # tokens
 
 
-def _spelled(tag: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    ids = tokenizer.encode(tag, add_special_tokens=False)
-    if not b"".join(map(TokenText(tokenizer).__getitem__, ids)).endswith(tag.encode()):
-        raise ValueError(f"The tokenizer cannot write the tag {tag!r}. Set `thinking_tags` to the model's own.")
-    return ids
+def _widened(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """A mask [rows, tokens] over the tokenizer's vocabulary, at the width of the model's."""
+    return pad(tokens, (0, scores.shape[1] - tokens.shape[1]))
 
 
 class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
     """Forces the closing one of `tags` once a row has generated `budget` tokens after the opening one.
 
-    The prompt may have opened it. `budget` is a number, a tensor [rows, 1], or None for no limit. The processors in
-    `answer`, for choices or a grammar, apply after the closing tag, or from the start in a row that does not think.
+    The prompt may have opened it. `budget` is a number, a tensor [rows, 1], or None for no limit. A row with a budget
+    has one thought, so no tag follows that. The processors in `answer`, for choices or a grammar, apply after the
+    closing tag, or from the start in a row that does not think.
     `waits` [rows, 1] is False in the rows where they always apply from the start.
     """
 
@@ -52,7 +52,8 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         self.budget = ENDLESS if budget is None else checked("thinking_budget", budget)
         self.prompt_length, self.answer, self.waits = prompt_length, list(answer), waits
         self._thoughts = Thoughts(tokenizer, tags, prompt_length)
-        self._opening, self._closing = (_spelled(tag, tokenizer) for tag in tags)
+        self._opening, self._closing = Opening(tokenizer, tags[0]), spelled(tags[1], tokenizer)
+        self._either_tag = finder_of(tokenizer, tags)
         self._on_device: dict[torch.device, list[torch.Tensor]] = {}
 
     def _tables(self, device: torch.device) -> list[torch.Tensor]:
@@ -81,8 +82,19 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         finishes = finishers(counts, input_ids, scores.shape[1]) & (scores > -torch.inf)
         is_finishing = is_due & (written == 0) & finishes.any(1, keepdim=True)
         forced = torch.where(is_due, closing[written], -1)
+        is_over = closes[:, start:].any(1, keepdim=True) & (self.budget < ENDLESS)
         if self.answer:
-            scores, forced = self._answered(input_ids, scores, forced, opens, closes, eos_ids)
+            scores, answer_starts = self._answered(input_ids, scores, opens, closes, eos_ids)
+            is_answering = answer_starts <= length
+            # Tags are banned only where an answer could also end, so none that it needs is lost.
+            can_end = (scores[:, eos_ids] > -torch.inf).any(1, keepdim=True)
+            is_over &= can_end | ~is_answering
+            # A thought within an answer's free text has the budget too.
+            is_allowed = scores.gather(1, forced.clamp(min=0)) > -torch.inf
+            can_close = can_end & is_allowed & (opened > answer_starts)
+            forced = forced.masked_fill(is_answering & ~can_close, -1)
+        if not is_host(scores.device) or is_over.any():
+            scores = scores.masked_fill(is_over & _widened(self._either_tag.next_ends(input_ids), scores), -torch.inf)
         only = torch.full_like(scores, -torch.inf).scatter_(1, forced.clamp(min=0), 0)
         only = torch.where(is_finishing, scores.masked_fill(~finishes, -torch.inf), only)
         return torch.where(forced >= 0, only, scores)
@@ -91,32 +103,47 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         self,
         input_ids: torch.Tensor,
         scores: torch.Tensor,
-        forced: torch.Tensor,
         opens: torch.Tensor,
         closes: torch.Tensor,
         eos_ids: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The scores and the forced tokens, with each constrained row held to one thought and then its answer."""
-        start, step, opener = self.prompt_length, input_ids.shape[1] - self.prompt_length, self._opening[0]
+        """The scores with each constrained row held to one thought and then its answer, and where that begins.
+
+        The place [rows, 1] lies past the end in a row that is free, or still thinks.
+        """
+        start, length = self.prompt_length, input_ids.shape[1]
         is_open = through_last(opens[:, :start]) > through_last(closes[:, :start])  # by the prompt
         is_held = torch.zeros_like(is_open)
         for item in self.answer:
             is_held |= True if item.numbers is None else item.numbers >= 0
         waits = is_held if self.waits is None else is_held & self.waits
-        has_opened = ~is_open & (input_ids[:, start : start + 1] == opener).any(1, keepdim=True)
+        has_thought = waits & (is_open | self._opening.is_written(input_ids[:, start:]))
         closed = start + through_first(closes[:, start:])  # not the last, since the answer may hold tags too
-        starts = torch.where(waits & (is_open | has_opened), closed, start)
-        is_thinking = starts > input_ids.shape[1]
+        starts = torch.where(has_thought, closed, start)
+        for item in self.answer:
+            starts = item.starts_in_thought(input_ids, starts)
+        is_thinking = starts > length
 
-        forced = forced.masked_fill(is_held & ~is_thinking, -1)
-        if 0 < step < len(self._opening):
-            forced = forced.masked_fill(waits & has_opened, self._opening[step])
         # A thought cannot end the row, and its last token cannot begin the answer.
-        banned = self._thoughts.closer.overruns(input_ids)
-        banned = pad(banned, (0, scores.shape[1] - banned.shape[1])).index_fill(1, eos_ids, True)
+        banned = _widened(self._thoughts.closer.overruns(input_ids), scores).index_fill(1, eos_ids, True)
         result = scores.masked_fill(banned & is_thinking, -torch.inf)
         for item in self.answer:
             result = item.constrain(input_ids, result, starts)
-        if step == 0:
-            result[:, opener] = torch.where((waits & ~is_open)[:, 0], scores[:, opener], result[:, opener])
-        return result, forced
+        if length - start < self._opening.most_tokens:
+            result = self._with_opening(input_ids, scores, result, waits & ~is_open)
+        return result, starts.masked_fill(~is_held, length + 1)
+
+    def _with_opening(
+        self, input_ids: torch.Tensor, scores: torch.Tensor, answers: torch.Tensor, may_open: torch.Tensor
+    ) -> torch.Tensor:
+        """The scores of the `answers`, and beside them those of the tokens that lead on to the opening tag."""
+        leads_on = self._opening.next_tokens(input_ids[:, self.prompt_length :], scores.shape[1]) & may_open
+        result = torch.where(leads_on, scores, answers)
+        if input_ids.shape[1] == self.prompt_length:
+            return result
+        # Once its first tokens can begin no answer, a row has to finish the tag, at no cost and despite bans.
+        is_banned = (scores.masked_fill(~leads_on, -torch.inf) == -torch.inf).all(1, keepdim=True)
+        only = scores.masked_fill(is_banned, 0).masked_fill(~leads_on, -torch.inf).log_softmax(1)
+        for item in self.answer:
+            result = torch.where(item.has_left(input_ids) & leads_on.any(1, keepdim=True), only, result)
+        return result

@@ -10,6 +10,7 @@ import numpy as np
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
 from hf_fastgen.constraints.grammar_source import vocabulary_of
+from hf_fastgen.constraints.tool_calls import ToolCallLogitsProcessor
 from hf_fastgen.text.trie import NOWHERE, ROOT
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _BYTES_OF_A_TOKEN = 6  # which bounds the text that is read ahead
 _MOST_ALLOWED = 2048  # tokens. A fixed text has a few, and optional white space some hundreds
+_CONTEXT = 16  # bytes of a reply that are looked up in the template's sample of a call
 _WHITE_SPACE = b" ", b"\t", b"\r", b"\n"
 _GAP = re.compile(rb"([,:{[])(\s*)(?=[^\w\s])")  # as in JSON, and not in prose or a number
 
@@ -73,22 +75,25 @@ class ChoicesLookahead(Lookahead):
 
 class GrammarLookahead(Lookahead):
     """It has a matcher of its own. Where only white space is in doubt, it expects what the reply has had so far.
+    Around a tool's arguments, it expects the chat template's own layout.
 
     llguidance's own forcing knows no limit, and never returns from a grammar that has no end.
     """
 
     def __init__(self, processor: GrammarLogitsProcessor, number: int, before: list[int]) -> None:
         self._processor, self._token_text = processor, processor._token_text
-        self._matcher = processor._first(number, processor._opens_text(before))
+        follows_thought = len(before) > processor.prompt_length
+        self._matcher = processor._first(number, processor._lead(number, before, follows_thought))
+        self._sample = processor.sample_of(number) if isinstance(processor, ToolCallLogitsProcessor) else b""
         self._vocabulary = vocabulary_of(self._token_text.tokenizer)
         self._letters = [self._vocabulary.greedy_tokenize(letter) for letter in "qz"]
         self._gaps = {b",": b" ", b":": b" "}  # the white space that last followed each mark
-        self._tail = b""  # of the reply, from its last byte that is no white space
+        self._tail = b""  # of the reply
 
     def take(self, token: int) -> bool:
         text = self._tail + self._token_text[token]
         self._gaps.update(_GAP.findall(text))
-        self._tail = text[max(len(text.rstrip()) - 1, 0) :]
+        self._tail = text[max(len(text.rstrip()) - _CONTEXT, 0) :]
         return self._processor._takes(self._matcher, (token,)) and not self._matcher.is_error()
 
     def allowed(self, guesses: list[int]) -> int:
@@ -107,7 +112,7 @@ class GrammarLookahead(Lookahead):
                 break
             if token in self._token_text.special_ids:
                 tokens += [*self._tokenized(text), token]
-                before = text = b""
+                before, text = before + text + self._token_text[token], b""
             else:
                 text += self._token_text[token]
         tokens = (tokens + self._tokenized(text))[:most]
@@ -125,8 +130,9 @@ class GrammarLookahead(Lookahead):
         longest_first = sorted(allowed.tolist(), key=lambda token: -len(texts[token]))
         ways = {token if token in special_ids else texts[token][:1]: token for token in longest_first}
         if len(ways) > 1:
-            if (space := self._next_space(before)) in ways:
-                return ways[space]
+            for expected in (self._next_space(before), self._next_in_sample(before)):
+                if expected in ways:
+                    return ways[expected]
             ways = {first: token for first, token in ways.items() if first not in _WHITE_SPACE}
         return next(iter(ways.values())) if len(ways) == 1 else None
 
@@ -135,6 +141,13 @@ class GrammarLookahead(Lookahead):
         end = len(before.rstrip())
         gap, written = self._gaps.get(before[end - 1 : end], b""), before[end:]
         return gap[len(written) :][:1] if gap.startswith(written) else b""
+
+    def _next_in_sample(self, before: bytes) -> bytes:
+        """The byte that follows the longest end of that text in the sample. One byte alone says too little."""
+        for length in range(min(len(before), _CONTEXT), 1, -1):
+            if (place := self._sample.find(before[-length:])) >= 0:
+                return self._sample[place + length :][:1]
+        return b""
 
     def _tokenized(self, fixed: bytes) -> list[int]:
         """As the tokenizer has that text after other text. Some put a space before the first word of all."""

@@ -59,6 +59,10 @@ class Record:
     def tool_calls(self) -> list[list[dict[str, Any]]]:
         return [reply.tool_calls for reply in self.replies]
 
+    @property
+    def invalid_tool_calls(self) -> list[list[dict[str, Any]]]:
+        return [reply.invalid_tool_calls for reply in self.replies]
+
     @cached_property
     def finish_reasons(self) -> list[str]:
         return [self.finish_reason(row, *ids) for row, ids in enumerate(self._rows)]
@@ -96,6 +100,7 @@ class _Attribute:
 class _Attributes:
     texts = _Attribute()
     tool_calls = _Attribute()
+    invalid_tool_calls = _Attribute()
     finish_reasons = _Attribute()
     generated_lengths = _Attribute()
     logprobs = _Attribute()

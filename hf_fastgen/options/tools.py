@@ -12,6 +12,12 @@ from typing import Any
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 MODES = ("auto", "required", "none")
+# Where OpenAI, Anthropic, MCP and Google keep the schema of a tool's arguments.
+SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
+# What they keep beside it, other than plain words and flags.
+_OTHER_KEYS = {"function", "description", "return", "response", "responses", "outputSchema", "output_schema"}
+_OTHER_KEYS |= {"annotations", "_meta", "meta", "metadata", "icons", "execution", "cache_control", "tags"}
+_OTHER_KEYS |= {"examples", "input_examples", "allowed_callers"}
 _NAME = re.compile(r'[^"\\\x00-\x1f]+')  # the same in JSON and outside it
 
 
@@ -36,6 +42,21 @@ def _schema_of(place: int, tool: Any) -> dict[str, Any]:
         return get_json_schema(tool)
     except (DocstringParsingException, TypeHintParsingException) as error:
         raise ValueError(f"Entry {place} of `tools` has no schema: {error}") from None
+
+
+def _parameters_of(name: str, tool: Mapping[str, Any]) -> Any:
+    """The schema of a tool's arguments, or None if it takes none."""
+    for key in SCHEMA_KEYS:
+        if tool.get(key) is not None:
+            return tool[key]
+    for key, value in tool.items():
+        is_json = isinstance(value, str) and value.lstrip().startswith("{")
+        if value and key not in _OTHER_KEYS and (is_json or isinstance(value, Mapping | list | tuple | type)):
+            raise ValueError(
+                f"The tool {name!r} in `tools` has the unknown key {key!r}, and no schema. Put the schema of its "
+                'arguments under "parameters", "input_schema" or "inputSchema".'
+            )
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +91,7 @@ class ToolUse:
                 )
             if name in found:
                 raise ValueError(f"`tools` has two tools with the name {name!r}.")
-            found[name] = function.get("parameters", function.get("input_schema"))
+            found[name] = _parameters_of(name, {**schema, **function})
         if self.forced_name is None:
             return found
         if self.forced_name not in found:

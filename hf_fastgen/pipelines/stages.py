@@ -193,7 +193,7 @@ class Stages:
             for record, extra in zip(records, extras.results, strict=True):
                 record.update(extra)
             for record, reply in zip(records, extras.replies, strict=False):
-                record["tool_calls"] = reply.tool_calls
+                record.update(tool_calls=reply.tool_calls, invalid_tool_calls=reply.invalid_tool_calls)
                 tools.put_in_chat(record, outputs.get("prompt_text"), reply)
         return results
 

@@ -62,7 +62,11 @@ def for_parsing(pipeline: Pipeline, params: dict[str, Any], tools: Any) -> dict[
 def put_in_chat(result: dict[str, Any], prompt: Any, reply: Reply) -> None:
     """In a chat that is returned, the calls take the place of their text, so that the chat can go on."""
     chat = result.get("generated_text")
-    if not (reply.tool_calls and isinstance(chat, list) and hasattr(prompt, "messages")):
+    if not (isinstance(chat, list) and hasattr(prompt, "messages")):
+        return
+    if not reply.tool_calls:
+        if reply.invalid_tool_calls:  # which a response template takes for good ones
+            chat[-1] = {key: value for key, value in chat[-1].items() if key != "tool_calls"}
         return
     message = {**chat[-1], "tool_calls": reply.tool_calls}
     if len(chat) == len(prompt.messages):  # the last message went on

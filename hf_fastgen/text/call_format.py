@@ -1,6 +1,7 @@
 """How a model writes a tool call, learnt by rendering its chat template with sample calls."""
 
 import enum
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,17 +10,18 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.token_text import fingerprint
+from hf_fastgen.text.turns import mentions_thoughts
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
 ID_LENGTH = 9  # letters and digits. Mistral's templates take no other id
 _QUESTION, _REPLY = "Zq7question", "Zq7reply"
 _ARGUMENTS = {"zq7a": "zq7value", "zq7b": 7}
 _TAG = re.compile(r'<[^\s>{"]+>?|\[[^\s\]{"]+\]')
-_THROUGH_FIRST_KEY = re.compile(r'[^"]*"[^"]*"')
 
 
 class Slot(enum.Enum):
     NAME, ARGUMENTS, ID = "name", "arguments", "id"
+    OBJECT = "object"  # one JSON object that holds the others
 
 
 _SAMPLES = {
@@ -36,13 +38,33 @@ class CallFormat:
 
     head: str
     parts: tuple[str | Slot, ...]
+    fields: dict[str, Any]  # the slot or the fixed value of each key of the OBJECT
     separator: str | None  # None if a turn has one call at most
     tail: str
-    sample_arguments: str  # shows their layout
-    opener: str  # the first text of `head`, by which a call is told from an answer
-    is_tagged: bool  # otherwise the opener is ordinary text, and counts only at the start of the answer
+    sample: str  # a turn with two calls or one, in the template's own layout and with NUL in each slot
+    opener: str  # the first text of `head`
+    is_tagged: bool  # otherwise the opener is ordinary text, and a call counts only at the start of the answer
     tokens: dict[str, int]  # the added tokens in the fixed texts
     has_thoughts: bool
+
+    def key_of(self, slot: Slot) -> str:
+        return next(key for key, value in self.fields.items() if value is slot)
+
+    @property
+    def arguments_keys(self) -> list[str]:
+        """Without a tag, a call in other words than the template's would be lost as text. So both usual ones count."""
+        own = self.key_of(Slot.ARGUMENTS)
+        return [own] if self.is_tagged else list(dict.fromkeys([own, "arguments", "parameters"]))
+
+    @property
+    def may_have_type(self) -> bool:
+        """Whether a call may also look like a tool in the prompt: after "type": "function", or inside "function"."""
+        return bool(self.fields) and not self.is_tagged and self.fields.keys().isdisjoint(["type", "function"])
+
+    def words(self, text: str) -> list[str]:
+        """A fixed text, split into its added tokens, its runs of white space, and what lies between those."""
+        breaks = [*map(re.escape, sorted(self.tokens, key=len, reverse=True)), r"\s+"]
+        return list(filter(None, re.split(f"({'|'.join(breaks)})", text)))
 
 
 FORMATS: BoundedCache[CallFormat] = BoundedCache(4)
@@ -55,7 +77,7 @@ def call_format_of(tokenizer: PreTrainedTokenizerBase, tags: tuple[str, ...]) ->
         raise ValueError("Cannot use `tools`: the tokenizer has no chat template, which says how a call is written.")
     template = tokenizer.get_chat_template(tools=[])
     key = fingerprint(tokenizer), template, repr(tokenizer.special_tokens_map), tags
-    return FORMATS.get(key, lambda: _learn(_Template(tokenizer, tags), has_thoughts=tags[1] in template))
+    return FORMATS.get(key, lambda: _learn(_Template(tokenizer, tags), has_thoughts=mentions_thoughts(template, tags)))
 
 
 def _refuse(problem: str, sample: str = "") -> NoReturn:
@@ -124,28 +146,48 @@ def _learn(template: _Template, has_thoughts: bool) -> CallFormat:
     before_reply, _, turn_end = (template.turn(content=_REPLY) or "").partition(_REPLY)
     if before_reply.strip():
         _refuse("puts replies into channels", before_reply + _REPLY + turn_end)
-    if not head.strip():
+    fields: dict[str, Any] = {}
+    if found := _enclosing_object(turn, len(head), len(turn) - len(tail)):
+        start, end, fields = found
+        head, parts, tail = turn[:start], [Slot.OBJECT], turn[end:]
+    elif not head.strip():
         _refuse("puts nothing before a call that would tell it from an answer", turn)
 
-    separator = _separator(template.calls(3), head, "".join(pieces), tail)
+    call = turn[len(head) : len(turn) - len(tail)]
+    separator = _separator(template.calls(3), head, call, tail)
     tail = tail.rstrip().removesuffix(turn_end.rstrip())
-    fixed = "\0".join([head, *pieces[1::2], separator or "", tail])
+    fixed = "\0".join([head, *(part for part in parts if isinstance(part, str)), separator or "", tail])
     tokens = {text: token for text, token in template.tokenizer.get_added_vocab().items() if text.strip() in fixed}
     tokens = {text: token for text, token in tokens.items() if text.strip()}
-    start = head.lstrip()
-    tags = [text for text in tokens if start.startswith(text)] or [tag[0] for tag in [_TAG.match(start)] if tag]
-    first_key = _THROUGH_FIRST_KEY.match(start)
+    first = head.lstrip()
+    tags = [text for text in tokens if first.startswith(text)] or [tag[0] for tag in [_TAG.match(first)] if tag]
+    calls = call if separator is None else call + separator + call
     return CallFormat(
         head,
         tuple(parts),
+        fields,
         separator,
         tail,
-        sample_arguments=pieces[parts.index(Slot.ARGUMENTS)],
-        opener=max(tags, key=len, default=first_key[0] if first_key else start),
+        sample=_ANY_SAMPLE.sub("\0", head + calls + tail),
+        opener=max(tags, key=len, default=head.strip()),
         is_tagged=bool(tags),
         tokens=tokens,
         has_thoughts=has_thoughts,
     )
+
+
+def _enclosing_object(turn: str, first: int, last: int) -> tuple[int, int, dict[str, Any]] | None:
+    """The start, end and fields of a JSON object whose own values are the samples, from `first` to `last`."""
+    if (start := turn.rfind("{", 0, first)) < 0:
+        return None
+    try:
+        values, end = json.JSONDecoder().raw_decode(turn, start)
+    except ValueError:
+        return None
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
+    fields = {key: _slot_of(text) or values[key] for key, text in texts.items()}
+    slots = [value for value in fields.values() if isinstance(value, Slot)]
+    return (start, end, fields) if end >= last and len(slots) == len(_ANY_SAMPLE.findall(turn)) else None
 
 
 def _slot_of(piece: str) -> Slot | None:

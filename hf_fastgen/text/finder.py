@@ -65,7 +65,7 @@ class Finder:
 
     def held_by(self, ids: torch.Tensor) -> torch.Tensor:
         """Whether each token holds a whole string."""
-        holders = self._table("holders", ids.device, lambda: self._holders(0))
+        holders = self._table("holders 0", ids.device, lambda: self._holders(0))
         return holders[ids.clamp(-1, len(holders) - 1)]
 
     def ends(self, input_ids: torch.Tensor) -> torch.Tensor:
@@ -90,15 +90,43 @@ class Finder:
             found[np.searchsorted(np.cumsum(list(map(len, parts))), ends)] = True
         return found
 
+    def next_ends(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """[rows, tokens] which next tokens would end a string."""
+        return self._next_ends(input_ids, margin=0)
+
     def overruns(self, input_ids: torch.Tensor) -> torch.Tensor:
         """[rows, tokens] which next tokens would end a string, and go on after it."""
+        return self._next_ends(input_ids, margin=1)
+
+    def _next_ends(self, input_ids: torch.Tensor, margin: int) -> torch.Tensor:
         device = input_ids.device
-        holders = self._table("long holders", device, lambda: self._holders(1))
+        holders = self._table(f"holders {margin}", device, lambda: self._holders(margin))
         if not self._splits or not input_ids.shape[1]:
             return holders.expand(len(input_ids), -1)
         text = self._joined(input_ids[:, -self.longest :])
-        enders = self._table("long enders", device, lambda: self._enders(1).T.astype(np.float32))
+        enders = self._table(f"next enders {margin}", device, lambda: self._enders(margin).T.astype(np.float32))
         return holders | (self._is_begun(text, text.reaches[:, -1:])[:, 0].float() @ enders > 0)
+
+    def advances(self, device: torch.device) -> torch.Tensor:
+        """[bytes + 2, tokens] how many of its only string's bytes a text begins with, after that many and a token.
+
+        A text that has the whole string keeps that count. One that has gone another way has one more.
+        """
+
+        def build() -> np.ndarray:
+            table = np.full((self.longest + 2, len(self._texts)), self.longest + 1, np.int16)
+            table[self.longest] = self.longest
+            for token, text in enumerate(self._texts):
+                for count in _places(self._strings[0], text[:1]):
+                    if text.startswith(rest := self._strings[0][count:]) or rest.startswith(text):
+                        table[count, token] = min(count + len(text), self.longest)
+            return table
+
+        return self._table("advances", device, build)
+
+
+def _places(string: bytes, byte: bytes) -> list[int]:
+    return [place for place in range(len(string)) if string[place] == byte[0]] if byte and byte in string else []
 
 
 FINDERS: BoundedCache[Finder] = BoundedCache(8)

@@ -24,6 +24,48 @@ def through_first(is_end: torch.Tensor) -> torch.Tensor:
     return is_end.shape[1] + 1 - through_last(is_end.flip(1))
 
 
+def spelled(tag: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    ids = tokenizer.encode(tag, add_special_tokens=False)
+    if not b"".join(map(TokenText(tokenizer).__getitem__, ids)).endswith(tag.encode()):
+        raise ValueError(f"The tokenizer cannot write the tag {tag!r}. Set `thinking_tags` to the model's own.")
+    return ids
+
+
+class Opening:
+    """Follows a reply's first tokens through the opening tag: its own token if it has one, or else any that spell it.
+
+    The first token alone does not tell, since a call or an answer may begin with `<` too.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tag: str) -> None:
+        self._ids = spelled(tag, tokenizer)
+        text = b"".join(map(TokenText(tokenizer).__getitem__, self._ids))  # it may have a space before the tag
+        self._finder = finder_of(tokenizer, [text.decode()])
+        self.most_tokens = 1 if len(self._ids) == 1 else len(text)
+
+    def _progress(self, generated: torch.Tensor) -> torch.Tensor:
+        """[rows, 1] the row of `Finder.advances` that each has reached."""
+        advances = self._finder.advances(generated.device)
+        progress = generated.new_zeros(len(generated), 1)
+        for token in generated[:, : self.most_tokens].clamp(-1, advances.shape[1] - 1).unbind(1):
+            progress = advances[progress, token[:, None]].long()
+        return progress
+
+    def is_written(self, generated: torch.Tensor) -> torch.Tensor:
+        """[rows, 1] whether each row begins with the whole tag."""
+        if len(self._ids) == 1:
+            return (generated[:, :1] == self._ids[0]).any(1, keepdim=True)
+        return self._progress(generated) == self.most_tokens
+
+    def next_tokens(self, generated: torch.Tensor, width: int) -> torch.Tensor:
+        """[rows, width] the tokens with which each row could go on to the tag, after fewer than `most_tokens`."""
+        if len(self._ids) == 1:
+            return (torch.arange(width, device=generated.device) == self._ids[0]).expand(len(generated), -1)
+        progress = self._progress(generated)
+        goes_on = self._finder.advances(generated.device)[progress[:, 0]] <= self.most_tokens
+        return pad(goes_on & (progress < self.most_tokens), (0, width - goes_on.shape[1]))
+
+
 class Thoughts:
     """An opening tag in the prompt counts only in the reply's own turn: after the last special token or header."""
 
@@ -49,6 +91,11 @@ class Thoughts:
             ends_turn = ends_turn | self._header.ends(prompts)
         is_own = torch.arange(1, input_ids.shape[1] + 1, device=device) >= through_last(ends_turn)
         return self.opener.ends(input_ids) & is_own, self.closer.ends(input_ids)
+
+    def is_left_open(self, prompts: torch.Tensor) -> torch.Tensor:
+        """[rows, 1] whether each prompt ends inside a thought."""
+        opened, closed = map(through_last, self.ends(prompts))
+        return opened > closed
 
     def hidden(self, input_ids: torch.Tensor) -> torch.Tensor:
         """[rows, 1] how many tokens there are up to the end of the last thought, which may still be open."""

@@ -1,10 +1,19 @@
 """Where the reply's own turn begins in a chat's prompt."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.text.token_text import TokenText
 
 _MESSAGE = "Zq7message"
+
+
+def mentions_thoughts(template: Any, tags: Sequence[str]) -> bool:
+    """Whether a chat template, or one of a dict of them, has a tag of a thought."""
+    templates = template.values() if isinstance(template, dict) else [template or ""]
+    return any(tag in one for one in templates for tag in tags)
 
 
 def reply_header(tokenizer: PreTrainedTokenizerBase, opening_tag: str) -> str:

@@ -28,7 +28,7 @@ class Language:
 
     def __init__(self, **option):
         ((name, value),) = option.items()
-        self._start = matcher_of(name, source_of(name, value), _bytes()[0], False)
+        self._start = matcher_of(name, source_of(name, value), _bytes()[0])
 
     def __contains__(self, text):
         matcher, tokens = self._start.deep_copy(), _bytes()[1][list(text.encode())].tolist()

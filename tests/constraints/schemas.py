@@ -93,3 +93,54 @@ def tangled_schema(pick, depth=2):
     schema = {name: plain[name]() for name in pick.sample(sorted(plain), pick.randint(1, 2))}
     schema |= {name: nested[name]() for name in pick.sample(sorted(nested), depth)}
     return schema | ({"then": inner(), "else": inner()} if "if" in schema else {})
+
+
+_WITH_VALUES = [
+    ({"type": "string"}, 'a "b" <é>\n/ </tool_call>'),
+    ({"type": "integer", "minimum": -9}, -7),
+    ({"type": "number"}, 2.5e-07),
+    ({"enum": ["a/b&c", None]}, "a/b&c"),
+    ({"type": "string", "nullable": True}, None),
+    ({"type": "string", "format": "uri"}, "https://a.org/?b&c"),
+    ({"type": "string", "pattern": "^(?=.*\\d)\\w+$"}, "a1"),
+    ({"type": "array", "items": {"type": "string"}, "uniqueItems": True}, ["b", "a"]),
+    ({"type": "object"}, {"z": [], "y": {}}),
+]
+
+
+def _part_with_value(pick, depth, definitions):
+    if not depth or pick.random() < 0.5:
+        return pick.choice(_WITH_VALUES)
+    schema, value = object_with_value(pick, depth - 1, definitions)
+    definitions[name := f"d{len(definitions)}"] = schema
+    return pick.choice(
+        [
+            (schema, value),
+            ({"$ref": f"#/$defs/{name}"}, value),
+            ({"anyOf": [{"type": "null"}, {"required": ["other"]}, schema]}, value),
+            ({"type": "array", "items": schema}, [value, dict(reversed(value.items()))]),
+        ]
+    )
+
+
+def object_with_value(pick, depth, definitions):
+    """An object's schema, and a value that fits it, with its keys shuffled. `definitions` gains the `$defs`."""
+    keys = pick.sample(["id", "name", "né", "q", "query", "type"], pick.randint(0, 4))
+    parts = {key: _part_with_value(pick, depth, definitions) for key in keys}
+    members = [(key, value) for key, (_, value) in parts.items() if pick.random() < 0.8]
+    required = [key for key, _ in members if pick.random() < 0.5]
+    properties = [(key, schema) for key, (schema, _) in parts.items()]
+    schema = {"type": "object", "properties": dict(properties), "required": required}
+    match pick.choice(["plain", "closed", "open", "bounded", "dependent", "halves"]):
+        case "closed":
+            schema["additionalProperties"] = False
+        case "open":
+            schema["additionalProperties"] = {"type": "boolean"}
+            members.append(("more", True))
+        case "bounded":
+            schema |= {"minProperties": len(members), "maxProperties": len(members)}
+        case "dependent":
+            schema["dependentRequired"] = {key: [other for other, _ in members] for key, _ in members[:1]}
+        case "halves":
+            schema = {"allOf": [{"properties": dict(properties[:1])}, {**schema, "properties": dict(properties[1:])}]}
+    return schema, dict(pick.sample(members, len(members)))

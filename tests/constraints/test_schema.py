@@ -14,6 +14,8 @@ import jsonschema
 import pydantic
 import pytest
 
+from hf_fastgen.constraints.schema.source import schema_text
+from hf_fastgen.text.schema.validation import why_invalid
 from tests.constraints.matching import Language
 from tests.constraints.schemas import random_schema, random_value, tangled_schema
 
@@ -36,6 +38,7 @@ def test_a_text_can_be_written_exactly_if_it_is_valid():
         pick = random.Random(seed)
         validator = jsonschema.Draft202012Validator(schema := tangled_schema(pick))
         values = [random_value(pick) for _ in range(40)]
+        assert [why_invalid(value, schema) is None for value in values] == list(map(validator.is_valid, values))
         try:
             language = Language(json_schema=schema)
         except ValueError as error:
@@ -159,6 +162,25 @@ TEXTS = {
     ),
     "escapes in a pattern": case({"pattern": "^R.+e$"}, r'"Ren\u00E9e" "R\u003ce" "Rée"', r'"R\ne" "Re"'),
     "escapes in an enum": case({"enum": ["é😀"]}, r'"é😀" "\u00e9\ud83d\ude00"', r'"\u00e8😀"'),
+    "usual escapes": case({"enum": ["a/<"]}, r'"a/<" "a\/\u003c"', r'"a/\u003e"'),
+    "order": case(
+        {"properties": dict.fromkeys("abcd", True), "required": ["d", "b"]},
+        '{"c":1,"b":1,"a":1,"d":1} {"b":1,"d":1,"x":1,"c":1,"a":1}',
+        '{"d":1,"b":1} {"a":1,"b":1,"d":1,"a":1} {"b":1,"a":1} {"x":1,"b":1,"d":1}',
+    ),
+    "order of optional keys": case(
+        {"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"properties": {"a": {}, "b": {}}}}},
+        '[{"b":2,"a":1},{"a":1,"b":2}]',
+        '[{"b":2,"b":2}]',
+    ),
+    "order of described keys": case(
+        {**NAMED, "additionalProperties": {"type": "null"}}, '{"x":null,"name":"","y":null}', '{"x":null}'
+    ),
+    "order of keys that a condition requires": case(
+        {"if": {"properties": {"a": {"const": 1}}, "required": ["a"]}, "then": {"required": ["b"]}},
+        '{"b":0,"a":1} {"a":1,"b":0}',
+        '{"a":1}',
+    ),
     "anchors": case({"pattern": "^(^a|b)(c|$)|(?i)Z$"}, '"bcd" "b" "xz" "a"', '"bd" "zx"'),
     "response format": case(
         {"type": "json_schema", "json_schema": {"name": "n", "schema": NAMED}}, '{"name":""}', "42"
@@ -166,6 +188,7 @@ TEXTS = {
     "named schema": case({"name": "person", "strict": True, "schema": NAMED}, '{"name":""}', "42"),
     "tool": case({"name": "greet", "description": "Greets.", "parameters": NAMED}, '{"name":""}', "42"),
     "function": case({"type": "function", "function": {"name": "n", "parameters": NAMED}}, '{"name":""}', "42"),
+    "MCP's tool": case({"name": "greet", "inputSchema": NAMED}, '{"name":""}', "42"),
     "anything": case({}, '42 {"a":[null]}', "4."),
     "a class": case(Person, '{"name":"A"}', r'{"name":"A","note":"x"} {"name":"A","n\u0061me":1}'),
     "an open class": case(Open, '{"name":"A","note":"x"}', r'{"name":"A","n\u0061me":1}'),
@@ -177,7 +200,7 @@ TEXTS = {
     "multiples": case({"multipleOf": 5}, f"-15 {10**18}", f"7 {10**25}"),
     "a large constant": case({"const": 2**53 + 1}, f"{2**53 + 1}", f"{2**53}"),
     "unique": case({"items": {"enum": [1, 1.0, "a"]}, "uniqueItems": True}, '[] ["a",1]', "[1,1] [1,1.0]"),
-    "dependencies": case({"dependencies": {"a": ["b"]}}, '{"a":1,"b":1} {"b":1}', '{"a":1}'),
+    "dependencies": case({"dependencies": {"a": ["b"]}}, '{"a":1,"b":1} {"b":1,"a":1} {"b":1}', '{"a":1}'),
     "draft 4": case(
         {"minimum": 0, "exclusiveMinimum": True, "items": [{}], "additionalItems": False}, "1 [1]", "0 [1,2]"
     ),
@@ -193,7 +216,9 @@ TEXTS = {
     "an optional part that nothing fits": case({"properties": {"a": {"enum": []}}}, "{}", '{"a":1}'),
     "white space": ({**NAMED, "x-guidance": {"whitespace_flexible": True}}, ['{\n  "name" : "a"\n}'], ["{ }"]),
     "wide": case(
-        {"properties": {f"p{n}": {"type": "null"} for n in range(600)}}, '{"p0":null,"p599":null}', '{"p9":1}'
+        {"properties": {f"p{n}": {"type": "null"} for n in range(600)}},
+        '{"p599":null,"p0":null,"p70":null}',
+        '{"p9":1}',
     ),
 }
 
@@ -202,6 +227,16 @@ def test_each_schema_has_its_texts():
     for name, (schema, accepted, refused) in TEXTS.items():
         language = Language(json_schema=schema)
         assert [text for text in accepted + refused if text in language] == accepted, name
+
+
+def test_the_check_of_a_finished_value_takes_what_the_grammar_does():
+    for name, (schema, accepted, _) in TEXTS.items():
+        for text in accepted:
+            assert why_invalid(json.loads(text), json.loads(schema_text(schema))) is None, name
+    for name in ("dates", "multiples", "dependencies", "draft 4", "references", "anchors"):
+        schema, _, refused = TEXTS[name]
+        assert why_invalid(json.loads(refused[0]), schema), name
+    assert why_invalid(0.07, {"multipleOf": 0.01}) is None
 
 
 REFUSALS = [

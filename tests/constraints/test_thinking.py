@@ -49,6 +49,18 @@ def forced_token(tokenizer, ids, prompt_length, budget):
     return tag[max(count for count in range(len(tag)) if ids[len(ids) - count :] == tag[:count])]
 
 
+def second_tags(tokenizer, ids, prompt_length):
+    """For each token, whether it would finish a tag after a generated thought has ended."""
+    texts = TokenText(tokenizer).of_all_tokens()
+    prompt, text = (b"".join(texts[token] for token in part) for part in (ids[:prompt_length], ids))
+    is_over = text.count(b"</think>") > prompt.count(b"</think>")
+
+    def tags_in(text):
+        return text.count(b"<think>") + text.count(b"</think>")
+
+    return [is_over and tags_in(text + piece) > tags_in(text) for piece in texts]
+
+
 @pytest.mark.parametrize("has_tag_tokens", [False, True])
 @given(
     parts=st.lists(st.sampled_from(["<think>", "</think>", "</th", "ink", ">the", "<th", " cat"]), max_size=6),
@@ -63,7 +75,8 @@ def test_equals_a_plain_reference(device, either_path, has_tag_tokens, parts, pr
     for end in range(prompt_length, len(ids) + 1):
         result = processor(torch.tensor([ids[:end]], dtype=torch.long, device=device), scores)
         if (token := forced_token(tokenizer, ids[:end], prompt_length, budget)) is None:
-            assert torch.equal(result, scores)
+            banned = second_tags(tokenizer, ids[:end], prompt_length)
+            assert torch.equal(result, scores.masked_fill(torch.tensor([banned], device=device), -torch.inf))
         else:
             assert result[0].isfinite().nonzero().tolist() == [[token]]
 
@@ -154,6 +167,73 @@ def test_stop_strings_apply_to_the_answer(either_path, has_tag_tokens):
     inputs = {**tokenizer("Q <think>", return_tensors="pt"), "tokenizer": tokenizer, "max_new_tokens": 40}
     pieces = hf_fastgen.stream(model, **inputs, **options(thinking_budget=40))
     assert "".join(piece for _, piece in pieces) == output.texts[0]
+
+
+@pytest.mark.parametrize(
+    ("form", "answer"), [({"regex": "<b>|<"}, "<b>"), ({"grammar": 'start: "<t>"'}, "<t>"), ({"choices": ["<3"]}, "<3")]
+)
+def test_an_answer_may_begin_like_the_tag(either_path, form, answer):
+    tokenizer = setting(False)[0]
+    letters = [token for letter in "<think" for token in tokenizer.encode(letter)]
+    merged = [*letters, *tokenizer.encode(f">the</think>{answer}")]  # its first tag ends inside a token
+    for wish in (tokenizer.encode(answer), merged):
+        output = run(["Q:"], **form, thinking_budget=9, logits_processor=[Wants(tokenizer, wish)])
+        assert output.texts == [tokenizer.decode(wish)] and output.finish_reasons == ["eos"]
+    output = run(["Q:"], **form, thinking_budget=0, logits_processor=[Wants(tokenizer, "<th")])
+    assert output.texts[0].startswith("<think>") and "</think><" in output.texts[0]
+
+
+def opening_tokenizer(has_tag_tokens):
+    tokenizer = copy.deepcopy(setting(has_tag_tokens)[0])
+    tokenizer.chat_template = TEMPLATE.replace("[assistant] {%", "[assistant] <think>{%")
+    return tokenizer
+
+
+FORMS = [
+    ({"json_schema": {"const": 12}}, r"\s{0,2}12"),
+    ({"regex": "cat"}, "cat"),
+    ({"grammar": 'start: "cat"'}, "cat"),
+    ({"choices": ["cat"]}, "cat"),
+]
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 2}, {"fastgen": "processors"}], ids=str)
+@pytest.mark.parametrize("has_tag_tokens", [False, True])
+def test_a_thought_that_the_template_opens_is_closed_before_the_answer(has_tag_tokens, mode):
+    tokenizer, model = opening_tokenizer(has_tag_tokens), setting(has_tag_tokens)[1]
+    prompts = ["[user] a\n[assistant] <think>", "[user] <think>\n[assistant] <think></think> "]
+    inputs = {**tokenizer(prompts, padding=True, return_tensors="pt"), "tokenizer": tokenizer, "max_new_tokens": 20}
+    for form, pattern in FORMS:
+        with hf_fastgen.install():
+            ids = model.generate(**inputs, **form, **mode)[:, inputs["input_ids"].shape[1] :]
+        opened, closed = tokenizer.batch_decode(ids, skip_special_tokens=True)
+        assert re.fullmatch(f"</think>{pattern}", opened) and closed in ("12", "cat")
+
+
+def test_each_row_closes_the_templates_thought_only_if_it_has_to():
+    options = dict(tokenizer=opening_tokenizer(True), max_new_tokens=12)
+    rows = [{"choices": ["cat"]}, {"regex": "a<\\/think>b"}, {"regex": "a", "thinking_budget": 3}, {}]
+    chosen, own, thinking, free = run(["[user] a\n[assistant] <think>"] * 4, True, per_row=rows, **options).texts
+    assert (chosen, own) == ("</think>cat", "a</think>b") and re.fullmatch("(?s).+</think>a", thinking)
+    assert [free] == run(["[user] a\n[assistant] <think>"], True, **options).texts
+    with pytest.raises(ValueError, match="`choices` takes 2 new tokens"):
+        run(["[assistant] <think>"], True, **options | {"max_new_tokens": 1}, choices=["a"])
+
+
+def test_white_space_may_part_a_thought_from_json():
+    wish = "hm</think>\n\n[1]"
+    options = dict(json_schema={"type": "array"}, logits_processor=[Wants(setting(True)[0], wish)])
+    assert run(["<think>"], True, thinking_budget=9, **options).texts == [wish]
+
+
+@pytest.mark.parametrize("form", [{}, {"regex": "(?s).*"}], ids=["free", "regex"])
+@pytest.mark.parametrize("has_tag_tokens", [False, True])
+def test_a_row_with_a_budget_has_one_thought(either_path, has_tag_tokens, form):
+    tokenizer = setting(has_tag_tokens)[0]
+    for rest in ("a</think>b", "a<think>b c d</think>e"):
+        wants = [Wants(tokenizer, tokenizer.encode(f"a</think>{rest}"))]
+        (text,) = run(["<think>"], has_tag_tokens, thinking_budget=1, logits_processor=wants, **form).texts
+        assert text.startswith("a</think>a") and text.count("</think>") == 1 and "<think>" not in text
 
 
 def test_a_character_is_finished_before_the_tag(either_path):

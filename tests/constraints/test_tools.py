@@ -15,39 +15,18 @@ from tests.support.tools import (
     STYLES,
     TOOLS,
     call_of,
+    calls_for,
     chat_tokenizer,
     each_call,
     encoded,
     forced_call,
+    replies,
     template_of,
     tool_of,
-    wishing,
     written,
 )
 
 WEATHER, GET, STOP = call_of("get_weather", city="Rome"), call_of("get", text='é"}', is_done=True), call_of("stop")
-
-
-def calls_for(style, *calls):
-    calls = calls[:1] if style == "llama" else calls
-    return [{**call, "id": f"abcdefgh{n}"} if style == "mistral" else call for n, call in enumerate(calls)]
-
-
-def replies(tokenizer, *wishes, chat=CHAT, template=(), **options):
-    """The output of a model that would like to write each of `wishes`, and whether it could."""
-    inputs = encoded(tokenizer, [chat] * len(wishes), **dict(template))
-    scripts = [tokenizer.encode(wish) if isinstance(wish, str) else wish for wish in wishes]
-    options = {"tools": TOOLS, "max_new_tokens": max(map(len, scripts)) + 1, **options}
-    output = fast(
-        tiny_model("gpt2", vocab_size=len(tokenizer)),
-        **inputs,
-        **options,
-        logits_processor=[wishing(scripts, start := inputs["input_ids"].shape[1])],
-        tokenizer=tokenizer,
-        return_dict_in_generate=True,
-    )
-    rows = zip(output.sequences[:, start:].tolist(), scripts, strict=True)
-    return output, [ids[: len(script) + 1] == [*script, EOS] for ids, script in rows]
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
@@ -64,8 +43,8 @@ def test_what_the_template_writes_is_taken_and_read_back(style, choice):
 def test_a_random_model_writes_a_valid_call_in_the_templates_own_tokens(style, family):
     tokenizer = chat_tokenizer(style, family)
     model, inputs = tiny_model("llama", vocab_size=len(tokenizer)), encoded(tokenizer)
-    options = dict(do_sample=True, seed=0, num_return_sequences=3, max_new_tokens=110, return_dict_in_generate=True)
-    options |= {"thinking_budget": 2} if style == "thinking" else {}
+    options = dict(do_sample=True, seed=0, num_return_sequences=3, max_new_tokens=200, return_dict_in_generate=True)
+    options |= {"thinking_budget": 2} if "thinking" in style else {}
     choice = {"type": "function", "function": {"name": "get"}}
     output = fast(model, **inputs, **options, tokenizer=tokenizer, tools=TOOLS, tool_choice=choice)
     assert output.finish_reasons == ["eos"] * 3
@@ -87,7 +66,9 @@ def test_a_call_that_is_wrong_cannot_be_written(style):
         call_of("stop", now=True),
         call_of("go"),
     ]
-    assert not any(replies(tokenizer, *(written(tokenizer, calls_for(style, call)) for call in wrong))[1])
+    output, could = replies(tokenizer, *(written(tokenizer, calls_for(style, call)) for call in wrong))
+    assert could == [False] * 4 + [style == "llama"]  # without a tag, another name is text
+    assert style != "llama" or output.tool_calls[-1] == []
 
 
 @pytest.mark.parametrize("style", ["qwen", "spelt", "mistral", "tekken"])
@@ -139,13 +120,13 @@ def test_text_is_stocks_until_a_call_opens(style, choice):
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_a_thought_is_free_and_holds_no_call(choice):
-    tokenizer = chat_tokenizer("thinking")
+@pytest.mark.parametrize("style", ["thinking", "spelt thinking"])
+def test_a_thought_that_is_closed_holds_no_call(style, choice):
+    tokenizer = chat_tokenizer(style)
     call, other = (written(tokenizer, [one]).partition("</think>\n\n")[2] for one in (WEATHER, STOP))
     rest = f"the <tool_call> end {other}</think>\n\n{call}"
     output, could = replies(tokenizer, "<think>" + rest, call, tool_choice=choice)
     assert all(could) and output.tool_calls == [[WEATHER]] * 2
-    assert replies(tokenizer, "<think>" + other, tool_choice=choice)[0].tool_calls == [[]]
     tokenizer.chat_template = tokenizer.chat_template.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
     output, could = replies(tokenizer, rest, tool_choice=choice)
     assert all(could) and output.tool_calls == [[WEATHER]]
@@ -257,7 +238,12 @@ def test_other_formats_are_refused(message):
         ({"tools": [{"type": "web_search"}]}, "Entry 0 of `tools` needs a name"),
         ({"tools": [NOTE, NOTE]}, "two tools with the name 'get'"),
         ({"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "parameters of 'f'.*an object"),
-        ({"tools": [tool_of("f", x={"type": "array", "uniqueItems": True})]}, "'f', at #/properties/x/uniqueItems"),
+        ({"tools": [{"name": "f", "parameters": {"schema": {"type": "object"}}}]}, "parameters of 'f'.*an object"),
+        ({"tools": [tool_of("f", x={"type": "string", "pattern": "(a"})]}, "'f', at #/properties/x/pattern"),
+        ({"tools": [tool_of("f", x={"$ref": "other.json"})]}, "'f', at #/properties/x/.ref"),
+        ({"tools": [{"name": "f", "args": {"type": "object"}}]}, "'f'.*unknown key 'args'"),
+        ({"tools": [{"name": "f", "type": "object", "properties": {"a": {}}}]}, "'f'.*unknown key 'properties'"),
+        ({"tools": [{"function": {"name": "f", "schema": '{"type": "object"}'}}]}, "'f'.*unknown key 'schema'"),
         ({"tool_choice": "any"}, "`tool_choice` is 'any'.*get_weather"),
         ({"tool_choice": {"name": "get"}}, "`tool_choice` has to be"),
         ({"tool_choice": "required", "tools": []}, "the call has no `tools`"),
@@ -278,8 +264,8 @@ def test_a_forced_call_with_beams_in_stocks_loop_and_in_explain():
     with hf_fastgen.install("processors"):
         assert torch.equal(model.generate(**options), output.sequences)
     beams = fast(model, **options, num_beams=3, num_return_sequences=3, return_dict_in_generate=True)
-    assert beams.tool_calls == [[call_of(options["tool_choice"], **json.loads(text.split("\n")[1])["arguments"])]
-                                for text in beams.texts]  # fmt: skip
+    bodies = [json.loads(text.removeprefix("<tool_call>").removesuffix("</tool_call>")) for text in beams.texts]
+    assert beams.tool_calls == [[call_of(options["tool_choice"], **body["arguments"])] for body in bodies]
     assert "ToolCallLogitsProcessor" in paths(model, **options).fast
 
 

@@ -51,11 +51,12 @@ def compare(seed):
     model, tokenizer = pick.choice(_MODELS), pick.choice(_TOKENIZERS)
     rows = [_row(pick, tokenizer) for _ in range(pick.randint(1, 3))]
     chats = [[{**CHAT[0], "content": "the cat " * pick.randint(1, 3)}] for _ in rows]
-    options = dict(tokenizer=tokenizer, max_new_tokens=80, do_sample=pick.random() < 0.5, return_dict_in_generate=True)
+    options = dict(tokenizer=tokenizer, max_new_tokens=110, do_sample=pick.random() < 0.5, return_dict_in_generate=True)
     torch.manual_seed(seed)
     with mock.patch.object(device, "HOST_TYPES", pick.choice([{"cpu"}, set()])):
         output = fast(model, **(inputs := encoded(tokenizer, chats)), **options, per_row=rows)
     for place, row in enumerate(rows):
+        assert not output.invalid_tool_calls[place]
         _check(row, output.tool_calls[place], output.finish_reasons[place], tokenizer)
         tokens = output.sequences[place, inputs["input_ids"].shape[1] :][: output.generated_lengths[place]]
         biases = [[[token], float(bias)] for token, bias in row.pop("logit_bias").items()]

@@ -5,12 +5,15 @@ import pytest
 from transformers import TextGenerationPipeline, pipeline
 
 import hf_fastgen
+from hf_fastgen.batch.generation import Generation
 from hf_fastgen.pipelines.batch_rules import BATCHING
+from tests.batch.helpers import answers
 from tests.support.models import tiny_model
 from tests.support.tools import CHAT, TOOLS, call_of, chat_tokenizer, encoded, tool_of, wishing, written
 
 OPTIONS = dict(do_sample=False, max_new_tokens=90)
 ADD, STOP = tool_of("add", x={"const": 1}), call_of("stop")
+TAG = tool_of("tag", names={"type": "array", "items": {"type": "string"}, "uniqueItems": True})
 
 
 def generator_of(style="qwen", **options):
@@ -22,10 +25,14 @@ def generator_of(style="qwen", **options):
 @pytest.mark.parametrize("style", ["qwen", "llama", "mistral"])
 def test_the_chat_that_comes_back_can_go_on(style, level):
     generator = generator_of(style)
+    tokenizer, call = generator.tokenizer, {**call_of("get_weather", days=7, city="Rome"), "id": "abcdefghi"}
+    inputs = encoded(tokenizer)
+    wish = wishing([tokenizer.encode(written(tokenizer, [call]))], inputs["input_ids"].shape[1])
+    options = dict(OPTIONS, tools=TOOLS, tool_choice="get_weather", logits_processor=[wish], max_new_tokens=110)
     with hf_fastgen.install(level):
-        (result,) = generator(CHAT, tools=TOOLS, tool_choice="get_weather", **OPTIONS)
-        options = dict(OPTIONS, tokenizer=generator.tokenizer, tools=TOOLS, tool_choice="get_weather", fastgen=True)
-        output = generator.model.generate(**encoded(generator.tokenizer), **options, return_dict_in_generate=True)
+        (result,) = generator(CHAT, **options)
+        options |= dict(tokenizer=tokenizer, fastgen=True, return_dict_in_generate=True)
+        output = generator.model.generate(**inputs, **options)
     assert [result["tool_calls"]] == output.tool_calls != [[]] and result["finish_reason"] == "eos"
     assert result["generated_text"] == [*CHAT, {"role": "assistant", "content": "", "tool_calls": output.tool_calls[0]}]
     prompt = encoded(generator.tokenizer, [result["generated_text"]])["input_ids"][0]
@@ -41,6 +48,45 @@ def test_the_text_before_a_call_is_the_content(begun):
     with hf_fastgen.install():
         (result,) = generator(chat, tools=TOOLS, tool_choice="auto", logits_processor=[wish], **OPTIONS)
     assert result["generated_text"] == [*CHAT, {"role": "assistant", "content": "the cat", "tool_calls": [STOP]}]
+
+
+def wishing_for(tokenizer, text, tools=TOOLS):
+    script = tokenizer.encode(text)
+    wish = wishing([script], encoded(tokenizer, tools=tools)["input_ids"].shape[1])
+    return dict(tools=tools, tool_choice="auto", logits_processor=[wish], max_new_tokens=len(script) + 1)
+
+
+def test_the_text_after_a_call_is_content_too():
+    generator = generator_of()
+    text = f"One.\n{written(generator.tokenizer, [STOP])}\nTwo."
+    with hf_fastgen.install():
+        (result,) = generator(CHAT, **wishing_for(generator.tokenizer, text))
+    assert result["generated_text"][-1] == {"role": "assistant", "content": "One.\nTwo.", "tool_calls": [STOP]}
+
+
+@pytest.mark.parametrize("level", [True, "processors"])
+@pytest.mark.parametrize("valid", [[], [call_of("add", x=1)]], ids=["alone", "beside a valid one"])
+def test_an_invalid_call_is_reported_and_stays_out_of_the_chat(valid, level):
+    generator, bad = generator_of(), call_of("tag", names=["a", "a"])
+    options = wishing_for(generator.tokenizer, written(generator.tokenizer, [bad, *valid]), [TAG, ADD])
+    with hf_fastgen.install(level):
+        (result,) = generator(CHAT, **options)
+    (invalid,) = result["invalid_tool_calls"]
+    assert invalid == {**bad, "error": "At $.names, ['a', 'a'] has non-unique elements."}
+    assert result["tool_calls"] == result["generated_text"][-1].get("tool_calls", []) == valid
+    *earlier, last = hf_fastgen.stream(generator, CHAT, **options)
+    assert (last.tool_calls, last.invalid_tool_calls, earlier[0].invalid_tool_calls) == (valid, [invalid], None)
+
+
+def test_the_batch_runner_reports_an_invalid_call():
+    tokenizer = chat_tokenizer("qwen")
+    never = tool_of("never", x={"type": "string", "pattern": "^(?=a)b", "maxLength": 0})
+    task = Generation(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, "tiny", {"max_tokens": 150})
+    (result,) = answers(task, [{"messages": CHAT, "tools": [never], "tool_choice": "never", "temperature": 0}])
+    (choice,) = result.body["choices"]
+    (call,) = choice["message"]["invalid_tool_calls"]
+    assert call["function"] == {"name": "never", "arguments": '{"x": ""}'} and "(?=a)b" in call["error"]
+    assert "tool_calls" not in choice["message"] and choice["finish_reason"] == "stop"
 
 
 @pytest.mark.skipif(

@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AddedToken, PreTrainedTokenizerFast
 
+from tests.support.compare import fast
 from tests.support.models import EOS, tiny_model
 from tests.support.tokenizers import SPECIAL, tokenizer_of
 
@@ -37,6 +38,7 @@ _TAGS = ["<tool_call>", "</tool_call>"]
 STYLES = {
     "qwen": (template_of(_TAGGED), [], _TAGS),
     "thinking": (template_of(_TAGGED, before=_THOUGHT), [], [*_TAGS, "<think>", "</think>"]),
+    "spelt thinking": (template_of(_TAGGED, before=_THOUGHT), [], []),
     "spelt": (template_of(_TAGGED), [], []),
     "llama": (template_of(_ONLY_ONE + each_call(_NAMED.replace('"arguments"', '"parameters"') + "}")), ["<|py|>"], []),
     "mistral": (
@@ -132,3 +134,25 @@ def wishing(scripts, prompt_length):
         return scores.scatter_add(1, tokens, torch.full(tokens.shape, 1e3))
 
     return wish
+
+
+def calls_for(style, *calls):
+    calls = calls[:1] if style == "llama" else calls
+    return [{**call, "id": f"abcdefgh{n}"} if style == "mistral" else call for n, call in enumerate(calls)]
+
+
+def replies(tokenizer, *wishes, chat=CHAT, template=(), **options):
+    """The output of a model that would like to write each of `wishes`, and whether it could."""
+    inputs = encoded(tokenizer, [chat] * len(wishes), **dict(template))
+    scripts = [tokenizer.encode(wish) if isinstance(wish, str) else wish for wish in wishes]
+    options = {"tools": TOOLS, "max_new_tokens": max(map(len, scripts)) + 1, **options}
+    output = fast(
+        tiny_model("gpt2", vocab_size=len(tokenizer)),
+        **inputs,
+        **options,
+        logits_processor=[wishing(scripts, start := inputs["input_ids"].shape[1])],
+        tokenizer=tokenizer,
+        return_dict_in_generate=True,
+    )
+    rows = zip(output.sequences[:, start:].tolist(), scripts, strict=True)
+    return output, [ids[: len(script) + 1] == [*script, EOS] for ids, script in rows]

@@ -30,4 +30,5 @@ def test_finds_what_a_search_of_the_bytes_finds(device, either_path, family, par
 
     row = torch.tensor([ids], dtype=torch.long, device=device)
     assert finder.ends(row)[0].tolist() == [ends_inside(ids[:place], token) for place, token in enumerate(ids)]
+    assert finder.next_ends(row)[0, :-1].tolist() == [ends_inside(ids, token, 0) for token in range(len(tokenizer))]
     assert finder.overruns(row)[0, :-1].tolist() == [ends_inside(ids, token, 1) for token in range(len(tokenizer))]

@@ -1,24 +1,13 @@
 """A case is one way for a value to fit a schema: a JSON type, and facts that all hold."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-import regex
-
-from hf_fastgen.constraints.schema.document import SchemaError
 from hf_fastgen.constraints.schema.formulas import FALSE, TRUE, Formula
 from hf_fastgen.constraints.schema.numerals import Number, inclusive
-
-
-def is_found(pattern: str, text: str, pointer: str) -> bool:
-    try:
-        return regex.search(re.sub(r"\\[xu]\{(\w+)\}", lambda code: rf"\U{code[1]:0>8}", pattern), text) is not None
-    except regex.error as error:
-        raise SchemaError(pointer, f"the pattern is not valid: {error}") from None
+from hf_fastgen.text.schema.validation import is_found, is_multiple
 
 
 @dataclass(frozen=True)
@@ -77,7 +66,7 @@ class Case:
 
     @property
     def keys(self) -> list[str]:
-        """All that are named, in the order in which they are written."""
+        """All that are named, in the schema's order."""
         named = [fact.value[0] for fact in self.all("member")]
         return list(dict.fromkeys([*named, *(fact.value for fact, _ in self.facts if fact.kind == "has")]))
 
@@ -138,5 +127,4 @@ def _holds(fact: Formula, value: Any) -> bool:
     if fact.kind == "from":
         bound, is_strict = fact.value
         return value > bound if is_strict else value >= bound
-    divisor = fact.value if fact.kind == "multiple" else 1
-    return Fraction(repr(value)) % Fraction(repr(divisor)) == 0
+    return is_multiple(value, fact.value if fact.kind == "multiple" else 1)

@@ -8,6 +8,7 @@ Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends
 _ALL: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\x2f", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_OFTEN_ESCAPED: Ranges = tuple((ord(mark), ord(mark)) for mark in "&'<>")  # by encoders whose JSON may go into HTML
 NOTHING = r"[^\x00-\x{10ffff}]"
 
 
@@ -53,13 +54,12 @@ def _unicode_escapes(ranges: Ranges) -> list[str]:
 
 @functools.lru_cache(4096)
 def one_of(ranges: Ranges, in_any_spelling: bool = False) -> str:
-    """One character. Where only printable ASCII can come, a needless escape is left out unless it is asked for."""
+    """One character. Where only printable ASCII can come, an unusual escape is left out unless it is asked for."""
     plain = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in _within(ranges, _UNESCAPED))
     is_printable = all(low >= 0x20 and high < 0x7F for low, high in ranges) and not in_any_spelling
-    escapes = [] if is_printable else _unicode_escapes(ranges)
+    escapes = _unicode_escapes(tuple(_within(ranges, _OFTEN_ESCAPED)) if is_printable else ranges)
     for character, escape in _SHORT_ESCAPES.items():
-        is_member = any(low <= ord(character) <= high for low, high in ranges)
-        if is_member and not (character == "/" and is_printable):
+        if any(low <= ord(character) <= high for low, high in ranges):
             escapes.append(escape)
     parts = [f"[{plain}]"] if plain else []
     return either([*parts, rf"\\{either(escapes)}"] if escapes else parts)

@@ -7,18 +7,35 @@ from typing import Any
 from hf_fastgen.constraints.schema import scalars
 from hf_fastgen.constraints.schema.cases import Case, distinct
 from hf_fastgen.constraints.schema.characters import ANY
-from hf_fastgen.constraints.schema.document import Document, SchemaError, below
-from hf_fastgen.constraints.schema.formulas import KEYWORDS, Formula
+from hf_fastgen.constraints.schema.formulas import FALSE, KEYWORDS, TRUE, Formula
+from hf_fastgen.constraints.schema.members import MemberRules, Members
 from hf_fastgen.constraints.schema.multiples import multiples_of
+from hf_fastgen.constraints.schema.relaxing import MOST_CONTAINED, relaxed
 from hf_fastgen.constraints.schema.rules import Rules, Sequences
 from hf_fastgen.constraints.schema.solver import Solver
+from hf_fastgen.text.schema.document import Document, SchemaError, TooComplex, below
 
 MAX_SIZE = 100_000  # rules and their alternatives
-_MOST_UNIQUE, _MOST_PATTERNS, _MOST_CONTAINED, _MOST_REPEATS = 10, 8, 4, 1_000_000
+_MOST_UNIQUE, _MOST_PATTERNS, _MOST_REPEATS = 10, 8, 1_000_000
+_MOST_MOVABLE = 40  # required keys of a `json_schema` that may leave their order. Each needs a bit of a parameter
 
 
 def lark_of(schema: dict[str, Any]) -> str:
-    return _Compiler(schema).compile()
+    """A grammar whose texts are all valid. Required keys keep the schema's order."""
+    return _Compiler(schema, _punctuation(schema.get("x-guidance")), is_for_tool=False).compile()
+
+
+def lark_of_arguments(schema: dict[str, Any], punctuation: list[str]) -> str:
+    """A grammar for a tool's arguments, in any order. It leaves to a later check what it cannot enforce.
+
+    `punctuation` has the terminals for the marks , : [ ] { } with their white space.
+    """
+    if "x-guidance" in schema:
+        punctuation = _punctuation(schema["x-guidance"])
+    try:
+        return _Compiler(schema, punctuation, is_for_tool=True).compile()
+    except TooComplex:
+        return _Compiler({"type": "object"}, punctuation, is_for_tool=True).compile()
 
 
 def _punctuation(layout: Any) -> list[str]:
@@ -37,11 +54,25 @@ def _subsets(members: Any) -> list[tuple]:
     return [chosen for size in range(len(members) + 1) for chosen in itertools.combinations(members, size)]
 
 
+def _optional_somewhere(cases: list[Case]) -> set[str]:
+    """The keys that one way of fitting an object's schema requires, and another merely allows.
+
+    Such a key can be written early, so holding it to an order would shut out the way that the model meant.
+    """
+    objects = [case for case in cases if case.type == "object"]
+    required = {key for case in objects for key in case.required}
+    found: set[str] = set()
+    for case in objects:
+        candidates = required.intersection(case.keys) if case.is_closed else required
+        found |= {key for key in candidates - found - case.required if FALSE not in case.member(key)}
+    return found
+
+
 class _Compiler:
-    def __init__(self, schema: dict[str, Any]) -> None:
-        document = Document(schema)
+    def __init__(self, schema: dict[str, Any], punctuation: list[str], is_for_tool: bool) -> None:
+        document, self._is_for_tool = Document(schema), is_for_tool
         self._parts, self._solver, self._rules = document.parts, Solver(document), Rules()
-        marks = list(map(self._rules.leaf, _punctuation(schema.get("x-guidance"))))
+        marks = list(map(self._rules.leaf, punctuation))
         self._comma, self._colon, self._open_array, self._close_array, self._open_object, self._close_object = marks
         self._can_match = functools.cache(scalars.can_match)
 
@@ -50,7 +81,7 @@ class _Compiler:
         try:
             while self._rules.build_next():
                 if self._rules.size > MAX_SIZE:
-                    raise SchemaError(self._solver.pointer, "the grammar grows too large")
+                    raise TooComplex(self._solver.pointer, "the grammar grows too large")
         except RecursionError:
             raise SchemaError(self._solver.pointer, "references go in a circle, or too deep") from None
         if (text := self._rules.text(start)) is None:
@@ -69,20 +100,25 @@ class _Compiler:
                 return self._culprit(inner)
         return pointer
 
+    def _cases(self, formulas: tuple[Formula, ...]) -> list[Case]:
+        cases = self._solver.cases(formulas)
+        return list(map(relaxed, cases)) if self._is_for_tool else cases
+
     def _value(self, formulas: tuple[Formula, ...]) -> str:
         def build() -> Sequences:
             pointer = next((formula.value for formula in formulas if formula.kind == "schema"), "#")
-            return [sequence for case in self._solver.cases(formulas) for sequence in self._case(case, pointer)]
+            movable = _optional_somewhere(cases := self._cases(formulas))
+            return [sequence for case in cases for sequence in self._case(case, pointer, movable)]
 
         return self._rules.rule(formulas, build)
 
-    def _case(self, case: Case, pointer: str) -> Sequences:
+    def _case(self, case: Case, pointer: str, movable: set[str]) -> Sequences:
         for fact in case.all("refused"):
             raise SchemaError(fact.pointer, fact.value)
         if case.type == "array":
             return [[self._open_array, self._array(case)]]
         if case.type == "object":
-            return [[self._open_object, self._object(case, pointer)]]
+            return [[self._open_object, *self._object(case, pointer, movable)]]
         body, terminals = scalars.terminal_of(case), dict[str, str]()
         if case.all("multiple"):
             multiples, terminals = multiples_of(case)
@@ -92,18 +128,22 @@ class _Compiler:
         definitions = "\n".join(map(": ".join, terminals.items()))
         return [[self._rules.leaf(body)]] if not case.facts or self._can_match(body, pointer, definitions) else []
 
-    def _repeated(self, entry: list[str], least: int, most: int | None, close: str) -> Sequences:
-        """The end of an array or object, after its first entry."""
-        more = self._rules.rule(("more", *entry), lambda: [[self._comma, *entry]])
+    def _more_items(self, item: str, least: int, most: int | None) -> Sequences:
+        """The end of an array, after its first item."""
+        more = self._rules.rule(("more", item), lambda: [[self._comma, item]])
         limit = "" if most is None else min(most, max(least, _MOST_REPEATS))
-        sequences = [[close]] if least <= 0 else []
-        return sequences if most == 0 else [*sequences, [f"{more}{{{max(least, 1)},{limit}}}", close]]
+        sequences = [[self._close_array]] if least <= 0 else []
+        return sequences if most == 0 else [*sequences, [f"{more}{{{max(least, 1)},{limit}}}", self._close_array]]
 
     def _array(self, case: Case) -> str:
         if case.all("unique") and (case.most is None or case.most > 1):
-            return self._unique_array(case)
+            if (texts := self._listed_items(case)) is not None:
+                return self._unique_array(case, texts)
+            if not self._is_for_tool:
+                problem = f"`uniqueItems` can be enforced only on items that are one of up to {_MOST_UNIQUE} scalars"
+                raise SchemaError(case.all("unique")[0].pointer, problem)
         wanted = tuple(dict.fromkeys(case.all("contains")))
-        if len(wanted) > _MOST_CONTAINED:
+        if len(wanted) > MOST_CONTAINED:
             raise SchemaError(wanted[0].pointer, "too many kinds of items have to be found in one array")
         starts = [fact.value[0] for fact in (*case.all("rest"), *wanted)]
         uniform = max([1, *starts, *(fact.value[0] + 1 for fact in case.all("item"))])  # all alike from here on
@@ -116,7 +156,7 @@ class _Compiler:
         def build(count: int, missing: tuple[Formula, ...]) -> Sequences:
             room = None if case.most is None else case.most - count
             if count >= uniform and not missing:
-                return self._repeated([self._value(case.item(count))], case.least - count, room, self._close_array)
+                return self._more_items(self._value(case.item(count)), case.least - count, room)
             sequences = [[self._close_array]] if count >= case.least and not missing else []
             for found in _subsets([fact for fact in missing if fact.value[0] <= count]) if room != 0 else ():
                 item = self._value(distinct([*case.item(count), *(fact.value[1] for fact in found)]))
@@ -126,14 +166,16 @@ class _Compiler:
 
         return state(0, wanted)
 
-    def _unique_array(self, case: Case) -> str:
-        """A rule for each set of the values that have been written."""
+    def _listed_items(self, case: Case) -> list[str] | None:
+        """The spellings of an array's items, if all come from one short list."""
         cases = self._solver.cases(case.item(0))
         texts = sorted({scalars.spelled(value) for one in cases for value in one.values or ()})
         is_uniform = not (case.all("item") or case.all("contains") or any(one.value[0] for one in case.all("rest")))
-        if not is_uniform or len(texts) > _MOST_UNIQUE or any(one.values is None or one.facts for one in cases):
-            problem = f"`uniqueItems` can be enforced only on items that are one of up to {_MOST_UNIQUE} scalars"
-            raise SchemaError(case.all("unique")[0].pointer, problem)
+        is_listed = all(one.values is not None and not one.facts for one in cases)
+        return texts if is_uniform and is_listed and len(texts) <= _MOST_UNIQUE else None
+
+    def _unique_array(self, case: Case, texts: list[str]) -> str:
+        """A rule for each set of the values that have been written."""
         owner = object()
 
         def state(used: frozenset[str]) -> str:
@@ -147,37 +189,39 @@ class _Compiler:
 
         return state(frozenset())
 
-    def _object(self, case: Case, pointer: str) -> str:
-        """The named keys come in order, and then the free ones."""
-        keys, required, free = case.keys, case.required, self._free_members(case, pointer)
-        if free and case.least > len(required) + 1:
-            problem = f"a `minProperties` of {case.least} could be met by repeating a key. List the keys in `required`"
-            raise SchemaError(pointer, problem)
-        owner = object()
-        free_member = self._rules.rule((owner, "free"), lambda: free)
-        counted = max(1, case.least) if case.most is None else case.most
+    def _object(self, case: Case, pointer: str, movable: set[str]) -> list[str]:
+        """What follows the opening brace."""
+        members, required = Members(least=max(case.least - len(case.required), 0)), case.required
+        is_full = case.most == len(required)
+        for key in case.keys:
+            if key not in required:
+                members.optional += [] if is_full else [self._member(case, key)]
+            elif self._is_for_tool or (key in movable and len(members.required) < _MOST_MOVABLE):
+                members.required.append(self._member(case, key))
+            else:
+                members.in_order.append(self._member(case, key))
+        if not is_full and (free := self._free_members(case, pointer)):
+            members.free = [self._rules.rule(object(), lambda: free)]
+            # A model that has not seen the schema would make up keys for ever, and never come to the required ones.
+            is_described = any(fact.value[-1] != TRUE for fact in case.all("matching") + case.all("others"))
+            members.free_waits = not (self._is_for_tool or is_described)
+        if case.most is not None and (members.free or case.most - len(required) < len(members.optional)):
+            members.most = min(case.most - len(required), _MOST_REPEATS)
+        if members.least > 1 and (members.free or members.forgotten):
+            if not self._is_for_tool:
+                problem = f"a `minProperties` of {case.least} could be met by repeating a key"
+                raise SchemaError(pointer, f"{problem}. List the keys in `required`")
+            members.least = 1
+        return MemberRules(self._rules, members, self._comma, self._close_object).symbols()
 
-        @functools.cache
-        def member(key: str) -> list[str]:
-            return [self._rules.leaf(f"/{scalars.spelled(key)}/"), self._colon, self._value(case.member(key))]
+    def _member(self, case: Case, key: str) -> str:
+        """The rule for a named key with its value."""
+        formulas = case.member(key) if self._solver.allows_key(case, key) else (FALSE,)
 
-        def state(place: int, count: int) -> str:
-            return self._rules.rule((owner, place, count), lambda: build(place, count))
+        def build() -> Sequences:
+            return [[self._rules.leaf(f"/{scalars.spelled(key)}/"), self._colon, self._value(formulas)]]
 
-        def build(place: int, count: int) -> Sequences:
-            room = None if case.most is None else case.most - count
-            if place == len(keys) and count:
-                return self._repeated([free_member], case.least - count, room, self._close_object)
-            sequences = []
-            if place == len(keys):
-                sequences += [[self._close_object]] if case.least <= 0 else []
-                return sequences if room == 0 else [*sequences, [free_member, state(place, 1)]]
-            if room != 0 and self._solver.allows_key(case, keys[place]):
-                rest = state(place + 1, min(count + 1, counted))
-                sequences.append([*[self._comma] * (count > 0), *member(keys[place]), rest])
-            return sequences if keys[place] in required else [*sequences, [state(place + 1, count)]]
-
-        return state(0, 0)
+        return self._rules.rule(("member", key, formulas), build)
 
     def _free_members(self, case: Case, pointer: str) -> Sequences:
         """One for each set of the patterns that a key can match together."""
@@ -185,7 +229,7 @@ class _Compiler:
             return []
         names = [scalars.quoted(f"{ANY}*")]
         if rules := tuple(fact.value for fact in case.all("names")):
-            strings = [one for one in self._solver.cases(rules) if one.type == "string"]
+            strings = [one for one in self._cases(rules) if one.type == "string"]
             for fact in (fact for one in strings for fact in one.all("refused")):
                 raise SchemaError(fact.pointer, fact.value)
             if not strings:
@@ -200,7 +244,7 @@ class _Compiler:
             split += [([*terms, outside], found) for terms, found in groups]
             groups = [group for group in split if self._can_match(" & ".join(group[0]), place)]
             if len(groups) > 2**_MOST_PATTERNS:
-                raise SchemaError(place, "the patterns of the keys overlap in too many ways")
+                raise TooComplex(place, "the patterns of the keys overlap in too many ways")
         sequences = []
         for terms, found in groups:
             if rules and not self._can_match(" & ".join(terms), pointer):

@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from hf_fastgen.constraints.schema.document import Document, SchemaError, below
-from hf_fastgen.constraints.schema.formats import FORMATS
+from hf_fastgen.text.schema.document import Document, SchemaError, below
+from hf_fastgen.text.schema.formats import FORMATS
 
 TYPES = {"null": type(None), "boolean": bool, "number": int | float, "string": str, "array": list, "object": dict}
 

@@ -4,8 +4,8 @@ import math
 from fractions import Fraction
 
 from hf_fastgen.constraints.schema.cases import Case
-from hf_fastgen.constraints.schema.document import SchemaError
 from hf_fastgen.constraints.schema.numerals import DIGITS
+from hf_fastgen.text.schema.document import SchemaError
 
 _MOST_STATES = 10_000
 

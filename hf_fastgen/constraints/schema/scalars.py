@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from hf_fastgen.constraints.schema.cases import Case
 from hf_fastgen.constraints.schema.characters import ANY, either, literal
-from hf_fastgen.constraints.schema.document import SchemaError
 from hf_fastgen.constraints.schema.numerals import between
 from hf_fastgen.constraints.schema.patterns import PatternError, searched
+from hf_fastgen.text.schema.document import SchemaError, TooComplex
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -79,5 +79,5 @@ def can_match(body: str, pointer: str, definitions: str = "") -> bool:
     matcher = llguidance.LLMatcher(_byte_vocabulary(), grammar, log_level=0, limits=limits)
     allowed = matcher.compute_logit_bias()[:256]
     if (problem := matcher.get_error()) and "NoExtension" not in problem:
-        raise SchemaError(pointer, f"the value cannot be enforced. llguidance reports: {problem[:300].strip()}")
+        raise TooComplex(pointer, f"the value cannot be enforced. llguidance reports: {problem[:300].strip()}")
     return any(allowed)

@@ -3,7 +3,6 @@
 import json
 
 from hf_fastgen.constraints.schema.cases import Case, speaks_of
-from hf_fastgen.constraints.schema.document import Document, SchemaError
 from hf_fastgen.constraints.schema.formulas import (
     FALSE,
     TRUE,
@@ -15,6 +14,7 @@ from hf_fastgen.constraints.schema.formulas import (
     formula_of,
     negated,
 )
+from hf_fastgen.text.schema.document import Document, TooComplex
 
 MAX_CASES, MAX_STEPS = 2_000, 1_000_000
 _DEEPEST_LOOK = 8  # levels of required members, in search of a contradiction
@@ -71,7 +71,7 @@ class Solver:
         """The parts of a case in which the formula is true, or those in which it is false."""
         self._steps += 1
         if self._steps > MAX_STEPS:
-            raise SchemaError(self.pointer, "the schema has too many combinations of branches")
+            raise TooComplex(self.pointer, "the schema has too many combinations of branches")
         if formula.kind in ("schema", "const"):
             return self._refine(case, self._expanded(formula, case.type), is_true)
         if formula.kind == "not":
@@ -91,7 +91,7 @@ class Solver:
         for formula, is_true in steps:
             cases = [refined for case in cases for refined in self._refine(case, formula, is_true)]
             if len(cases) > MAX_CASES:
-                raise SchemaError(self.pointer, f"the branches combine in more than {MAX_CASES:,} ways")
+                raise TooComplex(self.pointer, f"the branches combine in more than {MAX_CASES:,} ways")
         return cases
 
     def _without(self, case: Case, formula: Formula) -> list[Case]:

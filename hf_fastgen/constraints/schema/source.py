@@ -6,14 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from hf_fastgen.constraints.schema.formats import URL_AFTER_SCHEME
 from hf_fastgen.constraints.schema.formulas import KEYWORDS
+from hf_fastgen.options.tools import SCHEMA_KEYS
+from hf_fastgen.text.schema.formats import URL_AFTER_SCHEME
 
 MAX_CHARACTERS, MAX_NESTING = 1_000_000, 100
-_WRAPPER_TYPES, _WRAPPED = (
-    ("json_schema", "function"),
-    ("json_schema", "function", "schema", "parameters", "input_schema"),
-)
+_WRAPPER_TYPES = "json_schema", "function"
+_WRAPPED = *_WRAPPER_TYPES, "schema", *SCHEMA_KEYS
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "x-guidance"}
 _ANNOTATIONS |= {"contentEncoding", "contentMediaType", "contentSchema"}
 _STRUCTURE = {"$schema", "$id", "$comment", "$defs", "definitions", "then", "else", "minContains", "maxContains"}

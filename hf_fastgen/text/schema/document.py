@@ -13,6 +13,10 @@ class SchemaError(ValueError):
         super().__init__(f"at {pointer}, {problem}.")
 
 
+class TooComplex(SchemaError):
+    """The schema is sound, but its grammar would be too large."""
+
+
 def below(pointer: str, key: str | int) -> str:
     return f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}"
 

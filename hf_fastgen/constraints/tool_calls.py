@@ -1,0 +1,70 @@
+"""The processor for a call in which some rows have tools."""
+
+import bisect
+import re
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hf_fastgen.constraints.grammar import RowGrammars, State
+from hf_fastgen.constraints.grammar_source import Lead
+from hf_fastgen.text.call_format import CallFormat
+
+
+class ToolCallLogitsProcessor(RowGrammars):
+    """Some of its grammars are the result of `tool_source`."""
+
+    def __init__(
+        self,
+        grammars: list[tuple[str, Any]],
+        numbers: torch.Tensor | None,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt_length: int,
+        eos_token_id: Any,
+        call_format: CallFormat,
+    ) -> None:
+        super().__init__(grammars, numbers, tokenizer, prompt_length, eos_token_id)
+        self._format = call_format
+
+    def _has_tools(self, number: int) -> bool:
+        return number >= 0 and self._sources[number][0] == "tools"
+
+    def sample_of(self, number: int) -> bytes:
+        """How the chat template lays out calls, if that grammar has any."""
+        return self._format.sample.encode() if self._has_tools(number) else b""
+
+    def _masked(self, scores: torch.Tensor, states: list[State | None], table: np.ndarray) -> torch.Tensor:
+        """A model that wants one call more than it may make ends its reply, or it would write that call as text."""
+        opener, eos = self._format.tokens.get(self._format.opener), self.eos_ids[0]
+        if opener is not None and opener < scores.shape[1]:
+            has_called = [bool(state and self._has_tools(state.number) and opener in state.tokens) for state in states]
+            if (ends := np.array(has_called) & table[:, opener] & ~table[:, eos]).any():
+                is_ending = torch.from_numpy(ends).to(scores.device) & (scores[:, eos] > -torch.inf)
+                either = torch.logaddexp(scores[:, eos], scores[:, opener])
+                scores = scores.clone()
+                scores[:, eos] = torch.where(is_ending, either, scores[:, eos])
+        return super()._masked(scores, states, table)
+
+    def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        """A call ends a thought that is still open."""
+        if not self._format.is_tagged:
+            return starts
+        numbers = torch.zeros_like(starts) if self.numbers is None else self.numbers
+        found = []
+        for number, start, *ids in torch.cat([numbers, starts, input_ids[:, self.prompt_length :]], 1).tolist():
+            is_thinking = start > input_ids.shape[1] and self._has_tools(number)
+            place = self._call_start(number, ids) if is_thinking else None
+            found.append(start if place is None else self.prompt_length + place)
+        return torch.from_numpy(np.array(found, np.int64)).to(starts.device)[:, None]
+
+    def _call_start(self, number: int, thought: list[int]) -> int | None:
+        """The token with which a call begins. A tag that other text follows was only mentioned."""
+        pieces = list(map(self._token_text.__getitem__, thought))
+        for tag in re.finditer(re.escape(self._format.opener.encode()) + rb"\s*(?=\S)", b"".join(pieces)):
+            place = bisect.bisect_right(list(accumulate(map(len, pieces))), tag.start())
+            if self._is_possible(State(number, Lead.NOTHING, tuple(thought[place:]))):
+                return place
+        return None
