@@ -28,7 +28,7 @@ def _with_nulls(schema: dict[str, Any]) -> dict[str, Any]:
             continue
         if isinstance(part.get("type"), str):
             part["type"] = [part["type"]]
-        for key, null in {"type": "null", "enum": None, "anyOf": {"type": "null"}, "oneOf": {"type": "null"}}.items():
+        for key, null in {"type": "null", "enum": None, "anyOf": {"type": "null"}}.items():
             if isinstance(part.get(key), list) and null not in part[key]:
                 part[key] = [*part[key], null]
     return schema
