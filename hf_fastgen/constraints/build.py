@@ -15,8 +15,8 @@ from hf_fastgen.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor, RowGrammars
 from hf_fastgen.constraints.grammar_source import source_of
 from hf_fastgen.constraints.thinking import ENDLESS, ThinkingBudgetLogitsProcessor
-from hf_fastgen.constraints.tool_calls import ToolCallLogitsProcessor
-from hf_fastgen.constraints.tool_grammar import tool_source
+from hf_fastgen.constraints.tools.processor import ToolCallLogitsProcessor
+from hf_fastgen.constraints.tools.reply_grammar import tool_source
 from hf_fastgen.options.per_row import PerRow, answer_forms, thinking_rows
 from hf_fastgen.options.settings import TURN_END
 from hf_fastgen.options.tools import ToolUse

@@ -12,7 +12,6 @@ from hf_fastgen.options.declarations import OPTIONS, PROMPT_LENGTH
 from hf_fastgen.processors.rows import RowProcessor, checked
 from hf_fastgen.text.characters import byte_counts, finishers
 from hf_fastgen.text.entries import require_tokenizer
-from hf_fastgen.text.finder import finder_of
 from hf_fastgen.text.thoughts import TAGS, Opening, Thoughts, spelled, through_first, through_last
 from hf_fastgen.utils.device import is_host
 
@@ -53,7 +52,6 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         self.prompt_length, self.answer, self.waits = prompt_length, list(answer), waits
         self._thoughts = Thoughts(tokenizer, tags, prompt_length)
         self._opening, self._closing = Opening(tokenizer, tags[0]), spelled(tags[1], tokenizer)
-        self._either_tag = finder_of(tokenizer, tags)
         self._on_device: dict[torch.device, list[torch.Tensor]] = {}
 
     def _tables(self, device: torch.device) -> list[torch.Tensor]:
@@ -61,9 +59,10 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         if device not in self._on_device:
             ids = self._closing
             heads = [[-1] * (len(ids) - count) + ids[:count] for count in range(len(ids))]
-            arrays = ids, heads, [token for item in self.answer for token in item.eos_ids]
-            self._on_device[device] = [torch.from_numpy(np.array(array, np.int64)).to(device) for array in arrays]
-            self._on_device[device].append(byte_counts(self._thoughts.token_text.tokenizer, device))
+            arrays = [*heads, ids], [token for item in self.answer for token in item.eos_ids]
+            starts, eos_ids = (torch.from_numpy(np.array(array, np.int64)).to(device) for array in arrays)
+            counts = byte_counts(self._thoughts.token_text.tokenizer, device)
+            self._on_device[device] = [starts[-1], starts[:-1], eos_ids, counts]
         return self._on_device[device]
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -82,6 +81,7 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         finishes = finishers(counts, input_ids, scores.shape[1]) & (scores > -torch.inf)
         is_finishing = is_due & (written == 0) & finishes.any(1, keepdim=True)
         forced = torch.where(is_due, closing[written], -1)
+        # A row with a budget has one thought.
         is_over = closes[:, start:].any(1, keepdim=True) & (self.budget < ENDLESS)
         if self.answer:
             scores, answer_starts = self._answered(input_ids, scores, opens, closes, eos_ids)
@@ -94,7 +94,8 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
             can_close = can_end & is_allowed & (opened > answer_starts)
             forced = forced.masked_fill(is_answering & ~can_close, -1)
         if not is_host(scores.device) or is_over.any():
-            scores = scores.masked_fill(is_over & _widened(self._either_tag.next_ends(input_ids), scores), -torch.inf)
+            ends_tag = self._thoughts.opener.next_ends(input_ids) | self._thoughts.closer.next_ends(input_ids)
+            scores = scores.masked_fill(is_over & _widened(ends_tag, scores), -torch.inf)
         only = torch.full_like(scores, -torch.inf).scatter_(1, forced.clamp(min=0), 0)
         only = torch.where(is_finishing, scores.masked_fill(~finishes, -torch.inf), only)
         return torch.where(forced >= 0, only, scores)

@@ -10,7 +10,7 @@ import numpy as np
 from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
 from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
 from hf_fastgen.constraints.grammar_source import vocabulary_of
-from hf_fastgen.constraints.tool_calls import ToolCallLogitsProcessor
+from hf_fastgen.constraints.tools.processor import ToolCallLogitsProcessor
 from hf_fastgen.text.trie import NOWHERE, ROOT
 
 if TYPE_CHECKING:

@@ -75,7 +75,7 @@ class Finder:
             return self.held_by(input_ids)
         if is_host(device):
             return torch.from_numpy(np.stack([self._ends_of(ids) for ids in input_ids.tolist()]))
-        text, enders = self._joined(input_ids), self._table("enders", device, lambda: self._enders(0))
+        text, enders = self._joined(input_ids), self._table("enders 0", device, lambda: self._enders(0))
         ids = input_ids.clamp(-1, len(enders) - 1)
         return self.held_by(ids) | (self._is_begun(text, text.reaches - text.lengths) & enders[ids]).any(2)
 
@@ -104,8 +104,11 @@ class Finder:
         if not self._splits or not input_ids.shape[1]:
             return holders.expand(len(input_ids), -1)
         text = self._joined(input_ids[:, -self.longest :])
-        enders = self._table(f"next enders {margin}", device, lambda: self._enders(margin).T.astype(np.float32))
-        return holders | (self._is_begun(text, text.reaches[:, -1:])[:, 0].float() @ enders > 0)
+        if (f"factors {margin}", device) not in self._tables:
+            enders = self._table(f"enders {margin}", device, lambda: self._enders(margin))
+            self._tables[f"factors {margin}", device] = enders.T.float()
+        is_begun = self._is_begun(text, text.reaches[:, -1:])[:, 0]
+        return holders | (is_begun.float() @ self._tables[f"factors {margin}", device] > 0)
 
     def advances(self, device: torch.device) -> torch.Tensor:
         """[bytes + 2, tokens] how many of its only string's bytes a text begins with, after that many and a token.

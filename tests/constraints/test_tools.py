@@ -183,6 +183,9 @@ OTHER_FORMATS = {
     "name in the tag": each_call("<function={{ f.name }}>{{ f.arguments | tojson }}</function>", "\n"),
     "compact": each_call("{{ f | tojson(separators=(',', ':')) }}", "; "),
     "indented": "Action: [\n" + each_call("{{ f | tojson(indent=4) }}", ",\n") + "\n]",
+    "in words": each_call("Action: {{ f.name }}\nInput: {{ f.arguments | tojson }}", "\n"),
+    "nested": each_call("{{ {'type': 'function', 'function': f} | tojson }}", "\n"),
+    "name last": each_call("Use {{ f.arguments | tojson }} with {{ f.name }}.", " "),
     "numbered": each_call('<call>{"n": {{ loop.index }}, "name": "{{ f.name }}", "a": {{ f.arguments | tojson }}}'),
 }
 
@@ -194,6 +197,14 @@ def test_other_formats_with_json_arguments_are_learnt(name):
     calls = [GET, WEATHER][: 1 if name == "numbered" else 2]
     output, could = replies(tokenizer, written(tokenizer, calls), written(tokenizer, [call_of("get_weather")]))
     assert could == [True, False] and output.tool_calls[0] == calls
+
+
+@pytest.mark.parametrize(("name", "text"), [("in words", "Action: none\nInput: {"), ("indented", "Action: [1]")])
+def test_text_may_begin_as_a_call_without_a_tag_does(name, text):
+    tokenizer = chat_tokenizer("spelt")
+    tokenizer.chat_template = template_of(OTHER_FORMATS[name])
+    output, could = replies(tokenizer, text, written(tokenizer, [STOP]) + "\nDone.")
+    assert all(could) and output.tool_calls == [[], [STOP]]
 
 
 def test_a_call_may_end_with_an_eos_of_its_own():
