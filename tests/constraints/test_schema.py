@@ -173,6 +173,9 @@ TEXTS = {
         '[{"b":2,"a":1},{"a":1,"b":2}]',
         '[{"b":2,"b":2}]',
     ),
+    "order in a union": case(
+        {"anyOf": [{"required": ["a", "b"]}, {"required": ["c"]}]}, '{"a":1,"b":1} {"c":1,"b":1}', '{"b":1,"a":1}'
+    ),
     "order of described keys": case(
         {**NAMED, "additionalProperties": {"type": "null"}}, '{"x":null,"name":"","y":null}', '{"x":null}'
     ),

@@ -54,17 +54,24 @@ def _subsets(members: Any) -> list[tuple]:
     return [chosen for size in range(len(members) + 1) for chosen in itertools.combinations(members, size)]
 
 
-def _optional_somewhere(cases: list[Case]) -> set[str]:
-    """The keys that one way of fitting an object's schema requires, and another merely allows.
+def _describes_free_keys(case: Case) -> bool:
+    return any(fact.value[-1] != TRUE for fact in case.all("matching") + case.all("others"))
 
-    Such a key can be written early, so holding it to an order would shut out the way that the model meant.
+
+def _optional_somewhere(cases: list[Case]) -> set[str]:
+    """The keys that one way of fitting an object's schema requires, and that another lets come early.
+
+    Holding such a key to an order would shut out the way that the model meant.
     """
     objects = [case for case in cases if case.type == "object"]
-    required = {key for case in objects for key in case.required}
+    required_sets = {frozenset(case.required) for case in objects}
     found: set[str] = set()
     for case in objects:
-        candidates = required.intersection(case.keys) if case.is_closed else required
-        found |= {key for key in candidates - found - case.required if FALSE not in case.member(key)}
+        candidates, own = set(case.keys), case.required
+        if not case.is_closed:  # a key that it does not name can come once its own required ones have
+            is_early = _describes_free_keys(case)
+            candidates.update(*(keys for keys in required_sets if is_early or own <= keys))
+        found |= {key for key in candidates - found - own if FALSE not in case.member(key)}
     return found
 
 
@@ -203,8 +210,7 @@ class _Compiler:
         if not is_full and (free := self._free_members(case, pointer)):
             members.free = [self._rules.rule(object(), lambda: free)]
             # A model that has not seen the schema would make up keys for ever, and never come to the required ones.
-            is_described = any(fact.value[-1] != TRUE for fact in case.all("matching") + case.all("others"))
-            members.free_waits = not (self._is_for_tool or is_described)
+            members.free_waits = not (self._is_for_tool or _describes_free_keys(case))
         if case.most is not None and (members.free or case.most - len(required) < len(members.optional)):
             members.most = min(case.most - len(required), _MOST_REPEATS)
         if members.least > 1 and (members.free or members.forgotten):

@@ -69,9 +69,9 @@ class CallGrammar:
         if not self._format.fields:
             return either(self._parts(number, self._format.parts) for number in numbers)
         fields = either(self._object(number, has_name=False) for number in numbers)
-        return (
-            f"OPEN {_TYPE} ({fields} | {_WRAPPER} {fields} CLOSE)" if self._format.may_have_type else f"OPEN {fields}"
-        )
+        if self._format.may_have_type:
+            return f"OPEN {_TYPE} ({fields} | {_WRAPPER} {fields} CLOSE)"
+        return f"OPEN {fields}"
 
     def commitments(self) -> dict[str, str]:
         """For a format without a tag: each terminal that ends with a tool's whole name, and the rest of that call."""
