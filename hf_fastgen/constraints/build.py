@@ -208,7 +208,8 @@ class _Answers:
         column = self.rows.column(numbers, torch.long) if any(numbers) else None
         processor: GrammarLogitsProcessor
         if any(option == "tools" for option, _ in forms):
-            processor = ToolCallLogitsProcessor(forms, column, *rest, call_format_of(self.tokenizer, self.tags))
+            call_format = call_format_of(self.tokenizer, self.tags)
+            processor = ToolCallLogitsProcessor(forms, column, *rest, call_format, closing_tag=self.tags[1])
         elif column is not None:
             processor = RowGrammars(forms, column, *rest)
         else:

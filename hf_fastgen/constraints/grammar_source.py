@@ -43,6 +43,7 @@ class Lead(enum.Enum):
     NOTHING = ""
     SPACE = '" "'  # which decoding drops
     GAP = r"/[ \n]{1,2}/?"  # between a thought and JSON
+    OPEN_THOUGHT = " "  # nothing, but a tool's call lies within a thought, which may go on after it
 
 
 def _regex_text(value: str | re.Pattern) -> str:
@@ -105,7 +106,8 @@ def _definition(name: str, source: str, lead: Lead) -> str:
 
     source, inner = source.lstrip("\ufeff") if name == "grammar" else source, []
     if name == "tools":
-        definition, schemas, punctuation = json.loads(source)
+        of_reply, of_thought, schemas, punctuation = json.loads(source)
+        definition = of_thought if lead is Lead.OPEN_THOUGHT else of_reply
         inner = [_arguments_grammar(number, tool, schemas[tool], punctuation) for number, tool in enumerate(schemas)]
     elif name == "regex":
         definition = llguidance.LLMatcher.grammar_from_regex(source)

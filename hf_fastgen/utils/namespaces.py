@@ -37,7 +37,7 @@ COMMON_OWNERS: tuple[Owner, ...] = (
 )
 # Of torch's own names only the tensor ops count. Libraries often wrap others, such as `torch.load`.
 _OPS: dict[Owner, set[str]] = {
-    torch: set(dir(torch._C._VariableFunctions)),
+    torch: set(dir(torch._C._VariableFunctions)) - {"from_numpy"},
     torch.Tensor: {*dir(torch._C.TensorBase), *dir(int)} - set(dir(object)),  # an `int` has all operators
 }
 _MOST_NAMESPACES = 1024

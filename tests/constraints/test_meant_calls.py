@@ -106,11 +106,20 @@ def test_a_schema_is_found_under_each_usual_key():
 @pytest.mark.parametrize("style", STYLES)
 def test_text_may_follow_a_call(style):
     tokenizer, calls = chat_tokenizer(style), calls_for(style, STOP)
-    rows = [{}, {"parallel_tool_calls": False}, *[{"tool_choice": "required"}] * (style != "llama")]
-    wishes = [answer_with(tokenizer, *calls) + gap + "I have asked." for gap in ("\n", " ", "")][: len(rows)]
+    rows = [{}, {"parallel_tool_calls": False}]
+    wishes = [answer_with(tokenizer, *calls) + gap + "I have asked." for gap in ("\n", " ")]
     output, could = replies(tokenizer, *wishes, per_row=rows)
     assert all(could) and output.tool_calls == [calls] * len(rows)
     assert {reply.content for reply in output._record.replies} == {"I have asked."}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_where_calls_are_required_a_text_after_them_ends_the_reply(style):
+    tokenizer, calls = chat_tokenizer(style), calls_for(style, STOP)
+    wishes = [answer_with(tokenizer, *calls) + gap + "Done." for gap in ("\n", " ", "")]
+    output, _ = replies(tokenizer, *wishes, tool_choice="required", max_new_tokens=200)
+    assert output.tool_calls == [calls] * 3 and output.finish_reasons == ["eos"] * 3
+    assert not any(reply.content.strip() for reply in output._record.replies)
 
 
 @pytest.mark.parametrize("style", ["qwen", "spelt", "mistral", "tekken"])

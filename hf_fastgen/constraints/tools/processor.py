@@ -25,9 +25,10 @@ class ToolCallLogitsProcessor(RowGrammars):
         prompt_length: int,
         eos_token_id: Any,
         call_format: CallFormat,
+        closing_tag: str,
     ) -> None:
         super().__init__(grammars, numbers, tokenizer, prompt_length, eos_token_id)
-        self._format = call_format
+        self._format, self._closing_tag = call_format, closing_tag.encode()
 
     def _has_tools(self, number: int) -> bool:
         return number >= 0 and self._sources[number][0] == "tools"
@@ -36,16 +37,32 @@ class ToolCallLogitsProcessor(RowGrammars):
         """How the chat template lays out calls, if that grammar has any."""
         return self._format.sample.encode() if self._has_tools(number) else b""
 
+    def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
+        if follows_thought and self._has_tools(number):
+            ending = b"".join(map(self._token_text.__getitem__, before[-len(self._closing_tag) :]))
+            if not ending.endswith(self._closing_tag):
+                return Lead.OPEN_THOUGHT
+        return super()._lead(number, before, follows_thought)
+
     def _masked(self, scores: torch.Tensor, states: list[State | None], table: np.ndarray) -> torch.Tensor:
-        """A model that wants one call more than it may make ends its reply, or it would write that call as text."""
+        """A model that wants what may not follow its calls ends its reply.
+
+        Otherwise it would make a call that it never meant in place of a text, or write a call too many as text.
+        """
         opener, eos = self._format.tokens.get(self._format.opener), self.eos_ids[0]
-        if opener is not None and opener < scores.shape[1]:
-            has_called = [bool(state and self._has_tools(state.number) and opener in state.tokens) for state in states]
-            if (ends := np.array(has_called) & table[:, opener] & ~table[:, eos]).any():
-                is_ending = torch.from_numpy(ends).to(scores.device) & (scores[:, eos] > -torch.inf)
-                either = torch.logaddexp(scores[:, eos], scores[:, opener])
-                scores = scores.clone()
-                scores[:, eos] = torch.where(is_ending, either, scores[:, eos])
+        is_ending = np.zeros(len(states), bool)
+        for row, (state, banned) in enumerate(zip(states, table, strict=True)):
+            if state and self._has_tools(state.number) and not banned[eos]:
+                has_no_call_left = opener in state.tokens and banned[opener]
+                allows_no_text = 2 * np.count_nonzero(banned) > len(banned)
+                is_ending[row] = has_no_call_left or allows_no_text
+        if is_ending.any():
+            is_other = torch.from_numpy(~table).to(scores.device)
+            is_other[:, eos] = False
+            ending = scores.masked_fill(is_other, -torch.inf).logsumexp(1)
+            may_end = torch.from_numpy(is_ending).to(scores.device) & (scores[:, eos] > -torch.inf)
+            scores = scores.clone()
+            scores[:, eos] = torch.where(may_end, ending, scores[:, eos])
         return super()._masked(scores, states, table)
 
     def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
@@ -65,6 +82,6 @@ class ToolCallLogitsProcessor(RowGrammars):
         pieces = list(map(self._token_text.__getitem__, thought))
         for tag in re.finditer(re.escape(self._format.opener.encode()) + rb"\s*(?=\S)", b"".join(pieces)):
             place = bisect.bisect_right(list(accumulate(map(len, pieces))), tag.start())
-            if self._is_possible(State(number, Lead.NOTHING, tuple(thought[place:]))):
+            if self._is_possible(State(number, Lead.OPEN_THOUGHT, tuple(thought[place:]))):
                 return place
         return None

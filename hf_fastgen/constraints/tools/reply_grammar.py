@@ -17,11 +17,14 @@ _TERMINALS = {**TERMINALS, "BYTES": r"/[\x00-\xFE]+/", "BLANK": r"/[ \t\r\n]+/"}
 
 
 def tool_source(use: ToolUse, call_format: CallFormat, special_ids: Collection[int], eos_ids: Collection[int]) -> str:
-    """As JSON: the reply's grammar, by tool the schemas that it calls `@arguments0` and so on, and JSON's marks."""
+    """A JSON list: the grammars of a reply and of a thought with calls, each tool's schema, and JSON's marks."""
     schemas = {name: _checked_schema(name, schema) for name, schema in use.parameters.items()}
     lark = _ReplyGrammar(use, call_format, special_ids, eos_ids).text()
+    in_thought = (
+        _ReplyGrammar(use, call_format, special_ids, eos_ids, is_thought=True).text() if use.must_call else lark
+    )
     used = {} if use.choice == "none" else schemas
-    source = json.dumps([lark, used, list(PUNCTUATION.values())], ensure_ascii=False)
+    source = json.dumps([lark, in_thought, used, list(PUNCTUATION.values())], ensure_ascii=False)
     require_size("tools", len(source))
     return source
 
@@ -41,9 +44,15 @@ class _ReplyGrammar:
     """Free text and groups of calls. A group is the format's head, its calls and its tail."""
 
     def __init__(
-        self, use: ToolUse, call_format: CallFormat, special_ids: Collection[int], eos_ids: Collection[int]
+        self,
+        use: ToolUse,
+        call_format: CallFormat,
+        special_ids: Collection[int],
+        eos_ids: Collection[int],
+        is_thought: bool = False,
     ) -> None:
         self._use, self._format, self._special_ids = use, call_format, special_ids
+        self._has_only_calls = use.must_call and not is_thought
         self._rules = Rules()
         self._calls = CallGrammar(call_format, list(use.parameters), self._rules)
         self._lines = [f"{name}: {body}" for name, body in _TERMINALS.items()]
@@ -96,9 +105,10 @@ class _ReplyGrammar:
             return "text"
         group = f"({opening} {self._calls.head(opener)} call {self._group_end()})"
         if self._has_separator and not self._tail.strip():  # text could not be told from the next call
-            return self._first_group() if self._use.must_call else f"{group} | text"
-        if self._use.must_call:
-            return f"{self._first_group()} {group}* text" if self._is_parallel else self._first_group()
+            return f"{self._first_group()} GAP?" if self._has_only_calls else f"{group} | text"
+        if self._has_only_calls:  # the reply may end after white space, which is how a text would have begun
+            more = f"(GAP? {self._calls.head()} call {self._group_end()})* GAP?"
+            return f"{self._first_group()} {more}" if self._is_parallel else self._first_group()
         return f"{group}* text" if self._is_parallel else f"{group}? text"
 
     def _untagged_reply(self) -> str:
@@ -106,8 +116,8 @@ class _ReplyGrammar:
         # Text after a call does not begin as another call would.
         marks = {*"{[,;", *((self._format.separator or "") + self._format.head).strip()[:1]}
         self._lines.append(f"AFTER: BYTES & ~(BLANK? {either(map(literal, sorted(marks)))} BYTES?)")
-        if self._use.must_call:
-            return f"{self._first_group()} AFTER?" if self._is_parallel else self._first_group()
+        if self._has_only_calls:
+            return f"{self._first_group()} GAP?" if self._is_parallel else self._first_group()
         terminals, first_calls = [], []
         for number, (start, rest) in enumerate(self._calls.commitments().items()):
             self._lines += [f"OPENED{number}: BLANK? {start}", f"opened{number}[lazy]: OPENED{number}"]
