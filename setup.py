@@ -6,12 +6,12 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-SOURCE = "hf_fastgen/kernels/csrc"
+SOURCE = "hf_fastgen/runtime/kernels/csrc"
 # The kernels use nothing of Python, so one wheel serves all versions. Free-threaded builds have no such wheels.
 HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 kernels = Extension(
-    "hf_fastgen.kernels._kernels",
+    "hf_fastgen.runtime.kernels._kernels",
     sorted(glob(f"{SOURCE}/*.c")),
     depends=sorted(glob(f"{SOURCE}/*.h")),
     # The compiler must not fuse a product with a sum, which would round otherwise than torch.

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from hf_fastgen.constraints.grammar_source import source_of
-from hf_fastgen.integration import plugin
+from hf_fastgen.api import plugin
+from hf_fastgen.controls.constraints.grammar.source import source_of
 from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, TABLE, TOOL_OPTIONS
 from hf_fastgen.options.settings import CURRENT_FORMAT, FORMAT, LEVEL, check, unshared
 from hf_fastgen.options.tools import schemas_of

@@ -5,8 +5,11 @@ import types
 
 from hf_fastgen.options.settings import Shared
 
-# The modules that 0.1.0 and 0.2.0 named in a config's pickle. 0.3.0 named the package itself.
-_MOVED = "decoding", "decoding.merging", "decoding.scorer", "options", "utils.options"
+# The modules that 0.1.0 and 0.2.0 named in a config's pickle, with their packages. 0.3.0 named the package itself.
+_MOVED = (
+    *("decoding", "decoding.merging", "decoding.scorer", "beam", "beam.merging", "beam.scorer"),
+    *("cache", "cache.prefix_cache", "options", "utils.options"),
+)
 
 
 def register(package: types.ModuleType) -> None:

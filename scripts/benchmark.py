@@ -38,7 +38,7 @@ from bench.measure import measure
 from bench.rounding import in_float32
 from tqdm import tqdm
 
-from hf_fastgen.kernels.onednn import cpu_make
+from hf_fastgen.runtime.kernels.onednn import cpu_make
 
 _GROUPS = (
     steps,

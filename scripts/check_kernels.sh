@@ -3,7 +3,7 @@
 # Needs: apt-get install gcc clang gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 set -euo pipefail
 cd "$(dirname "$0")/.."
-source=hf_fastgen/kernels/csrc
+source=hf_fastgen/runtime/kernels/csrc
 native=tests/kernels/native
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT

@@ -7,10 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import hf_fastgen
-from hf_fastgen.integration import patches
-from hf_fastgen.kernels.library import library
-from hf_fastgen.pipelines.batcher import Batcher
-from hf_fastgen.planning import sharing
+from hf_fastgen.api import patches
+from hf_fastgen.planning.reasons import sharing
+from hf_fastgen.runtime.kernels.library import library
+from hf_fastgen.tasks.text_generation.batcher import Batcher
 from hf_fastgen.utils import device as device_paths
 
 settings.register_profile(

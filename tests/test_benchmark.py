@@ -9,7 +9,7 @@ from bench.context import Context
 from bench.measure import Target, Workload, measure
 from bench.rounding import batch_agreement
 
-from hf_fastgen.runner.model_runner import ModelRunner
+from hf_fastgen.runtime.runner.model_runner import ModelRunner
 
 pytestmark = pytest.mark.slow
 SMALL = dict(vocab_size=500, hidden_size=64, num_attention_heads=4, num_hidden_layers=2, initializer_range=0.15)

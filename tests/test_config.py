@@ -69,7 +69,7 @@ def test_loads_a_plain_config(tmp_path):
 
 def test_unpickling_attaches_the_hooks():
     saved = pickle.dumps(FastGenerationConfig())
-    hf_fastgen.integration.patches.State.is_permanent = False
+    hf_fastgen.api.patches.State.is_permanent = False
     hf_fastgen.uninstall()
     assert is_fast(tiny_model("gpt2"), generation_config=pickle.loads(saved))
 

@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from transformers import LogitsProcessor, StoppingCriteria
 
 import hf_fastgen as fast
-from hf_fastgen.constraints.constraint import Constraint
-from hf_fastgen.runner.buckets import LengthBucket
+from hf_fastgen.controls.constraints.constraint import Constraint
+from hf_fastgen.runtime.runner.buckets import LengthBucket
 from tests.support.device_checks import DTYPES, check, runs_on_mps, watching
 from tests.support.tokenizers import tokenizer_of
 from tests.support.two_devices import two_devices

@@ -7,9 +7,9 @@ import pytest
 
 import hf_fastgen
 
-LAYERS = """__main__ batch cli lm_eval __init__ released_paths config api integration pipelines generation scoring
-    fill_mask beam drafts runner engine planning replay cache kernels sampling constraints processors stopping text
-    options utils""".split()  # noqa: SIM905
+LAYERS = """__main__ batch cli lm_eval protocol __init__ released_paths config api tasks engine planning
+    runtime controls text options utils""".split()  # noqa: SIM905
+ROOT = Path(hf_fastgen.__file__).parent
 
 
 def upward_imports(layer, source):
@@ -24,15 +24,20 @@ def upward_imports(layer, source):
 
 
 def test_imports_point_downward():
-    root = Path(hf_fastgen.__file__).parent
-    for path in root.rglob("*.py"):
-        layer = path.relative_to(root).parts[0].removesuffix(".py")
+    for path in ROOT.rglob("*.py"):
+        layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
         assert not list(upward_imports(layer, path.read_text(encoding="utf-8"))), path
 
 
 def test_an_upward_import_is_found():
-    source = "from hf_fastgen import engine, utils\ndef f():\n    import hf_fastgen.beam.loop"
-    assert list(upward_imports("cache", source)) == ["engine", "beam"]
+    source = "from hf_fastgen import engine, utils\ndef f():\n    import hf_fastgen.engine.beam.loop"
+    assert list(upward_imports("runtime", source)) == ["engine", "engine"]
+
+
+def test_each_folder_is_small_and_says_what_it_is_for():
+    for folder in {path.parent for path in ROOT.rglob("*.py")}:
+        assert ast.get_docstring(ast.parse((folder / "__init__.py").read_text(encoding="utf-8"))), folder
+        assert len(list(folder.glob("[a-z]*.py"))) <= 14, folder
 
 
 def test_editors_find_the_source_of_each_public_name():
@@ -53,9 +58,8 @@ def check_for_circles(sources):
 
 
 def test_no_imports_form_a_circle():
-    root = Path(hf_fastgen.__file__).parent
-    paths = [path for path in root.rglob("*.py") if path.name != "__init__.py"]
-    names = [".".join(path.relative_to(root.parent).with_suffix("").parts) for path in paths]
+    paths = [path for path in ROOT.rglob("*.py") if path.name != "__init__.py"]
+    names = [".".join(path.relative_to(ROOT.parent).with_suffix("").parts) for path in paths]
     check_for_circles({name: path.read_text(encoding="utf-8") for name, path in zip(names, paths, strict=True)})
 
 

@@ -7,7 +7,7 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen.batch.generation import Generation
-from hf_fastgen.planning import facts
+from hf_fastgen.planning.model import facts
 from tests.batch.helpers import answers
 from tests.fill_mask.test_pipeline import assert_same, pipelines
 from tests.support.models import tiny_model

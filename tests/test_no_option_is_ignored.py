@@ -11,7 +11,7 @@ from transformers import pipeline
 import hf_fastgen
 from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, ROW_OPTIONS
 from hf_fastgen.planning import plan
-from hf_fastgen.planning.facts import ModelFacts
+from hf_fastgen.planning.model.facts import ModelFacts
 from hf_fastgen.planning.report import observe
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
@@ -167,7 +167,7 @@ def test_a_speed_option_switches_its_path(name, way):
     with hf_fastgen.install(fast_matmul=True), observe(reports.append):
         way(**BASE)
         way(**BASE, **{name: SPEED_CASES[name]})
-    is_taken = [report.fallback_reasons.get(name, "off") is None for report in reports]
+    is_taken = [report.paths.get(name, "off") is None for report in reports]
     assert is_taken == [not SPEED_CASES[name], bool(SPEED_CASES[name])]
 
 
@@ -180,7 +180,7 @@ def test_exact_false_opens_drafts_in_half_precision(way):
     ):
         way(**BASE, replay=False)
         way(**BASE, replay=False, exact=False)
-    assert [report.fallback_reasons[plan.DRAFTS] is None for report in reports] == [False, True]
+    assert [report.paths[plan.DRAFTS] is None for report in reports] == [False, True]
 
 
 OFF = {name: option.off for name, option in OPTIONS.items() if option.off is not None}

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import hf_fastgen
-from hf_fastgen.cache.layers import PooledLayer
-from hf_fastgen.integration import patches
+from hf_fastgen.api import patches
 from hf_fastgen.planning import call
+from hf_fastgen.runtime.cache.layers import PooledLayer
 from tests.support.compare import EOS_IDS, fast
 from tests.support.forcing import cheap_passes, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model

@@ -4,7 +4,7 @@ on:
   push:
     tags: ["v*"]
   pull_request:
-    paths: [hf_fastgen/kernels/csrc/**, setup.py, setup.cfg, pyproject.toml, MANIFEST.in, .github/workflows/wheels.yml]
+    paths: [hf_fastgen/runtime/kernels/csrc/**, setup.py, setup.cfg, pyproject.toml, MANIFEST.in, .github/workflows/wheels.yml]
   workflow_dispatch:
 
 permissions:
@@ -26,7 +26,7 @@ jobs:
       - run: pip install "cibuildwheel>=3,<4"
       - run: cibuildwheel --output-dir dist
       - name: Check that the optional extension was built
-        run: unzip -l dist/*.whl 'hf_fastgen/kernels/_kernels*.so'
+        run: unzip -l dist/*.whl 'hf_fastgen/runtime/kernels/_kernels*.so'
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
@@ -39,7 +39,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: pipx run build # builds a wheel from the sdist too
       - name: Check that the sdist has all that the extension needs
-        run: unzip -l dist/*.whl 'hf_fastgen/kernels/_kernels*.so'
+        run: unzip -l dist/*.whl 'hf_fastgen/runtime/kernels/_kernels*.so'
       - uses: actions/upload-artifact@v4
         with:
           name: sdist

@@ -1,0 +1,1 @@
+"""What users call: `install` and the hooks that it puts on transformers, `stream`, `explain` and `score`."""

@@ -12,8 +12,8 @@ from typing import Any
 from hf_fastgen.engine.job import Job, OnStep
 from hf_fastgen.engine.text import RowText
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts
-from hf_fastgen.runner.request import Request
-from hf_fastgen.text.call_reader import Reply
+from hf_fastgen.runtime.runner.request import Request
+from hf_fastgen.text.calls.call_reader import Reply
 
 _STEPS_AHEAD = 8  # of the reader, after which generation waits
 

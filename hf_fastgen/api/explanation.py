@@ -7,14 +7,14 @@ from typing import Any
 
 from transformers import FillMaskPipeline, Pipeline, PreTrainedModel
 
+from hf_fastgen.api import patches
 from hf_fastgen.api.scoring import score, scoring_paths
-from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
-from hf_fastgen.generation.preparation import requested
-from hf_fastgen.generation.prepare import planned_call
-from hf_fastgen.integration import patches
-from hf_fastgen.pipelines.settings import is_requested, require_text_generation
+from hf_fastgen.engine.preparation.configs import requested
+from hf_fastgen.engine.preparation.prepare import planned_call
 from hf_fastgen.planning.plan import LOOP, SHARED_PASSES
 from hf_fastgen.planning.report import closed_by_reason, observe_lists
+from hf_fastgen.tasks.fill_mask.pipeline import FastFillMaskPipeline
+from hf_fastgen.tasks.text_generation.settings import is_requested, require_text_generation
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Paths, Reason
 
 _OFF = Reason("call `hf_fastgen.install()`, or use a `FastGenerationConfig`", "Either turns the plugin on.")

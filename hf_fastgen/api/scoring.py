@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hf_fastgen.cache.prefix_cache import PrefixCache
-from hf_fastgen.integration import patches
-from hf_fastgen.kernels import matmul
+from hf_fastgen.api import patches
 from hf_fastgen.planning import report
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import MATMUL, NO_PREFIX, PREFIX_CACHE, PREFIX_ONCE
-from hf_fastgen.scoring.causal import CausalTree
-from hf_fastgen.scoring.pairs import Pair, read_pairs
-from hf_fastgen.scoring.plain import score_one_by_one
-from hf_fastgen.scoring.plan import BATCHING, ENCODED_ONCE, plan_scoring, refuse_other_models
-from hf_fastgen.scoring.scorer import Scorer
-from hf_fastgen.scoring.seq2seq import score_seq2seq
+from hf_fastgen.runtime.cache.prefix_cache import PrefixCache
+from hf_fastgen.runtime.kernels import matmul
+from hf_fastgen.tasks.scoring.causal import CausalTree
+from hf_fastgen.tasks.scoring.pairs import Pair, read_pairs
+from hf_fastgen.tasks.scoring.plain import score_one_by_one
+from hf_fastgen.tasks.scoring.plan import BATCHING, ENCODED_ONCE, plan_scoring, refuse_other_models
+from hf_fastgen.tasks.scoring.scorer import Scorer
+from hf_fastgen.tasks.scoring.seq2seq import score_seq2seq
 from hf_fastgen.utils.iterables import progress_bar
 from hf_fastgen.utils.reason import Paths, Reason
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from transformers import Pipeline, PreTrainedModel
 
+from hf_fastgen.api import patches
 from hf_fastgen.api.channel import Channel, Piece
-from hf_fastgen.generation.preparation import requested
-from hf_fastgen.integration import patches
-from hf_fastgen.pipelines.settings import is_requested, require_text_generation
+from hf_fastgen.engine.preparation.configs import requested
+from hf_fastgen.tasks.text_generation.settings import is_requested, require_text_generation
 from hf_fastgen.utils.device import autocast_dtype
 
 

@@ -1,0 +1,1 @@
+"""`python -m hf_fastgen.batch`, which answers a file of requests and can resume."""

@@ -22,7 +22,7 @@ from hf_fastgen.batch.inputs import FORMATS, Source
 from hf_fastgen.batch.processes import TIMEOUT, Peer, peers_of
 from hf_fastgen.batch.records import Refusal
 from hf_fastgen.batch.spool import Spool
-from hf_fastgen.pipelines.batch_rules import BATCHING
+from hf_fastgen.tasks.text_generation.batch_rules import BATCHING
 
 # Exit codes. A lower one is the number of requests that failed.
 MANY_FAILED, INTERRUPTED, UNFINISHED = 101, 130, 255

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from hf_fastgen.batch.records import Entry, Result, isolating, prepared
-from hf_fastgen.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.options.values import COUNT
-from hf_fastgen.planning.facts import ModelFacts
+from hf_fastgen.planning.model.facts import ModelFacts
+from hf_fastgen.tasks.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.utils.iterables import windows
 
 _PARAMETERS = "top_k", "targets", "whole_targets", "length_normalize", "joint", "num_beams"

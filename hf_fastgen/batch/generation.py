@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from transformers import TextGenerationPipeline
 
+from hf_fastgen.api import patches
 from hf_fastgen.api.explanation import explain
+from hf_fastgen.api.plugin import install
 from hf_fastgen.api.streaming import stream
-from hf_fastgen.batch.parameters import Parameters, check_defaults, parameters_of
 from hf_fastgen.batch.prompts import Encoder, Prompt
 from hf_fastgen.batch.records import Entry, Result, TooLong, isolating, prepared
-from hf_fastgen.batch.replies import Replies, Sample
 from hf_fastgen.batch.system_prompts import Ids, SystemPrompts
-from hf_fastgen.integration import patches
-from hf_fastgen.integration.plugin import install
+from hf_fastgen.controls.sampling.rng import as_integer, seed_at
 from hf_fastgen.options.declarations import GRAMMARS, TOOL_OPTIONS
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning.call import Installed
-from hf_fastgen.planning.facts import ModelFacts
-from hf_fastgen.sampling.rng import as_integer, seed_at
-from hf_fastgen.text.call_reader import CallReader
+from hf_fastgen.planning.model.facts import ModelFacts
+from hf_fastgen.protocol.parameters import Parameters, check_defaults, parameters_of
+from hf_fastgen.protocol.replies import Replies, Sample
+from hf_fastgen.text.calls.call_reader import CallReader
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
 CHAT_TOKENS, COMPLETION_TOKENS = 1024, 16  # for a request that names no limit

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_fastgen.batch.delimited import DelimitedText
-from hf_fastgen.batch.records import CHAT, COMPLETION, Entry, Refusal, Rows
+from hf_fastgen.batch.records import Entry, Refusal, Rows
+from hf_fastgen.protocol.parameters import CHAT, COMPLETION
 
 FORMATS = "jsonl", "csv", "parquet", "lines"
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hf_fastgen.batch.system_prompts import Ids
-from hf_fastgen.cache.prefix_tree import common_length
+from hf_fastgen.runtime.cache.prefix_tree import common_length
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
 SHORTEST_PREFIX = 64  # tokens. A shorter system prompt is not worth giving up stock's bits for

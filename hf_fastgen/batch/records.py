@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 Rows = Iterator[tuple[str, dict[str, Any] | ValueError]]  # of an input file, each with its place there
 
 

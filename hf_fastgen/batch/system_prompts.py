@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_fastgen.cache.prefix_cache import MISS, Hit, PrefixCache
-from hf_fastgen.integration.plugin import install
+from hf_fastgen.api.plugin import install
+from hf_fastgen.runtime.cache.prefix_cache import MISS, Hit, PrefixCache
 
 Ids = tuple[int, ...]
 _ANY_SIZE = 2**62  # the caller bounds the tokens

@@ -1,0 +1,1 @@
+"""`python -m hf_fastgen`, which runs a program under `install()`, or times a model with and without it."""

@@ -28,7 +28,7 @@ class Summary:
         self._fast_calls += bool(report.stock_tokens)
         self._tokens_fed += report.tokens_fed
         self._stock_tokens += report.stock_tokens
-        self.add_paths(report.fallback_reasons)
+        self.add_paths(report.paths)
 
     def add_paths(self, paths: Paths) -> None:
         for reason, closed in closed_by_reason(paths).items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, pipeline
 
-from hf_fastgen.planning.facts import ModelFacts
+from hf_fastgen.planning.model.facts import ModelFacts
 
 Workloads = dict[str, Callable[[], list]]
 

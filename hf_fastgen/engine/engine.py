@@ -8,15 +8,15 @@ from itertools import islice
 
 import torch
 
-from hf_fastgen.cache.states import tensors_of
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.pass_queue import Member, PassQueues
-from hf_fastgen.kernels import matmul
-from hf_fastgen.planning.replay import watching_modes
-from hf_fastgen.replay.recorder import checkpoint
-from hf_fastgen.replay.replayer import MOST_LANES, thread_state
-from hf_fastgen.runner.inputs import StepInputs
-from hf_fastgen.runner.runner import Passes
+from hf_fastgen.planning.reasons.replay import watching_modes
+from hf_fastgen.runtime.cache.states import tensors_of
+from hf_fastgen.runtime.kernels import matmul
+from hf_fastgen.runtime.replay.recorder import checkpoint
+from hf_fastgen.runtime.replay.replayer import MOST_LANES, thread_state
+from hf_fastgen.runtime.runner.inputs import StepInputs
+from hf_fastgen.runtime.runner.runner import Passes
 
 MOST_ROWS = 256  # of a joined batch. Each has a row of logits
 _WIDEST_LANE = 8  # tokens. Beyond that a product is bound by arithmetic, and gains nothing from company

@@ -9,18 +9,18 @@ from typing import Any, Protocol
 import torch
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, MaxTimeCriteria, PreTrainedModel
 
+from hf_fastgen.controls.processors.rows import is_fastgen
+from hf_fastgen.controls.sampling.rng import as_integer
 from hf_fastgen.engine.outputs import Record
 from hf_fastgen.engine.text import TextReader
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.planning import report
 from hf_fastgen.planning.call import Call, Prompts
 from hf_fastgen.planning.plan import DROPPING, REPLAY, Plan
-from hf_fastgen.processors.rows import is_fastgen
-from hf_fastgen.runner.batch import Batch
-from hf_fastgen.runner.forward import Forward
-from hf_fastgen.runner.request import Request
-from hf_fastgen.runner.runner import Runner, Steps
-from hf_fastgen.sampling.rng import as_integer
+from hf_fastgen.runtime.runner.batch import Batch
+from hf_fastgen.runtime.runner.forward import Forward
+from hf_fastgen.runtime.runner.request import Request
+from hf_fastgen.runtime.runner.runner import Runner, Steps
 from hf_fastgen.utils.rows import index_of
 
 # Is told of each step: the job's requests, and the log-probabilities of their new tokens if those are wanted.

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_fastgen.processors.columns import largest
+from hf_fastgen.controls.processors.columns import largest
 
 
 class StepLogprobs:

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig, MaxLengthCriteria, PreTrainedTokenizerBase
 
+from hf_fastgen.controls.processors.rows import is_fastgen, is_row_wise
+from hf_fastgen.controls.sampling.faults import fault_of, raise_first
+from hf_fastgen.controls.sampling.rng import RowRNG
+from hf_fastgen.controls.sampling.sampler import Sampler, split_warpers
+from hf_fastgen.controls.stopping.length import RowMaxLength
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.logprobs import StepLogprobs
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.options.declarations import GRAMMARS
 from hf_fastgen.planning.plan import DRAFTS
-from hf_fastgen.processors.rows import is_fastgen, is_row_wise
-from hf_fastgen.runner.runner import Read, Steps
-from hf_fastgen.sampling.faults import fault_of, raise_first
-from hf_fastgen.sampling.rng import RowRNG
-from hf_fastgen.sampling.sampler import Sampler, split_warpers
-from hf_fastgen.stopping.length import RowMaxLength
+from hf_fastgen.runtime.runner.runner import Read, Steps
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.device import LateRead, is_host, is_read_late
 from hf_fastgen.utils.rows import index_of, worth_keeping

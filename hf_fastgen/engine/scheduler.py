@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from hf_fastgen.engine.engine import engine_of
 from hf_fastgen.engine.job import Job
-from hf_fastgen.kernels import matmul
-from hf_fastgen.runner.runner import Passes, Read, Steps
+from hf_fastgen.runtime.kernels import matmul
+from hf_fastgen.runtime.runner.runner import Passes, Read, Steps
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.device import read_together
 from hf_fastgen.utils.failures import is_out_of_memory

@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
+from hf_fastgen.controls.stopping.stop_set import StopSet
+from hf_fastgen.controls.stopping.stop_strings import FastStopStringCriteria
 from hf_fastgen.options.declarations import GRAMMARS
 from hf_fastgen.options.per_row import PerRow, answer_forms
-from hf_fastgen.stopping.stop_set import StopSet
-from hf_fastgen.stopping.stop_strings import FastStopStringCriteria
-from hf_fastgen.text.call_reader import CallReader
+from hf_fastgen.text.calls.call_reader import CallReader
 from hf_fastgen.text.entries import as_entries
 from hf_fastgen.text.thoughts import RowThoughts
 from hf_fastgen.text.token_text import TokenText

@@ -7,12 +7,12 @@ import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
+from hf_fastgen.api import patches
 from hf_fastgen.api.scoring import score_pairs
-from hf_fastgen.integration import patches
 from hf_fastgen.planning.report import Report, logger, publish
-from hf_fastgen.scoring.pairs import Pair
-from hf_fastgen.scoring.plan import BATCHING, plan_scoring
-from hf_fastgen.scoring.seq2seq import start_token
+from hf_fastgen.tasks.scoring.pairs import Pair
+from hf_fastgen.tasks.scoring.plan import BATCHING, plan_scoring
+from hf_fastgen.tasks.scoring.seq2seq import start_token
 from hf_fastgen.utils.reason import Reason
 
 
@@ -28,7 +28,7 @@ class FastHFLM(HFLM):
         dtype = self.mixed_precision_dtype
         with patches.attached(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
             call = plan_scoring(self.model, {})
-            if reason := call.paths[BATCHING] or self._fallback():
+            if reason := call.paths[BATCHING] or self._why_not_score():
                 self._note(reason)
                 return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
             pairs = [self._pair(index, *request[1:]) for index, request in enumerate(requests)]
@@ -50,7 +50,7 @@ class FastHFLM(HFLM):
         room = self.max_length if self.backend == "seq2seq" else self.max_length + 1 - len(continuation)
         return Pair(np.array(context[-room:], np.int64), np.array(continuation, np.int64), index)
 
-    def _fallback(self) -> Reason | None:
+    def _why_not_score(self) -> Reason | None:
         """Where `hf` feeds the model otherwise than `score` does."""
         model, is_seq2seq = self.model, self.backend == "seq2seq"
         if is_seq2seq != model.config.is_encoder_decoder:

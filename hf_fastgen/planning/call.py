@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_fastgen.kernels.matmul import Products
 from hf_fastgen.options.declarations import is_on
 from hf_fastgen.options.per_row import PerRow
 from hf_fastgen.options.settings import Level, Settings, entries_of
-from hf_fastgen.planning.facts import ModelFacts
-from hf_fastgen.planning.known_code import foreign_code
-from hf_fastgen.runner.feeding import Tally
+from hf_fastgen.planning.model.facts import ModelFacts
+from hf_fastgen.planning.model.known_code import foreign_code
+from hf_fastgen.runtime.kernels.matmul import Products
+from hf_fastgen.runtime.runner.feeding import Tally
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.adapters import RowAdapters
 from hf_fastgen.utils.reason import Paths, Reason
@@ -103,7 +103,7 @@ class Call:
     processor_arguments: dict[str, Any] = field(default_factory=dict)
     processors: list = field(default_factory=list)
     per_row: PerRow = PerRow([])
-    loop_fallback: Reason | None = Reason("the model builds its processors itself")
+    against_loop: Reason | None = Reason("the model builds its processors itself")
     criteria: list = field(default_factory=list)
     settings: Settings = Settings(False, {})
     lookup_tokens: int | None = None  # `prompt_lookup_num_tokens`, where our drafts stand in for it

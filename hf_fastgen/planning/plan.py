@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from hf_fastgen.runner.feeding import Feeding
+from hf_fastgen.runtime.runner.feeding import Feeding
 from hf_fastgen.utils.reason import Reason
 
 # The paths, by the names that `explain` shows. Those that an option switches have that option's name.

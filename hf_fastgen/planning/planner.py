@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig
 
-from hf_fastgen.cache.kv_cache import caches_in
-from hf_fastgen.planning import fallbacks, plan, precision
-from hf_fastgen.planning.adapters import adapters_fallback
+from hf_fastgen.planning import plan
 from hf_fastgen.planning.call import ASSISTANT, Call
 from hf_fastgen.planning.plan import Plan, Sharing
 from hf_fastgen.planning.prompts import DistinctPrompts, read_prompts
-from hf_fastgen.planning.replay import graphs_fallback, replay_fallback
-from hf_fastgen.planning.sharing import joining_fallback, sharing_of
+from hf_fastgen.planning.reasons import precision
+from hf_fastgen.planning.reasons.adapters import why_not_follow_adapters
+from hf_fastgen.planning.reasons.inputs import media_in, why_not_direct, why_not_select_rows
+from hf_fastgen.planning.reasons.model import can_attend_pools, unusual_layers, why_not_pool, why_not_skip_padding
+from hf_fastgen.planning.reasons.replay import why_not_graphs, why_not_replay
+from hf_fastgen.planning.reasons.sharing import sharing_of, why_not_join_rows
 from hf_fastgen.planning.splitting import prefill_for
-from hf_fastgen.runner.feeding import Feeding, Prefill
+from hf_fastgen.runtime.cache.kv_cache import caches_in
+from hf_fastgen.runtime.runner.feeding import Feeding, Prefill
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.adapters import NO_ADAPTERS
 from hf_fastgen.utils.device import is_host
@@ -75,7 +78,7 @@ class Planner:
             adapters=call.adapters if self._is_open(_SELECT_ROWS) else NO_ADAPTERS,
             ids=prompts.ids,
             mask=prompts.mask if is_pooled else None,
-            attends_pools=is_pooled and fallbacks.can_attend_pools(call.model),
+            attends_pools=is_pooled and can_attend_pools(call.model),
             is_direct=self._is_open(_DIRECT),
             is_ragged=self._is_open(_RAGGED) and not self._is_seq2seq,
             prefill=self._prefill,
@@ -135,13 +138,13 @@ class Planner:
 
     @cached_property
     def _is_recurrent(self) -> bool:
-        return bool(fallbacks.unusual_layers(self._cache))
+        return bool(unusual_layers(self._cache))
 
     @cached_property
     def _media(self) -> dict[str, Any]:
         """The images and audio, as they were before `generate` repeated them."""
         call = self.call
-        names = fallbacks.media_in(call.model, self.model_kwargs) if self._is_open(_SELECT_ROWS) else ()
+        names = media_in(call.model, self.model_kwargs) if self._is_open(_SELECT_ROWS) else ()
         return {name: (call.media or call.arguments)[name] for name in names}
 
     @cached_property
@@ -158,7 +161,7 @@ class Planner:
 
     @cached_property
     def _why_wide_passes_round(self) -> Reason | None:
-        return precision.rounding_fallback(self.call, self.config, self._why_not(plan.REPLAY))
+        return precision.why_not_widen(self.call, self.config, self._why_not(plan.REPLAY))
 
     @cached_property
     def _is_rowwise(self) -> bool:
@@ -197,20 +200,20 @@ class Planner:
     # The checks.
 
     def _why_not_select_rows(self) -> Reason | None:
-        reason = fallbacks.rows_fallback(self.call, self.config, self.model_kwargs, self._rows)
-        return reason or adapters_fallback(self.call, self.model_kwargs, self._rows, self._repeats)
+        reason = why_not_select_rows(self.call, self.config, self.model_kwargs, self._rows)
+        return reason or why_not_follow_adapters(self.call, self.model_kwargs, self._rows, self._repeats)
 
     def _why_not_pool(self) -> Reason | None:
-        return fallbacks.pool_fallback(self.call.model, self._cache)
+        return why_not_pool(self.call.model, self._cache)
 
     def _why_not_direct(self) -> Reason | None:
-        if reason := fallbacks.direct_fallback(self.call, self.model_kwargs, self.input_ids.device):
+        if reason := why_not_direct(self.call, self.model_kwargs, self.input_ids.device):
             return reason
         return None if self._prompts.mask[:, -1].all() else Reason("a prompt ends in padding", _PAD_LEFT)
 
     def _why_not_ragged(self) -> Reason | None:
         is_one_whole_row = self._rows == 1 and self._prompts.mask.all()
-        return None if is_one_whole_row else fallbacks.padding_fallback(self.call.model)
+        return None if is_one_whole_row else why_not_skip_padding(self.call.model)
 
     def _why_not_split(self) -> Reason | None:
         prompts = self._prompts
@@ -223,7 +226,7 @@ class Planner:
         return None if prompts.count == 1 and prompts.mask.all() else self._why_not(_RAGGED)
 
     def _why_not_join_rows(self) -> Reason | None:
-        return joining_fallback(self.call, self._is_recurrent)
+        return why_not_join_rows(self.call, self._is_recurrent)
 
     def _why_not_drop_rows(self) -> Reason | None:
         if self._rows == self.config.num_beams:
@@ -251,10 +254,10 @@ class Planner:
         return None if self._prefill else plan.LITTLE_PADDING
 
     def _why_not_replay(self) -> Reason | None:
-        return replay_fallback(self.call)
+        return why_not_replay(self.call)
 
     def _why_not_graphs(self) -> Reason | None:
-        return graphs_fallback(self.call.model)
+        return why_not_graphs(self.call.model)
 
     def _why_not_share_passes(self) -> Reason | None:
         return self._sharing if isinstance(self._sharing, Reason) else None

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.fallbacks import MEDIA
+from hf_fastgen.planning.reasons.inputs import MEDIA
 from hf_fastgen.utils.rows import groups_of, members_of, renumbered, tensors_in
 
 

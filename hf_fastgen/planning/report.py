@@ -14,7 +14,7 @@ logger = logging.getLogger("hf_fastgen")
 
 @dataclass(frozen=True)
 class Report:
-    fallback_reasons: Paths
+    paths: Paths
     # Through the decoder, by us and by stock. Both are 0 for a call that stock's loop ran.
     tokens_fed: int
     stock_tokens: int

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_fastgen.cache.prefix_cache import MISS, Hit
-from hf_fastgen.cache.prefix_tree import common_length
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import PREFIX_CACHE
 from hf_fastgen.planning.prompts import DistinctPrompts
 from hf_fastgen.planning.split_costs import Costs, length_buckets
-from hf_fastgen.runner.feeding import Node, Prefill
+from hf_fastgen.runtime.cache.prefix_cache import MISS, Hit
+from hf_fastgen.runtime.cache.prefix_tree import common_length
+from hf_fastgen.runtime.runner.feeding import Node, Prefill
 from hf_fastgen.utils.device import is_host
 
 _MOST_LOGITS = 12_000_000  # of a pass for `prompt_logprobs`

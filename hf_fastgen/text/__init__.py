@@ -1,0 +1,1 @@
+"""The bytes of tokens, and what can be found in them: words, thoughts and turns."""

@@ -17,9 +17,9 @@ from bench.measure import INEXACT, Target, Workload
 from bench.rounding import is_half, part_at_a_tie
 from hf_fastgen.batch.generation import Generation
 from hf_fastgen.batch.inputs import Source
-from hf_fastgen.batch.records import CHAT
 from hf_fastgen.batch.runner import run
 from hf_fastgen.batch.spool import Spool
+from hf_fastgen.protocol.parameters import CHAT
 
 _REQUESTS, _SYSTEM_TOKENS, _NEW_TOKENS, _BATCH_SIZE = 256, 128, 32, 16
 _TASKS = "Is this about sport?", "Give a short title for this:", "Say this in simpler words:", "Who is this about?"

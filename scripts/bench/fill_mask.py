@@ -17,7 +17,7 @@ from bench.context import Context
 from bench.generation import NO_SLOWER
 from bench.measure import INEXACT, Figure, Target, Workload, by_make
 from bench.rounding import is_half
-from hf_fastgen.fill_mask import batching
+from hf_fastgen.tasks.fill_mask import batching
 
 XLM_R, DISTILBERT = "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"
 _HALF_ERROR = 0.5  # the most by which rounding moves a log-probability

@@ -9,7 +9,7 @@ from bench.context import Context
 from bench.generation import SMOL, generate_with
 from bench.measure import NO_REPLAY, Target, Workload
 from bench.rounding import batch_agreement
-from hf_fastgen.replay.store import forget_recordings
+from hf_fastgen.runtime.replay.store import forget_recordings
 
 
 def _unrecorded(model: Any, options: dict[str, Any], agree: Callable[[Any, Any], bool]) -> Workload:

@@ -11,7 +11,7 @@ from bench.context import Context
 from bench.generation import SMOL, generate_batch
 from bench.measure import Target, Workload
 from bench.rounding import is_half
-from hf_fastgen.pipelines import batcher
+from hf_fastgen.tasks.text_generation import batcher
 
 _DRAINING = "no refill"
 _BATCH_SIZES = 16, 64, 256

@@ -15,8 +15,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench.tally import Tally, counting
-from hf_fastgen.kernels import matmul, onednn
-from hf_fastgen.replay.store import forget_recordings
+from hf_fastgen.runtime.kernels import matmul, onednn
+from hf_fastgen.runtime.replay.store import forget_recordings
 
 NO_MATMUL, NO_DRAFTS, NO_REPLAY = "no fast_matmul", "no speculate", "no replay"
 INEXACT, FLOAT32, GRAPHS = "exact=False", "float32", "graphs"

@@ -13,7 +13,7 @@ from bench import steps
 from bench.context import Context
 from bench.generation import NO_SLOWER, generate_with
 from bench.measure import GRAPHS, Target, Workload
-from hf_fastgen.sampling.sampler import Sampler
+from hf_fastgen.controls.sampling.sampler import Sampler
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _LLAMA |= {"max_position_embeddings": 8192, "pad_token_id": 0}

@@ -12,7 +12,7 @@ import hf_fastgen
 from bench.context import Context
 from bench.generation import GPT2, generate_with
 from bench.measure import Target, Workload
-from hf_fastgen.sampling.sampler import Sampler
+from hf_fastgen.controls.sampling.sampler import Sampler
 
 VOCABULARY = 50_257
 

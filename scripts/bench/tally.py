@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 from hf_fastgen.planning.report import Report, observe
-from hf_fastgen.runner.forward import Forward
+from hf_fastgen.runtime.runner.forward import Forward
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Tally:
         return self.replayed == self.passes or not self.took("replay")
 
     def took(self, path: str) -> bool:
-        return any(report.fallback_reasons.get(path, "") is None for report in self.reports)
+        return any(report.paths.get(path, "") is None for report in self.reports)
 
 
 @contextlib.contextmanager

@@ -16,8 +16,8 @@ from bench.context import Context
 from bench.generation import GPT2, generate_with
 from bench.measure import Figure, Target, Workload
 from bench.steps import VOCABULARY, real_step
-from hf_fastgen.constraints import alphabet, spellings
-from hf_fastgen.constraints.bad_words import WORD_TABLES
+from hf_fastgen.controls.constraints.words import alphabet, spellings
+from hf_fastgen.controls.constraints.words.bad_words import WORD_TABLES
 
 EOS = VOCABULARY - 1
 

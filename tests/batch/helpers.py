@@ -5,7 +5,8 @@ import torch
 
 from hf_fastgen.batch.cli import main
 from hf_fastgen.batch.generation import Generation
-from hf_fastgen.batch.records import CHAT, COMPLETION, Entry
+from hf_fastgen.batch.records import Entry
+from hf_fastgen.protocol.parameters import CHAT, COMPLETION
 from tests.support.models import tiny_model
 from tests.support.tokenizers import tokenizer_of
 

@@ -9,14 +9,13 @@ import torch
 
 import hf_fastgen
 from hf_fastgen.batch import generation
-from hf_fastgen.batch.parameters import parameters_of
-from hf_fastgen.batch.records import CHAT
 from hf_fastgen.engine.sampling_loop import SamplingLoop
-from hf_fastgen.kernels import matmul
-from hf_fastgen.kernels.library import library
-from hf_fastgen.pipelines import batcher
 from hf_fastgen.planning.call import installed
-from hf_fastgen.planning.facts import ModelFacts
+from hf_fastgen.planning.model.facts import ModelFacts
+from hf_fastgen.protocol.parameters import CHAT, parameters_of
+from hf_fastgen.runtime.kernels import matmul
+from hf_fastgen.runtime.kernels.library import library
+from hf_fastgen.tasks.text_generation import batcher
 from hf_fastgen.utils import compat
 from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
 from tests.support.forcing import early_recordings, small_products

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from hf_fastgen.batch.inputs import Source
-from hf_fastgen.batch.records import CHAT, COMPLETION, Refusal
+from hf_fastgen.batch.records import Refusal
+from hf_fastgen.protocol.parameters import CHAT, COMPLETION
 from tests.batch.helpers import chat, lines_of
 
 PROMPTS = ["café, au lait", "NA", "007", 'a "word"; more']

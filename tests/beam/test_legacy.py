@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from hf_fastgen.beam.legacy import BeamSearchScorer
+from hf_fastgen.engine.beam.legacy import BeamSearchScorer
 from tests.beam.reference import group_search
 
 

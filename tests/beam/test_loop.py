@@ -7,9 +7,9 @@ from scipy.stats import chi2_contingency
 
 import hf_fastgen
 from hf_fastgen import FastBeamScorer
-from hf_fastgen.beam.loop import BeamLoop
-from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.engine.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
+from hf_fastgen.runtime.cache.shared import SharedCache
 from hf_fastgen.utils import device as device_paths
 from tests.support.compare import (
     EOS_IDS,

@@ -9,10 +9,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hf_fastgen
 from hf_fastgen import FastBeamScorer, FastGenerationConfig
-from hf_fastgen.beam import forced_words
-from hf_fastgen.beam.forced_words import ForcedWords
-from hf_fastgen.beam.forcing import ForcingScorer
-from hf_fastgen.beam.legacy import BeamSearchScorer
+from hf_fastgen.engine.beam import forced_words
+from hf_fastgen.engine.beam.forced_words import ForcedWords
+from hf_fastgen.engine.beam.forcing import ForcingScorer
+from hf_fastgen.engine.beam.legacy import BeamSearchScorer
 from tests.beam.recorded import GROUP_SEEDS, WORD_SEEDS, model_of, random_call, recorded
 from tests.beam.reference import group_search, holds
 from tests.support.compare import EVERYTHING, assert_close, fast, paths

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from hf_fastgen import FastBeamScorer, PrefixMerger
-from hf_fastgen.beam import merging
+from hf_fastgen.engine.beam import merging
 from tests.support.device_checks import DTYPES, FAKE, runs_on_mps, watching
 from tests.support.tokenizers import FAMILIES, tokenizer_of
 from tests.test_docs import examples

@@ -2,7 +2,7 @@ import pytest
 import torch
 from bench.measure import peak_bytes
 
-from hf_fastgen.cache.fingerprints import checksum
+from hf_fastgen.runtime.cache.fingerprints import checksum
 from tests.support.device_checks import DTYPES, runs_on_mps, watching
 
 

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
 from hf_fastgen import PrefixCache
-from hf_fastgen.cache.prefix_tree import PrefixTree
-from hf_fastgen.cache.shared import SharedCache
 from hf_fastgen.planning import plan
+from hf_fastgen.runtime.cache.prefix_tree import PrefixTree
+from hf_fastgen.runtime.cache.shared import SharedCache
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths, skip_if_it_has_its_own_cache
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import tokens_fed

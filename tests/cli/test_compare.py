@@ -4,9 +4,9 @@ import pytest
 import transformers
 from transformers import AutoModelForMaskedLM, BertConfig
 
-from hf_fastgen.beam.loop import BeamLoop
 from hf_fastgen.cli.main import main
-from hf_fastgen.fill_mask.task_runner import TaskRunner
+from hf_fastgen.engine.beam.loop import BeamLoop
+from hf_fastgen.tasks.fill_mask.task_runner import TaskRunner
 from tests.support.models import tiny_model
 from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of

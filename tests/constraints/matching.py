@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from hf_fastgen.constraints.grammar_source import matcher_of, source_of, vocabulary_of
+from hf_fastgen.controls.constraints.grammar.source import matcher_of, source_of, vocabulary_of
 from hf_fastgen.text.token_text import TokenText
 from tests.support.tokenizers import tokenizer_of
 

@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig
-from hf_fastgen.constraints import grammar_source
-from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
+from hf_fastgen.controls.constraints.grammar import source as grammar_source
+from hf_fastgen.controls.constraints.grammar.processor import GrammarLogitsProcessor
 from hf_fastgen.text.token_text import TokenText
 from tests.constraints.matching import TEMPLATE, Wants
 from tests.constraints.schemas import random_schema

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hf_fastgen.constraints.schema.compiler import lark_of_arguments
+from hf_fastgen.controls.constraints.schema.compiler import lark_of_arguments
 from tests.constraints.schemas import object_with_value
 from tests.support.tools import STYLES, call_of, calls_for, chat_tokenizer, replies, tool_of, written
 

@@ -14,7 +14,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from hf_fastgen.constraints.schema.source import schema_text
+from hf_fastgen.controls.constraints.schema.source import schema_text
 from hf_fastgen.text.schema.validation import why_invalid
 from tests.constraints.matching import Language
 from tests.constraints.schemas import random_schema, random_value, tangled_schema

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hf_fastgen
 from hf_fastgen import FastGenerationConfig
-from hf_fastgen.constraints.thinking import ThinkingBudgetLogitsProcessor
+from hf_fastgen.controls.constraints.thinking import ThinkingBudgetLogitsProcessor
 from hf_fastgen.text.token_text import TokenText
 from tests.constraints.matching import TEMPLATE, Wants
 from tests.support.compare import fast

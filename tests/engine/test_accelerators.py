@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import hf_fastgen
-from hf_fastgen.cache.attention import JoinedKeys, SharedKeys
-from hf_fastgen.cache.kv_cache import SharedCrossCache
-from hf_fastgen.cache.layers import PooledLayer
-from hf_fastgen.cache.shared import SharedCache
-from hf_fastgen.constraints import choices
+from hf_fastgen.controls.constraints.choices import processor as choices
 from hf_fastgen.planning import call
-from hf_fastgen.runner.model_runner import ModelRunner
+from hf_fastgen.runtime.cache.attention import JoinedKeys, SharedKeys
+from hf_fastgen.runtime.cache.kv_cache import SharedCrossCache
+from hf_fastgen.runtime.cache.layers import PooledLayer
+from hf_fastgen.runtime.cache.shared import SharedCache
+from hf_fastgen.runtime.runner.model_runner import ModelRunner
 from hf_fastgen.utils import compat
 from hf_fastgen.utils import device as device_paths
 from tests.fill_mask.test_pipeline import TEXTS, pipelines
@@ -96,7 +96,7 @@ def test_the_shared_cache_makes_no_read(monkeypatch, dtype):
         watch_calls(SharedCache, name)
     watch_calls(SharedCrossCache, "filter")
     watch_calls(PooledLayer, "write_and_read")
-    watch_calls(hf_fastgen.cache.attention, "attend")
+    watch_calls(hf_fastgen.runtime.cache.attention, "attend")
     options = dict(num_beams=2, early_stopping=True, eos_token_id=EOS_IDS, max_new_tokens=30, **EVERYTHING)
     fast(model, **inputs_for(model, (7, 4, 6, 3, 7, 5, 2, 6)), **options)
     assert len(watches) == 8 and not any(watch.reads for some in watches.values() for watch in some)

@@ -6,14 +6,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, pipeline
 
 import hf_fastgen
-from hf_fastgen.drafts.assistant_runner import AssistantRunner
-from hf_fastgen.drafts.costs import draft_costs
-from hf_fastgen.drafts.ngrams import NgramIndex
-from hf_fastgen.drafts.proposer import Draft
-from hf_fastgen.kernels import matmul, product
+from hf_fastgen.engine.drafts.assistant_runner import AssistantRunner
+from hf_fastgen.engine.drafts.costs import draft_costs
+from hf_fastgen.engine.drafts.ngrams import NgramIndex
+from hf_fastgen.engine.drafts.proposer import Draft
 from hf_fastgen.planning import plan
-from hf_fastgen.planning.assistants import step_cost
-from hf_fastgen.runner.forward import Forward
+from hf_fastgen.planning.reasons.assistants import step_cost
+from hf_fastgen.runtime.kernels import matmul, product
+from hf_fastgen.runtime.runner.forward import Forward
 from hf_fastgen.utils import device as device_paths
 from tests.kernels.helpers import needs_kernels
 from tests.support.assistants import free_assistants, noisy_copy, priced_at

@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
-from hf_fastgen.drafts.costs import draft_costs
-from hf_fastgen.drafts.ngrams import NgramIndex
+from hf_fastgen.engine.drafts.costs import draft_costs
+from hf_fastgen.engine.drafts.ngrams import NgramIndex
 from hf_fastgen.planning import plan
 from hf_fastgen.utils import device as device_paths
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, cache_layers, fast, paths

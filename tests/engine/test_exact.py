@@ -5,10 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
-from hf_fastgen.pipelines.batch_rules import BATCHING
 from hf_fastgen.planning import plan
-from hf_fastgen.replay.store import store_of
-from hf_fastgen.runner.rowwise import RowwiseRunner
+from hf_fastgen.runtime.replay.store import store_of
+from hf_fastgen.runtime.runner.rowwise import RowwiseRunner
+from hf_fastgen.tasks.text_generation.batch_rules import BATCHING
 from tests.support.compare import paths, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, tiny_model
@@ -72,7 +72,7 @@ def test_a_list_keeps_its_bits_when_replay_fails_on_the_way():
     generator, options = generator_of(), dict(do_sample=False, max_new_tokens=12, output_logprobs="raw")
     with hf_fastgen.install():
         alone = generator(PROMPTS, **options, batch_size=1)
-        results = generator(hf_fastgen.pipelines.columns._Column(PROMPTS), **options)
+        results = generator(hf_fastgen.tasks.text_generation.columns._Column(PROMPTS), **options)
         with torch.overrides.BaseTorchFunctionMode(), calls_to(RowwiseRunner, "logits") as steps:
             assert list(results) == alone and steps
 

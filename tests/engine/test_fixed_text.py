@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
-from hf_fastgen.constraints.choices import ChoicesLogitsProcessor
-from hf_fastgen.constraints.grammar import GrammarLogitsProcessor
-from hf_fastgen.drafts.lookahead import ChoicesLookahead, GrammarLookahead
-from hf_fastgen.drafts.ngrams import NgramIndex
-from hf_fastgen.drafts.proposer import Draft
+from hf_fastgen.controls.constraints.choices.processor import ChoicesLogitsProcessor
+from hf_fastgen.controls.constraints.grammar.processor import GrammarLogitsProcessor
+from hf_fastgen.engine.drafts.lookahead import ChoicesLookahead, GrammarLookahead
+from hf_fastgen.engine.drafts.ngrams import NgramIndex
+from hf_fastgen.engine.drafts.proposer import Draft
 from tests.support.compare import fast
 from tests.support.models import EOS, inputs_for, tiny_model
 from tests.support.spies import tokens_fed

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import BartForCausalLM
 
-from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.planning import plan
+from hf_fastgen.runtime.cache.layers import PooledLayer
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, fast, paths
 from tests.support.forcing import cheap_passes
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model

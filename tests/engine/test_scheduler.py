@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import hf_fastgen
+from hf_fastgen.api import patches
 from hf_fastgen.engine.engine import engine_of
+from hf_fastgen.engine.preparation.prepare import prepare
 from hf_fastgen.engine.scheduler import Scheduler
-from hf_fastgen.generation.prepare import prepare
-from hf_fastgen.integration import patches
 from hf_fastgen.utils import compat
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to, jobs_per_pass

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_fastgen
 from hf_fastgen.engine import engine
 from hf_fastgen.engine.engine import engine_of
-from hf_fastgen.kernels.library import library
-from hf_fastgen.planning import facts
+from hf_fastgen.planning.model import facts
 from hf_fastgen.planning.report import observe
-from hf_fastgen.runner.forward import Forward
+from hf_fastgen.runtime.kernels.library import library
+from hf_fastgen.runtime.runner.forward import Forward
 from tests.support.compare import assert_close, paths, skip_if_it_has_its_own_cache, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
@@ -86,7 +86,7 @@ def test_where_rounding_depends_on_company_it_has_to_be_allowed():
         assert "is False" in paths(model, **options, exact=False, share_passes=False).stock["share_passes"]
     with pytest.raises(ValueError, match="Cannot use `share_passes`: only decoders"):
         paths(tiny_model("t5"), **options, share_passes=True)
-    with mock.patch("hf_fastgen.planning.sharing.usable_cores", lambda: 64):
+    with mock.patch("hf_fastgen.planning.reasons.sharing.usable_cores", lambda: 64):
         assert "few of the cores" in paths(model, **inputs_for(model)).stock["share_passes"]
 
 

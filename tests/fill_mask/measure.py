@@ -10,10 +10,10 @@ import numpy as np
 import torch
 import transformers
 
-from hf_fastgen.fill_mask import tested
-from hf_fastgen.fill_mask.batching import collate
-from hf_fastgen.fill_mask.heads import limits_of, logits_of, states_at
-from hf_fastgen.fill_mask.tested import Traits
+from hf_fastgen.tasks.fill_mask import tested
+from hf_fastgen.tasks.fill_mask.batching import collate
+from hf_fastgen.tasks.fill_mask.heads import limits_of, logits_of, states_at
+from hf_fastgen.tasks.fill_mask.tested import Traits
 from tests.sweep.tiny import KINDS, candidates
 
 # What checkpoints set, and a default config or a short text would not show. Each is tried where a config has its keys.

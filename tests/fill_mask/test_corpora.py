@@ -10,7 +10,7 @@ from transformers.pipelines.pt_utils import KeyDataset
 from transformers.utils import logging
 
 from hf_fastgen import FastFillMaskPipeline
-from hf_fastgen.fill_mask.reader import Reader
+from hf_fastgen.tasks.fill_mask.reader import Reader
 from tests.fill_mask.test_pipeline import TEXTS, assert_same, pipelines
 from tests.support.spies import calls_to
 

@@ -9,9 +9,9 @@ from transformers.pipelines.pt_utils import KeyDataset
 
 import hf_fastgen
 from hf_fastgen import FastFillMaskPipeline
-from hf_fastgen.fill_mask import targets
-from hf_fastgen.kernels import onednn, product
-from hf_fastgen.kernels.library import library
+from hf_fastgen.runtime.kernels import onednn, product
+from hf_fastgen.runtime.kernels.library import library
+from hf_fastgen.tasks.fill_mask import targets
 from hf_fastgen.utils import compat
 from tests.support.compare import lazy_generators, not_on_5_0
 from tests.support.forcing import small_products

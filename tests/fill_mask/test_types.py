@@ -3,7 +3,7 @@ import json
 import pytest
 import transformers
 
-from hf_fastgen.fill_mask import tested
+from hf_fastgen.tasks.fill_mask import tested
 from hf_fastgen.utils import compat
 from tests.fill_mask.measure import measure
 from tests.sweep.compare import compare

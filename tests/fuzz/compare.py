@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import hf_fastgen
-from hf_fastgen.sampling.faults import DecodingError
+from hf_fastgen.controls.sampling.faults import DecodingError
 from hf_fastgen.utils import compat, device
 from tests.fuzz.cases import case
 from tests.support.compare import EVERYTHING, assert_close, cache_layers, fast

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import hf_fastgen
-from hf_fastgen.sampling.faults import DecodingError
+from hf_fastgen.controls.sampling.faults import DecodingError
 from hf_fastgen.utils import device
 from tests.constraints.schemas import random_schema
 from tests.support.compare import EVERYTHING, assert_close, fast

@@ -7,9 +7,9 @@ import warnings
 from unittest import mock
 
 import hf_fastgen
-from hf_fastgen.drafts.assistant_runner import AssistantRunner
-from hf_fastgen.drafts.constrained import ConstrainedProposer
-from hf_fastgen.sampling.faults import DecodingError
+from hf_fastgen.controls.sampling.faults import DecodingError
+from hf_fastgen.engine.drafts.assistant_runner import AssistantRunner
+from hf_fastgen.engine.drafts.constrained import ConstrainedProposer
 from hf_fastgen.utils import device
 from tests.fuzz.cases import VOCABULARY, case, model_of
 from tests.fuzz.controls import more_options

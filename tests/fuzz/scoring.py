@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 import hf_fastgen
-from hf_fastgen.planning.facts import ModelFacts
-from hf_fastgen.scoring import causal, seq2seq
+from hf_fastgen.planning.model.facts import ModelFacts
+from hf_fastgen.tasks.scoring import causal, seq2seq
 from hf_fastgen.utils import device
 from tests.support.forcing import cheap_passes
 from tests.support.models import VOCABULARY, tiny_model

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.replay import replayer
+from hf_fastgen.runtime.replay import replayer
 from tests.fuzz.changes import compare_changed
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.processors.dry import DRYLogitsProcessor
+from hf_fastgen.controls.processors.dry import DRYLogitsProcessor
 from tests.fuzz.controls import compare
 
 

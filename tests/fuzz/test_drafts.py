@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.runtime.cache.shared import SharedCache
 from tests.fuzz.drafts import compare
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.runner.model_runner import ModelRunner
+from hf_fastgen.runtime.runner.model_runner import ModelRunner
 from tests.fuzz.compare import compare, compare_half
 
 

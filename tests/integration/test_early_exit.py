@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationMixin, TextGenerationPipeline
 
 import hf_fastgen
-from hf_fastgen.generation import empty_replies
+from hf_fastgen.engine.preparation import empty_replies
 from tests.integration.test_lists import PROMPTS, generator_of
 from tests.support.compare import lazy_generators
 from tests.support.models import inputs_for, tiny_model

@@ -4,7 +4,7 @@ from transformers import TemperatureLogitsWarper, TextStreamer, pipeline
 
 import hf_fastgen
 from hf_fastgen.api.explanation import Explanation
-from hf_fastgen.pipelines.batch_rules import BATCHING, PADDING
+from hf_fastgen.tasks.text_generation.batch_rules import BATCHING, PADDING
 from hf_fastgen.utils.reason import Reason
 from tests.support.models import FAMILIES, inputs_for, tiny_model
 from tests.support.spies import calls_to, tokens_fed

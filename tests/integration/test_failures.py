@@ -10,9 +10,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hf_fastgen
-from hf_fastgen.fill_mask import task_runner as job_runner
-from hf_fastgen.fill_mask.reader import Reader
-from hf_fastgen.pipelines import batcher as scheduler
+from hf_fastgen.tasks.fill_mask import task_runner as job_runner
+from hf_fastgen.tasks.fill_mask.reader import Reader
+from hf_fastgen.tasks.text_generation import batcher as scheduler
 from tests.fill_mask.test_pipeline import TEXTS, assert_same, pipelines
 from tests.integration.test_lists import BASE, PROMPTS, generator_of
 from tests.support.compare import lazy_generators

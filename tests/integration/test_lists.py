@@ -12,8 +12,8 @@ from transformers import LogitsProcessor, TextGenerationPipeline, TextIteratorSt
 from transformers.pipelines.pt_utils import KeyDataset
 
 import hf_fastgen
-from hf_fastgen.pipelines import batcher as scheduler
-from hf_fastgen.pipelines.batch_rules import BATCHING, PADDING
+from hf_fastgen.tasks.text_generation import batcher as scheduler
+from hf_fastgen.tasks.text_generation.batch_rules import BATCHING, PADDING
 from tests.support.compare import lazy_generators
 from tests.support.models import tiny_model
 from tests.support.spies import list_batches, tokens_fed

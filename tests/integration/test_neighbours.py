@@ -17,7 +17,7 @@ from transformers import (
 )
 
 import hf_fastgen
-from hf_fastgen.beam.loop import BeamLoop
+from hf_fastgen.engine.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.report import observe
 from tests.cli.test_runner import python
@@ -156,7 +156,7 @@ def test_trls_grpo_roll_outs(tmp_path):
     with hf_fastgen.install(), observe(reports.append):
         assert train() == expected and len(expected) == 2
     assert len(reports) == 2 and all(report.tokens_fed < report.stock_tokens for report in reports)
-    assert all(report.fallback_reasons[plan.PROMPT_ONCE] is None for report in reports)
+    assert all(report.paths[plan.PROMPT_ONCE] is None for report in reports)
 
 
 @pytest.mark.slow
@@ -168,4 +168,4 @@ def test_seq2seq_trainers_predictions(tmp_path):
     expected = trainer.predict(rows, max_length=10).predictions
     with hf_fastgen.install(), observe((reports := []).append):
         assert np.array_equal(trainer.predict(rows, max_length=10).predictions, expected)
-    assert [report.fallback_reasons[plan.PROMPT_ONCE] for report in reports] == [None]
+    assert [report.paths[plan.PROMPT_ONCE] for report in reports] == [None]

@@ -144,7 +144,7 @@ def test_lazy_results_keep_the_level_and_the_defaults_of_their_call(generator, b
     hf_fastgen.uninstall()
     with report.observe(reports.append):
         assert [samples[0]["generated_text"] for samples in results] == [" cat"] * 4
-    assert {str(one.fallback_reasons["speculate"]) for one in reports} == {"`speculate` is False"}
+    assert {str(one.paths["speculate"]) for one in reports} == {"`speculate` is False"}
 
 
 @pytest.mark.checkpoint

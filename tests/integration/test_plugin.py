@@ -138,7 +138,7 @@ def test_a_call_keeps_the_level_and_the_defaults_that_it_started_with(moment):
     with report.observe(reports.append):
         assert torch.equal(model.generate(**options, max_new_tokens=4), expected)
     for name in ("speculate", "fast_matmul"):
-        assert str(reports[0].fallback_reasons[name]) == f"`{name}` is False"
+        assert str(reports[0].paths[name]) == f"`{name}` is False"
     assert patched() == before
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hf_fastgen
-from hf_fastgen.pipelines import batcher
 from hf_fastgen.planning.report import observe
-from hf_fastgen.runner.forward import Forward
+from hf_fastgen.runtime.runner.forward import Forward
+from hf_fastgen.tasks.text_generation import batcher
 from tests.integration.test_lists import generator_of
 from tests.support.forcing import early_recordings, small_products
 from tests.support.spies import jobs_per_pass

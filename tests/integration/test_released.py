@@ -49,6 +49,14 @@ def test_a_pickle_opens_whole(path):
     assert tokens_under(config) == recorded(path.stem)
 
 
+def test_each_path_that_a_release_has_put_into_a_config_opens():
+    """When a class moves, its old module goes into `released_paths.py`, and its new one into this file."""
+    paths = (HERE / "class_paths.txt").read_text().split()
+    classes = [pickle.loads("c{}\n{}\n.".format(*path.split(":")).encode()) for path in paths]
+    assert classes == [getattr(hf_fastgen, path.split(":")[1]) for path in paths]
+    assert {f"{kind.__module__}:{kind.__name__}" for kind in classes} <= set(paths)
+
+
 def test_a_pickle_takes_the_options_that_came_after_it():
     saved = (FOLDER / "plain.pickle").read_bytes()
     config = pickle.loads(saved)

@@ -47,7 +47,7 @@ def test_clients_share_passes_and_one_may_leave():
         finally:
             server.should_exit = True
             serving.result(60)
-    assert reports[0].fallback_reasons["share_passes"] or max(groups) >= 2
+    assert reports[0].paths["share_passes"] or max(groups) >= 2
     for chat, text in zip(chats, texts, strict=True):
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
         tokens = model.generate(**inputs, max_new_tokens=16, fastgen=False)[0, inputs["input_ids"].shape[1] :]

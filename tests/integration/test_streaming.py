@@ -11,7 +11,7 @@ from transformers import pipeline
 
 import hf_fastgen
 from hf_fastgen import stream
-from hf_fastgen.integration import patches
+from hf_fastgen.api import patches
 from tests.support.compare import fast, rows_fed
 from tests.support.models import inputs_for, tiny_model
 from tests.support.scripted import scripted

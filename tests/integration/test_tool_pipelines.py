@@ -6,7 +6,7 @@ from transformers import TextGenerationPipeline, pipeline
 
 import hf_fastgen
 from hf_fastgen.batch.generation import Generation
-from hf_fastgen.pipelines.batch_rules import BATCHING
+from hf_fastgen.tasks.text_generation.batch_rules import BATCHING
 from tests.batch.helpers import answers
 from tests.support.models import tiny_model
 from tests.support.tools import CHAT, TOOLS, call_of, chat_tokenizer, encoded, tool_of, wishing, written

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.kernels import checks, onednn, product
+from hf_fastgen.runtime.kernels import checks, onednn, product
 from tests.support.spies import calls_to
 
 

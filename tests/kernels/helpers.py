@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_fastgen.kernels import library
+from hf_fastgen.runtime.kernels import library
 
-EXTENSION = getattr(importlib.util.find_spec("hf_fastgen.kernels._kernels"), "origin", None)
+EXTENSION = getattr(importlib.util.find_spec("hf_fastgen.runtime.kernels._kernels"), "origin", None)
 HALF = [torch.bfloat16, torch.float16]
 needs_kernels = pytest.mark.skipif(library.library() is None, reason=str(library.why_missing()))
 either_layout = pytest.mark.parametrize("is_transposed", [False, True], ids=["linear", "conv1d"])

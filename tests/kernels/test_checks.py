@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_fastgen.kernels import checks, library, matmul, product
+from hf_fastgen.runtime.kernels import checks, library, matmul, product
 from tests.kernels import reference
 from tests.kernels.helpers import HALF, Ops, cancelling, either_layout, needs_kernels, operands, threads
 from tests.support.compare import EVERYTHING, fast, paths

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_fastgen.kernels import library
+from hf_fastgen.runtime.kernels import library
 from tests.kernels.helpers import EXTENSION, needs_kernels
 from tests.support.compare import fast, paths
 from tests.support.forcing import small_products

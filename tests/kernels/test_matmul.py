@@ -5,7 +5,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 import hf_fastgen
-from hf_fastgen.kernels import checks, matmul, onednn
+from hf_fastgen.runtime.kernels import checks, matmul, onednn
 from tests.kernels.helpers import either_layout, needs_kernels, operands
 from tests.support.compare import EVERYTHING, assert_close, fast, paths
 from tests.support.forcing import small_products

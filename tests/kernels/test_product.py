@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_fastgen.kernels import library, product
-from hf_fastgen.kernels.program import Code, Operand, instruction
+from hf_fastgen.runtime.kernels import library, product
+from hf_fastgen.runtime.kernels.program import Code, Operand, instruction
 from tests.kernels import reference
 from tests.kernels.helpers import EXTENSION, HALF, cancelling, either_layout, needs_kernels, operands, threads
 from tests.kernels.reference import has_same_bits

@@ -6,7 +6,7 @@ import torch
 import hf_fastgen
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.report import observe
-from hf_fastgen.replay.recorder import Recorder
+from hf_fastgen.runtime.replay.recorder import Recorder
 from tests.support.compare import EOS_IDS, assert_close, fast, paths
 from tests.support.forcing import cheap_passes, early_recordings, guesses
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
@@ -40,7 +40,7 @@ def test_rows_leave_and_share_with_stocks_tokens(model, scheme, options):
     with early_recordings():
         report = report_of(model, **options)
     assert report.tokens_fed < report.stock_tokens and options["adapter_names"] == NAMES
-    assert not any(report.fallback_reasons[path] for path in (plan.DROPPING, plan.PROMPT_ONCE))
+    assert not any(report.paths[path] for path in (plan.DROPPING, plan.PROMPT_ONCE))
     assert not torch.equal(model.generate(**options), model.generate(**options | {"adapter_names": ["a"] * 6}))
 
 
@@ -99,12 +99,12 @@ def test_a_processor_that_runs_the_model_finds_stocks_names(model):
         return scores + model.get_base_model()(ids[:, -1:]).logits[:, 0]
 
     options = dict(FEW_SHOT, adapter_names=NAMES, eos_token_id=EOS_IDS, max_new_tokens=8, logits_processor=[rerun])
-    assert report_of(model, **options).fallback_reasons[plan.DROPPING] is None
+    assert report_of(model, **options).paths[plan.DROPPING] is None
 
 
 def test_samples_of_one_prompt_with_different_adapters(model):
     options = dict(inputs_for(model, (5,)), do_sample=True, top_k=1, num_return_sequences=2, max_new_tokens=6)
-    assert "PEFT" in str(report_of(model, **options, adapter_names=["a", "b"]).fallback_reasons[plan.PROMPT_ONCE])
+    assert "PEFT" in str(report_of(model, **options, adapter_names=["a", "b"]).paths[plan.PROMPT_ONCE])
 
 
 def test_too_few_names_raise_as_in_stock(model):

@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import hf_fastgen
-from hf_fastgen.kernels import product
-from hf_fastgen.planning import plan, replay
+from hf_fastgen.planning import plan
+from hf_fastgen.planning.reasons import replay
 from hf_fastgen.planning.report import observe
+from hf_fastgen.runtime.kernels import product
 from hf_fastgen.utils.quantized import stored_tensors
 from tests.fill_mask.test_pipeline import TEXTS, assert_same, pipelines
 from tests.kernels.helpers import needs_kernels
@@ -216,7 +217,7 @@ def test_weights_that_compressed_tensors_offloads_are_not_replayed():
 
 def test_kernels_on_the_default_stream_are_not_captured():
     with mock.patch.object(replay, "GRAPH_TYPES", {"cpu"}):
-        assert replay.graphs_fallback(shared("optimum-quanto int8")) is None
+        assert replay.why_not_graphs(shared("optimum-quanto int8")) is None
         with pytest.raises(ValueError, match="optimum-quanto runs its kernels"):
             fast(shared("optimum-quanto int4"), **FEW_SHOT, replay="graphs")
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_fastgen import FastNoBadWordsLogitsProcessor, FastSequenceBiasLogitsProcessor
-from hf_fastgen.processors import bans
+from hf_fastgen.controls.processors import bans
 from hf_fastgen.text.entries import MAX_ENTRIES
 from tests.processors.compare import WIDTH, assert_equal_to_stock, steps, tokens
 from tests.support.spies import calls_to

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_fastgen
-from hf_fastgen.processors.dry import DRYLogitsProcessor
+from hf_fastgen.controls.processors.dry import DRYLogitsProcessor
 from hf_fastgen.text.token_text import TokenText
 from tests.support.compare import EVERYTHING, assert_close, fast
 from tests.support.models import inputs_for, tiny_model

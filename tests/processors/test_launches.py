@@ -6,7 +6,7 @@ import transformers
 from bench.launches import CASES, Launches, ops_in_a_step
 
 import hf_fastgen
-from hf_fastgen.sampling.sampler import Sampler
+from hf_fastgen.controls.sampling.sampler import Sampler
 from hf_fastgen.utils import device
 from tests.support.tokenizers import tokenizer_of
 

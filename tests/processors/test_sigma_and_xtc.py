@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from transformers import TopKLogitsWarper
 
 import hf_fastgen
+from hf_fastgen.controls.processors.warpers.sigma import TopNSigmaLogitsWarper
+from hf_fastgen.controls.processors.warpers.xtc import XTCLogitsWarper
 from hf_fastgen.planning import plan
-from hf_fastgen.processors.sigma import TopNSigmaLogitsWarper
-from hf_fastgen.processors.xtc import XTCLogitsWarper
 from tests.support.compare import EVERYTHING, assert_close, fast, paths
 from tests.support.models import inputs_for, tiny_model
 

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_fastgen.processors import truncation
-from hf_fastgen.processors.columns import largest
+from hf_fastgen.controls.processors.columns import largest
+from hf_fastgen.controls.processors.warpers import truncation
 from tests.processors.compare import both
 from tests.support.device_checks import watching
 

@@ -20,4 +20,4 @@ def replayed(model, replay=None, **options):
         expected = logits_of(model, **options)
     with hf_fastgen.install(replay=replay), early_recordings(), replays() as served, observe((reports := []).append):
         assert torch.equal(logits_of(model, **options), expected)
-    return served, reports[-1].fallback_reasons["replay"]
+    return served, reports[-1].paths["replay"]

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_fastgen
 from hf_fastgen.planning.report import observe
-from hf_fastgen.replay.recorder import Recorder
-from hf_fastgen.replay.store import store_of
+from hf_fastgen.runtime.replay.recorder import Recorder
+from hf_fastgen.runtime.replay.store import store_of
 from hf_fastgen.utils import compat
 from tests.replay.common import STEPS, logits_of, replayed
 from tests.support.compare import EOS_IDS, skip_if_masks_cannot_be_recorded

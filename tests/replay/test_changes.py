@@ -11,9 +11,9 @@ from torch.nn import functional
 
 import hf_fastgen
 from hf_fastgen.planning.report import observe
-from hf_fastgen.replay.recorder import Recorder
-from hf_fastgen.replay.replayer import Replayer
-from hf_fastgen.replay.static_ops import StaticOps
+from hf_fastgen.runtime.replay.recorder import Recorder
+from hf_fastgen.runtime.replay.replayer import Replayer
+from hf_fastgen.runtime.replay.static_ops import StaticOps
 from hf_fastgen.utils.identity import identity_of
 from tests.replay.common import logits_of, replayed
 from tests.support import changes
@@ -85,7 +85,7 @@ def test_one_check_does_not_vouch_for_recordings_of_other_code():
         changes.closure(model, -1.0, stack)
         expected = model.generate(**options, fastgen=False)
         model.generate(**options, speculate=False)  # records narrow ones, without a look at the others
-        with guesses(expected, 0.5), mock.patch("hf_fastgen.drafts.verifier.Verifier._best_width") as width:
+        with guesses(expected, 0.5), mock.patch("hf_fastgen.engine.drafts.verifier.Verifier._best_width") as width:
             width.side_effect = [1, 1, 1] + [4] * 24
             assert_close(logits_of(model, **options), logits_of(model, **options, fastgen=False))
 
@@ -145,7 +145,7 @@ def test_the_reader_of_a_stream_changes_the_model():
         for count, _ in enumerate(hf_fastgen.stream(model, **options, tokenizer=tokenizer_of("byte_level"))):
             if count == 10:
                 model.model.layers[0].self_attn.scaling = 3.0
-    assert "changed during the call" in str(reports[0].fallback_reasons["replay"])
+    assert "changed during the call" in str(reports[0].paths["replay"])
 
 
 @pytest.mark.parametrize("name", ["another forward", "new activation", "edited activation", "F.linear"])

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hf_fastgen
-from hf_fastgen.planning import replay
-from hf_fastgen.replay import executable
-from hf_fastgen.replay import graphs as capturing
+from hf_fastgen.planning.reasons import replay
+from hf_fastgen.runtime.replay import executable
+from hf_fastgen.runtime.replay import graphs as capturing
 from tests.replay.common import replayed
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model

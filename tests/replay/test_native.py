@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from hf_fastgen.kernels.library import library
-from hf_fastgen.kernels.program import Code
-from hf_fastgen.replay import native
-from hf_fastgen.replay.executable import Executable
-from hf_fastgen.replay.lean import lean
-from hf_fastgen.replay.recorder import Recorder, Step
-from hf_fastgen.replay.tape import is_same
+from hf_fastgen.runtime.kernels.library import library
+from hf_fastgen.runtime.kernels.program import Code
+from hf_fastgen.runtime.replay import native
+from hf_fastgen.runtime.replay.executable import Executable
+from hf_fastgen.runtime.replay.lean import lean
+from hf_fastgen.runtime.replay.recorder import Recorder, Step
+from hf_fastgen.runtime.replay.tape import is_same
 
 pytestmark = pytest.mark.skipif(library() is None, reason="the C kernels are missing")
 CHAINS = {

@@ -12,11 +12,11 @@ from torch.overrides import BaseTorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import hf_fastgen
-from hf_fastgen.cache.layers import PooledLayer
 from hf_fastgen.planning import call
-from hf_fastgen.replay import store
-from hf_fastgen.replay.executable import Executable
-from hf_fastgen.replay.recorder import Recorder
+from hf_fastgen.runtime.cache.layers import PooledLayer
+from hf_fastgen.runtime.replay import store
+from hf_fastgen.runtime.replay.executable import Executable
+from hf_fastgen.runtime.replay.recorder import Recorder
 from tests.replay.common import logits_of, replayed
 from tests.support.compare import paths
 from tests.support.forcing import early_recordings, small_products

@@ -2,8 +2,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from hf_fastgen.sampling import sampler as chooser
-from hf_fastgen.sampling.draw import draw, draw_among
+from hf_fastgen.controls.sampling import sampler as chooser
+from hf_fastgen.controls.sampling.draw import draw, draw_among
 from tests.support.compare import EVERYTHING, assert_close, fast
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to

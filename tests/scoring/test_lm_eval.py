@@ -3,7 +3,7 @@
 import pytest
 
 import hf_fastgen
-from hf_fastgen.integration import patches
+from hf_fastgen.api import patches
 from hf_fastgen.planning.report import observe
 from tests.scoring.test_pairs import with_bos
 from tests.support.models import tiny_model

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_fastgen
 from hf_fastgen import explain, score
-from hf_fastgen.cache.shared import SharedCache
-from hf_fastgen.integration import patches
+from hf_fastgen.api import patches
 from hf_fastgen.planning.plan import PREFIX_CACHE, PREFIX_ONCE
-from hf_fastgen.scoring.plan import BATCHING, ENCODED_ONCE, HEAD
-from hf_fastgen.scoring.scorer import Scorer
+from hf_fastgen.runtime.cache.shared import SharedCache
+from hf_fastgen.tasks.scoring.plan import BATCHING, ENCODED_ONCE, HEAD
+from hf_fastgen.tasks.scoring.scorer import Scorer
 from hf_fastgen.utils import compat, iterables
 from tests.fuzz.scoring import assert_right, logits_of, random_pairs, small_limits
 from tests.support.device_checks import runs_on_mps, watching

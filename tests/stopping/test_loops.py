@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_fastgen
-from hf_fastgen.stopping.loops import LoopCriteria
+from hf_fastgen.controls.stopping.loops import LoopCriteria
 from tests.support.compare import fast
 from tests.support.models import tiny_model
 from tests.support.tokenizers import tokenizer_of

@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 
-from hf_fastgen.drafts import assistant
-from hf_fastgen.planning import assistants
+from hf_fastgen.engine.drafts import assistant
+from hf_fastgen.planning.reasons import assistants
 
 
 def noisy_copy(model, noise):

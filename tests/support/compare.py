@@ -4,7 +4,7 @@ from transformers import EncoderDecoderCache
 
 import hf_fastgen
 from hf_fastgen.planning.call import Defaults
-from hf_fastgen.runner.model_runner import ModelRunner
+from hf_fastgen.runtime.runner.model_runner import ModelRunner
 from hf_fastgen.utils import compat
 from tests.support.spies import calls_to, rows_fed  # noqa: F401
 

@@ -4,12 +4,12 @@ import contextlib
 import random
 from unittest import mock
 
-from hf_fastgen.drafts.ngrams import NgramIndex
-from hf_fastgen.drafts.proposer import Draft
-from hf_fastgen.drafts.verifier import Verifier
-from hf_fastgen.kernels import matmul, onednn
+from hf_fastgen.engine.drafts.ngrams import NgramIndex
+from hf_fastgen.engine.drafts.proposer import Draft
+from hf_fastgen.engine.drafts.verifier import Verifier
 from hf_fastgen.planning import splitting as prefill
-from hf_fastgen.replay import replayer
+from hf_fastgen.runtime.kernels import matmul, onednn
+from hf_fastgen.runtime.replay import replayer
 
 
 @contextlib.contextmanager

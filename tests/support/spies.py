@@ -6,10 +6,10 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from hf_fastgen.engine.engine import Engine
-from hf_fastgen.pipelines.batches import PromptBatch
-from hf_fastgen.planning import replay
-from hf_fastgen.replay.recorder import Recorder
-from hf_fastgen.replay.replayer import Replayer
+from hf_fastgen.planning.reasons import replay
+from hf_fastgen.runtime.replay.recorder import Recorder
+from hf_fastgen.runtime.replay.replayer import Replayer
+from hf_fastgen.tasks.text_generation.batches import PromptBatch
 
 
 @contextlib.contextmanager

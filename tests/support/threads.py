@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from unittest import mock
 
 from hf_fastgen.engine import pass_queue
-from hf_fastgen.planning import sharing
+from hf_fastgen.planning.reasons import sharing
 
 
 def in_thread(work):

@@ -14,7 +14,7 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from hf_fastgen.planning import tested
+from hf_fastgen.planning.model import tested
 from tests.sweep.compare import compare
 from tests.sweep.page import page
 from tests.sweep.tiny import KINDS

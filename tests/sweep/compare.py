@@ -9,15 +9,16 @@ import torch
 from transformers import FillMaskPipeline, GenerationConfig
 
 import hf_fastgen
-from hf_fastgen.cache import attention
-from hf_fastgen.cache.layers import PooledLayer
-from hf_fastgen.cache.shared import SharedCache
+from hf_fastgen.api import hooks
 from hf_fastgen.engine import pass_queue
-from hf_fastgen.integration import hooks
-from hf_fastgen.planning import plan, tested
+from hf_fastgen.planning import plan
 from hf_fastgen.planning import splitting as prefill
-from hf_fastgen.planning.tested import DIRECT, POOL_ATTENTION, POOLED, REPLAY, ROWS, UNPADDED
-from hf_fastgen.replay.store import forget_recordings
+from hf_fastgen.planning.model import tested
+from hf_fastgen.planning.model.tested import DIRECT, POOL_ATTENTION, POOLED, REPLAY, ROWS, UNPADDED
+from hf_fastgen.runtime.cache import attention
+from hf_fastgen.runtime.cache.layers import PooledLayer
+from hf_fastgen.runtime.cache.shared import SharedCache
+from hf_fastgen.runtime.replay.store import forget_recordings
 from tests.fill_mask.test_pipeline import TEXTS, assert_same
 from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products
 from tests.support.models import inputs_for, ragged_ids
@@ -92,7 +93,7 @@ def _generation(model, variant, search):
             torch.testing.assert_close(numbers(output), numbers(expected), atol=1e-4 * scale, rtol=0)
         if not reports:
             return {plan.LOOP: "the model has a `generate` of its own"}
-        return {path: reason for path, reason in reports[-1][0].fallback_reasons.items() if path != plan.REPLAY}
+        return {path: reason for path, reason in reports[-1][0].paths.items() if path != plan.REPLAY}
 
     def check_replay():
         """The path counts as taken only if a recording has served, which needs a row that goes on for some steps."""
@@ -105,7 +106,7 @@ def _generation(model, variant, search):
         with hf_fastgen.install(speculate=False), early_recordings(), replays() as served, published as reports:
             output = run()
         assert torch.equal(numbers(output), numbers(eager)), "a replay has other bits"
-        reason = reports[-1][0].fallback_reasons.get(plan.REPLAY, "") if reports else ""
+        reason = reports[-1][0].paths.get(plan.REPLAY, "") if reports else ""
         if reason is None and not served:
             reason = "no recording serves a later step" if search == "one row" else ""
         return {plan.REPLAY: reason} if reason != "" else {}

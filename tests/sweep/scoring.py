@@ -8,8 +8,8 @@ from collections import Counter
 import transformers
 
 import hf_fastgen
-from hf_fastgen.scoring import head
-from hf_fastgen.scoring.plan import BATCHING, HEAD
+from hf_fastgen.tasks.scoring import head
+from hf_fastgen.tasks.scoring.plan import BATCHING, HEAD
 from tests.fuzz.scoring import assert_right, logits_of, random_pairs, small_limits
 from tests.support.forcing import cheap_passes
 from tests.support.spies import calls_to

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.scoring.plan import BATCHING, HEAD
+from hf_fastgen.tasks.scoring.plan import BATCHING, HEAD
 from tests.sweep.scoring import compare
 
 

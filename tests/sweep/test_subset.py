@@ -1,6 +1,7 @@
 import pytest
 
-from hf_fastgen.planning import fallbacks, plan, tested
+from hf_fastgen.planning import plan, planner
+from hf_fastgen.planning.model import tested
 from hf_fastgen.utils import compat
 from tests.sweep.compare import compare
 
@@ -39,7 +40,7 @@ def test_equals_stock(device, kind, model_type, variants, paths):
 
 
 def test_the_sweep_finds_a_missing_guard(monkeypatch):
-    monkeypatch.setattr(fallbacks, "rows_fallback", lambda *_: None)
+    monkeypatch.setattr(planner, "why_not_select_rows", lambda *_: None)
     assert compare("causal", "recurrent_gemma").faults
 
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 import hf_fastgen
 from hf_fastgen import BadWordsLogitsProcessor, FastGenerationConfig, FastStopStringCriteria
-from hf_fastgen.beam.merging import TextMerger
+from hf_fastgen.engine.beam.merging import TextMerger
 from hf_fastgen.text.token_text import fingerprint
 from tests.fill_mask.test_pipeline import pipelines
 from tests.support.compare import fast

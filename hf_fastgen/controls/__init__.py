@@ -1,0 +1,1 @@
+"""What shapes the text: logits processors, constraints, stopping criteria and the draw."""

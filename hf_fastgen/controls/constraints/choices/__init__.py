@@ -1,0 +1,1 @@
+"""Limits an answer to the entries of a list."""

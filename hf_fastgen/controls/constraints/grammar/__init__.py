@@ -1,0 +1,1 @@
+"""Holds an answer to a regex, a grammar or a JSON schema, which llguidance matches."""

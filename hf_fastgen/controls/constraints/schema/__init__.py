@@ -1,0 +1,1 @@
+"""Compiles a JSON schema to a grammar in llguidance's Lark syntax."""

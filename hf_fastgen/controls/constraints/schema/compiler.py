@@ -1,0 +1,261 @@
+"""Compiles a JSON schema to a grammar in llguidance's Lark syntax."""
+
+import functools
+import itertools
+from typing import Any
+
+from hf_fastgen.controls.constraints.schema import scalars
+from hf_fastgen.controls.constraints.schema.cases import Case, distinct
+from hf_fastgen.controls.constraints.schema.characters import ANY
+from hf_fastgen.controls.constraints.schema.formulas import FALSE, KEYWORDS, TRUE, Formula
+from hf_fastgen.controls.constraints.schema.members import MemberRules, Members
+from hf_fastgen.controls.constraints.schema.multiples import multiples_of
+from hf_fastgen.controls.constraints.schema.relaxing import MOST_CONTAINED, relaxed
+from hf_fastgen.controls.constraints.schema.rules import Rules, Sequences
+from hf_fastgen.controls.constraints.schema.solver import Solver
+from hf_fastgen.text.schema.document import Document, SchemaError, TooComplex, below
+
+MAX_SIZE = 100_000  # rules and their alternatives
+_MOST_UNIQUE, _MOST_PATTERNS, _MOST_REPEATS = 10, 8, 1_000_000
+_MOST_MOVABLE = 40  # required keys of a `json_schema` that may leave their order. Each needs a bit of a parameter
+
+
+def lark_of(schema: dict[str, Any]) -> str:
+    """A grammar whose texts are all valid. Required keys keep the schema's order."""
+    return _Compiler(schema, _punctuation(schema.get("x-guidance")), is_for_tool=False).compile()
+
+
+def lark_of_arguments(schema: dict[str, Any], punctuation: list[str]) -> str:
+    """A grammar for a tool's arguments, in any order. It leaves to a later check what it cannot enforce.
+
+    `punctuation` has the terminals for the marks , : [ ] { } with their white space.
+    """
+    if "x-guidance" in schema:
+        punctuation = _punctuation(schema["x-guidance"])
+    try:
+        return _Compiler(schema, punctuation, is_for_tool=True).compile()
+    except TooComplex:
+        return _Compiler({"type": "object"}, punctuation, is_for_tool=True).compile()
+
+
+def _punctuation(layout: Any) -> list[str]:
+    """By default at most one space, and only after a separator. Given more room, a model may write spaces for ever."""
+    layout = layout if isinstance(layout, dict) else {}
+    space = r"[ \t\r\n]" if layout.get("whitespace_flexible") else ""
+    gap = f"(?:{layout['whitespace_pattern']})?" if layout.get("whitespace_pattern") else space and f"{space}*"
+    comma, colon = layout.get("item_separator") or ", ?", layout.get("key_separator") or ": ?"
+    separators = [f"{gap}(?:{separator}){gap}" for separator in (comma, colon)]
+    marks = [*separators, rf"\[{gap}", rf"{gap}\]", rf"\{{{gap}", rf"{gap}\}}"]
+    escapes = {ord(character): rf"\x{ord(character):02x}" for character in "/\r\n"}
+    return [f"/{mark.translate(escapes)}/" for mark in marks]
+
+
+def _subsets(members: Any) -> list[tuple]:
+    return [chosen for size in range(len(members) + 1) for chosen in itertools.combinations(members, size)]
+
+
+def _describes_free_keys(case: Case) -> bool:
+    return any(fact.value[-1] != TRUE for fact in case.all("matching") + case.all("others"))
+
+
+def _optional_somewhere(cases: list[Case]) -> set[str]:
+    """The keys that one way of fitting an object's schema requires, and that another lets come early.
+
+    Holding such a key to an order would shut out the way that the model meant.
+    """
+    objects = [case for case in cases if case.type == "object"]
+    required_sets = {frozenset(case.required) for case in objects}
+    found: set[str] = set()
+    for case in objects:
+        candidates, own = set(case.keys), case.required
+        if not case.is_closed:  # a key that it does not name can come once its own required ones have
+            is_early = _describes_free_keys(case)
+            candidates.update(*(keys for keys in required_sets if is_early or own <= keys))
+        found |= {key for key in candidates - found - own if FALSE not in case.member(key)}
+    return found
+
+
+class _Compiler:
+    def __init__(self, schema: dict[str, Any], punctuation: list[str], is_for_tool: bool) -> None:
+        document, self._is_for_tool = Document(schema), is_for_tool
+        self._parts, self._solver, self._rules = document.parts, Solver(document), Rules()
+        marks = list(map(self._rules.leaf, punctuation))
+        self._comma, self._colon, self._open_array, self._close_array, self._open_object, self._close_object = marks
+        self._can_match = functools.cache(scalars.can_match)
+
+    def compile(self) -> str:
+        start = self._value((Formula("schema", "#"),))
+        try:
+            while self._rules.build_next():
+                if self._rules.size > MAX_SIZE:
+                    raise TooComplex(self._solver.pointer, "the grammar grows too large")
+        except RecursionError:
+            raise SchemaError(self._solver.pointer, "references go in a circle, or too deep") from None
+        if (text := self._rules.text(start)) is None:
+            pointer = self._culprit("#")
+            keywords = self._parts[pointer] if isinstance(self._parts[pointer], dict) else ()
+            listed = ", ".join(f"`{keyword}`" for keyword in keywords if keyword in KEYWORDS)
+            raise SchemaError(pointer, f"no value fits {listed or 'the schema'}")
+        return text
+
+    def _culprit(self, pointer: str) -> str:
+        """The innermost required property that nothing fits, or else `pointer` itself."""
+        required = self._parts[pointer].get("required") if isinstance(self._parts[pointer], dict) else None
+        for key in required if isinstance(required, list) else ():
+            inner = below(below(pointer, "properties"), key)
+            if inner in self._parts and not self._solver.cases((Formula("schema", inner),)):
+                return self._culprit(inner)
+        return pointer
+
+    def _cases(self, formulas: tuple[Formula, ...]) -> list[Case]:
+        cases = self._solver.cases(formulas)
+        return list(map(relaxed, cases)) if self._is_for_tool else cases
+
+    def _value(self, formulas: tuple[Formula, ...]) -> str:
+        def build() -> Sequences:
+            pointer = next((formula.value for formula in formulas if formula.kind == "schema"), "#")
+            movable = _optional_somewhere(cases := self._cases(formulas))
+            return [sequence for case in cases for sequence in self._case(case, pointer, movable)]
+
+        return self._rules.rule(formulas, build)
+
+    def _case(self, case: Case, pointer: str, movable: set[str]) -> Sequences:
+        for fact in case.all("refused"):
+            raise SchemaError(fact.pointer, fact.value)
+        if case.type == "array":
+            return [[self._open_array, self._array(case)]]
+        if case.type == "object":
+            return [[self._open_object, *self._object(case, pointer, movable)]]
+        body, terminals = scalars.terminal_of(case), dict[str, str]()
+        if case.all("multiple"):
+            multiples, terminals = multiples_of(case)
+            body = f"({body}) & {multiples}"
+            self._rules.size += len(terminals.keys() - self._rules.terminals.keys())
+            self._rules.terminals |= terminals
+        definitions = "\n".join(map(": ".join, terminals.items()))
+        return [[self._rules.leaf(body)]] if not case.facts or self._can_match(body, pointer, definitions) else []
+
+    def _more_items(self, item: str, least: int, most: int | None) -> Sequences:
+        """The end of an array, after its first item."""
+        more = self._rules.rule(("more", item), lambda: [[self._comma, item]])
+        limit = "" if most is None else min(most, max(least, _MOST_REPEATS))
+        sequences = [[self._close_array]] if least <= 0 else []
+        return sequences if most == 0 else [*sequences, [f"{more}{{{max(least, 1)},{limit}}}", self._close_array]]
+
+    def _array(self, case: Case) -> str:
+        if case.all("unique") and (case.most is None or case.most > 1):
+            if (texts := self._listed_items(case)) is not None:
+                return self._unique_array(case, texts)
+            if not self._is_for_tool:
+                problem = f"`uniqueItems` can be enforced only on items that are one of up to {_MOST_UNIQUE} scalars"
+                raise SchemaError(case.all("unique")[0].pointer, problem)
+        wanted = tuple(dict.fromkeys(case.all("contains")))
+        if len(wanted) > MOST_CONTAINED:
+            raise SchemaError(wanted[0].pointer, "too many kinds of items have to be found in one array")
+        starts = [fact.value[0] for fact in (*case.all("rest"), *wanted)]
+        uniform = max([1, *starts, *(fact.value[0] + 1 for fact in case.all("item"))])  # all alike from here on
+        counted = max(uniform, case.least) if case.most is None else case.most
+        owner = object()
+
+        def state(count: int, missing: tuple[Formula, ...]) -> str:
+            return self._rules.rule((owner, count, missing), lambda: build(count, missing))
+
+        def build(count: int, missing: tuple[Formula, ...]) -> Sequences:
+            room = None if case.most is None else case.most - count
+            if count >= uniform and not missing:
+                return self._more_items(self._value(case.item(count)), case.least - count, room)
+            sequences = [[self._close_array]] if count >= case.least and not missing else []
+            for found in _subsets([fact for fact in missing if fact.value[0] <= count]) if room != 0 else ():
+                item = self._value(distinct([*case.item(count), *(fact.value[1] for fact in found)]))
+                rest = state(min(count + 1, counted), tuple(fact for fact in missing if fact not in found))
+                sequences.append([*[self._comma] * (count > 0), item, rest])
+            return sequences
+
+        return state(0, wanted)
+
+    def _listed_items(self, case: Case) -> list[str] | None:
+        """The spellings of an array's items, if all come from one short list."""
+        cases = self._solver.cases(case.item(0))
+        texts = sorted({scalars.spelled(value) for one in cases for value in one.values or ()})
+        is_uniform = not (case.all("item") or case.all("contains") or any(one.value[0] for one in case.all("rest")))
+        is_listed = all(one.values is not None and not one.facts for one in cases)
+        return texts if is_uniform and is_listed and len(texts) <= _MOST_UNIQUE else None
+
+    def _unique_array(self, case: Case, texts: list[str]) -> str:
+        """A rule for each set of the values that have been written."""
+        owner = object()
+
+        def state(used: frozenset[str]) -> str:
+            return self._rules.rule((owner, used), lambda: build(used))
+
+        def build(used: frozenset[str]) -> Sequences:
+            left = [] if len(used) == case.most else [text for text in texts if text not in used]
+            comma = [self._comma] if used else []
+            sequences = [[*comma, self._rules.leaf(f"/{text}/"), state(used | {text})] for text in left]
+            return [*sequences, [self._close_array]] if len(used) >= case.least else sequences
+
+        return state(frozenset())
+
+    def _object(self, case: Case, pointer: str, movable: set[str]) -> list[str]:
+        """What follows the opening brace."""
+        members, required = Members(least=max(case.least - len(case.required), 0)), case.required
+        is_full = case.most == len(required)
+        for key in case.keys:
+            if key not in required:
+                members.optional += [] if is_full else [self._member(case, key)]
+            elif self._is_for_tool or (key in movable and len(members.required) < _MOST_MOVABLE):
+                members.required.append(self._member(case, key))
+            else:
+                members.in_order.append(self._member(case, key))
+        if not is_full and (free := self._free_members(case, pointer)):
+            members.free = [self._rules.rule(object(), lambda: free)]
+            # A model that has not seen the schema would make up keys for ever, and never come to the required ones.
+            members.free_waits = not (self._is_for_tool or _describes_free_keys(case))
+        if case.most is not None and (members.free or case.most - len(required) < len(members.optional)):
+            members.most = min(case.most - len(required), _MOST_REPEATS)
+        if members.least > 1 and (members.free or members.forgotten):
+            if not self._is_for_tool:
+                problem = f"a `minProperties` of {case.least} could be met by repeating a key"
+                raise SchemaError(pointer, f"{problem}. List the keys in `required`")
+            members.least = 1
+        return MemberRules(self._rules, members, self._comma, self._close_object).symbols()
+
+    def _member(self, case: Case, key: str) -> str:
+        """The rule for a named key with its value."""
+        formulas = case.member(key) if self._solver.allows_key(case, key) else (FALSE,)
+
+        def build() -> Sequences:
+            return [[self._rules.leaf(f"/{scalars.spelled(key)}/"), self._colon, self._value(formulas)]]
+
+        return self._rules.rule(("member", key, formulas), build)
+
+    def _free_members(self, case: Case, pointer: str) -> Sequences:
+        """One for each set of the patterns that a key can match together."""
+        if case.is_closed:
+            return []
+        names = [scalars.quoted(f"{ANY}*")]
+        if rules := tuple(fact.value for fact in case.all("names")):
+            strings = [one for one in self._cases(rules) if one.type == "string"]
+            for fact in (fact for one in strings for fact in one.all("refused")):
+                raise SchemaError(fact.pointer, fact.value)
+            if not strings:
+                return []
+            names = [f"({' | '.join(f'({scalars.terminal_of(one)})' for one in strings)})"]
+        names += [scalars.none_of(case.keys)] if case.keys else []
+        patterns = {fact.value[0]: fact.pointer for fact in case.all("matching")}
+        groups: list[tuple[list[str], set[str]]] = [(names, set())]
+        for pattern, place in patterns.items():
+            inside, outside = scalars.matching(pattern, place), scalars.matching(pattern, place, False)
+            split = [([*terms, inside], {*found, pattern}) for terms, found in groups]
+            split += [([*terms, outside], found) for terms, found in groups]
+            groups = [group for group in split if self._can_match(" & ".join(group[0]), place)]
+            if len(groups) > 2**_MOST_PATTERNS:
+                raise TooComplex(place, "the patterns of the keys overlap in too many ways")
+        sequences = []
+        for terms, found in groups:
+            if rules and not self._can_match(" & ".join(terms), pointer):
+                continue
+            formulas = [fact.value[1] for fact in case.all("matching") if fact.value[0] in found]
+            formulas += [fact.value[2] for fact in case.all("others") if found.isdisjoint(fact.value[1])]
+            sequences.append([self._rules.leaf(" & ".join(terms)), self._colon, self._value(distinct(formulas))])
+        return sequences

@@ -1,0 +1,129 @@
+"""The grammar of one tool call in a chat template's format, in llguidance's Lark syntax."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from hf_fastgen.controls.constraints.schema.members import MemberRules, Members
+from hf_fastgen.controls.constraints.schema.rules import Rules
+from hf_fastgen.text.calls.call_format import ID_LENGTH, CallFormat, Slot
+
+# White space within a call: a space, or a line break with its indentation. Given more, a model may write it for ever.
+_GAP = r"(?: |\n(?: {1,40}|\t{1,10})?)"
+PUNCTUATION = {
+    "COMMA": f"/ ?,{_GAP}?/",
+    "COLON": "/ ?: ?/",
+    "OPEN_ARRAY": rf"/\[{_GAP}?/",
+    "CLOSE_ARRAY": rf"/{_GAP}?\]/",
+    "OPEN": rf"/\{{{_GAP}?/",
+    "CLOSE": rf"/{_GAP}?\}}/",
+}
+TERMINALS = {**PUNCTUATION, "GAP": rf"/{_GAP}|\n\n/", "ID": f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/", "QUOTED_ID": '/"/ ID /"/'}
+_TYPE = r'("\"type\"" COLON "\"function\"" COMMA)?'
+_WRAPPER = r'"\"function\"" COLON OPEN'
+_JSON_SLOTS = Slot.ARGUMENTS, Slot.OBJECT
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(alternatives: Iterable[str]) -> str:
+    return f"({' | '.join(alternatives)})"
+
+
+def _json(value: Any) -> str:
+    """That value, with or without escapes for what is not ASCII."""
+    return either(map(literal, sorted({json.dumps(value), json.dumps(value, ensure_ascii=False)})))
+
+
+class CallGrammar:
+    """Its methods give expressions, whose rules go to `rules`. The arguments of tool n are `@arguments{n}`."""
+
+    def __init__(self, call_format: CallFormat, names: list[str], rules: Rules) -> None:
+        self._format, self._names, self._rules = call_format, names, rules
+
+    def fixed(self, text: str, after: Slot | str | None = None, before: Slot | str | None = None) -> str:
+        """A fixed text that comes `after` one part and `before` another.
+
+        An added token has to be written as that token. White space is free where the template has any, and beside JSON.
+        """
+        if after in _JSON_SLOTS and not text[:1].isspace():
+            text = " " + text
+        if before in _JSON_SLOTS and not text[-1:].isspace():
+            text += " "
+        tokens, symbols = self._format.tokens, []
+        for word in self._format.words(text):
+            if word in tokens:
+                symbols.append(f"<[{tokens[word]}]>")
+            else:
+                symbols.append(f"(GAP | {literal(word)})?" if word.isspace() else literal(word))
+        return " ".join(symbols)
+
+    def head(self, written: str = "") -> str:
+        """The format's head, less a start that has been written."""
+        return self.fixed(self._format.head.lstrip().removeprefix(written), before=self._format.parts[0])
+
+    def any_call(self) -> str:
+        numbers = range(len(self._names))
+        if not self._format.fields:
+            return either(self._parts(number, self._format.parts) for number in numbers)
+        fields = either(self._object(number, has_name=False) for number in numbers)
+        if self._format.may_have_type:
+            return f"OPEN {_TYPE} ({fields} | {_WRAPPER} {fields} CLOSE)"
+        return f"OPEN {fields}"
+
+    def commitments(self) -> dict[str, str]:
+        """For a format without a tag: each terminal that ends with a tool's whole name, and the rest of that call."""
+        if not self._has_plain_start():
+            first = self._format.words(self._format.head.lstrip())[0]
+            return {literal(first): f"{self.head(first)} {self.any_call()}"}
+        ways, head, parts = {}, self.head(), self._format.parts
+        for number, name in enumerate(self._names):
+            if not self._format.fields:  # the word after the name shows that it is whole
+                word = self._format.words(str(parts[1]))[0]
+                rest = str(parts[1]).removeprefix(word), *parts[2:]
+                ways[f"{head} {literal(name + word)}"] = self._parts(number, rest)
+                continue
+            field, others = self._field(self._format.key_of(Slot.NAME), number), self._object(number, has_name=True)
+            if self._format.may_have_type:
+                ways[f"{head} OPEN {_TYPE} {field}"] = others
+                ways[f"{head} OPEN {_TYPE} {_WRAPPER} {field}"] = f"{others} CLOSE"
+            else:
+                ways[f"{head} OPEN {field}"] = others
+        return ways
+
+    def _has_plain_start(self) -> bool:
+        """Whether a terminal can reach past the name. It can hold neither an added token nor the arguments."""
+        words, parts = self._format.words(self._format.head), self._format.parts
+        if not self._format.fields:
+            if parts[0] is not Slot.NAME or not parts[1]:
+                return False
+            words.append(self._format.words(str(parts[1]))[0])
+        return self._format.tokens.keys().isdisjoint(words)
+
+    def _parts(self, number: int, parts: tuple[str | Slot, ...]) -> str:
+        """Those parts of one tool's call, in a format that has no object around them."""
+        slots = {Slot.NAME: literal(self._names[number]), Slot.ARGUMENTS: f"@arguments{number}", Slot.ID: "ID"}
+        triples = zip((None, *parts), parts, (*parts[1:], None), strict=False)
+        return " ".join(
+            slots[part] if isinstance(part, Slot) else self.fixed(part, previous, following)
+            for previous, part, following in triples
+        )
+
+    def _field(self, key: str, number: int) -> str:
+        """One key of the object around a tool's call, with its value."""
+        value = self._format.fields[key]
+        keys = self._format.arguments_keys if value is Slot.ARGUMENTS else [key]
+        slots = {Slot.NAME: _json(self._names[number]), Slot.ARGUMENTS: f"@arguments{number}", Slot.ID: "QUOTED_ID"}
+        return f"{either(map(_json, keys))} COLON {slots[value] if isinstance(value, Slot) else _json(value)}"
+
+    def _object(self, number: int, has_name: bool) -> str:
+        """The fields of one tool's call in any order, and the closing brace. With `has_name`, that has come first."""
+
+        def rule_of(key: str) -> str:
+            return self._rules.rule((number, key), lambda: [[self._field(key, number)]])
+
+        keys = [key for key, value in self._format.fields.items() if not (has_name and value is Slot.NAME)]
+        members = MemberRules(self._rules, Members(required=list(map(rule_of, keys))), "COMMA", "CLOSE")
+        return self._rules.rule(members, lambda: [members.symbols(is_first=not has_name)])

@@ -1,0 +1,1 @@
+"""Bans words however they are spelled in tokens."""

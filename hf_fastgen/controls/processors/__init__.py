@@ -1,0 +1,1 @@
+"""Faster versions of stock's logits processors, and new penalties."""

@@ -1,0 +1,1 @@
+"""Stopping criteria that end each row by itself."""

@@ -1,0 +1,1 @@
+"""Beam search: its loop, its scorer, and the variants with groups or forced words."""

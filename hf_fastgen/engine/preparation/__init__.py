@@ -1,0 +1,1 @@
+"""Makes a `Job` of a call that transformers' `generate` is preparing."""

@@ -1,0 +1,50 @@
+"""In half precision, a product's rounding depends on its shape, and it is coarse enough to change answers."""
+
+from transformers import GenerationConfig
+
+from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.plan import MATMUL
+from hf_fastgen.planning.reasons.loop import level_reason
+from hf_fastgen.runtime.kernels import matmul
+from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
+
+
+def may_round(call: Call) -> bool:
+    """Whether passes of other shapes than stock's are allowed."""
+    return call.speed_option("exact") is False or not call.facts.half_precision
+
+
+def keeps_bits(call: Call, config: GenerationConfig) -> bool:
+    """Whether stock would run this call one row at a time in half precision, and no other rounding is allowed."""
+    if may_round(call) or (config.num_beams or 1) > 1 or (config.num_return_sequences or 1) > 1:
+        return False
+    prompts = call.mode.prompts
+    if prompts and (prompts.are_separate or prompts.has_company):  # then the list has decided
+        return prompts.are_separate
+    return not call.inputs or len(call.inputs[0]) == 1
+
+
+def why_not_widen(call: Call, config: GenerationConfig, against_replay: Reason | None) -> Reason | None:
+    """The reason against giving a pass more tokens than stock does."""
+    if keeps_bits(call, config):
+        return why_not_rowwise(call, against_replay)
+    if may_round(call):
+        return None
+    return Reason("in half precision a wider pass rounds differently", ALLOW_ROUNDING)
+
+
+def why_not_rowwise(call: Call, against_replay: Reason | None) -> Reason | None:
+    """The reason against giving several tokens one pass in which each has the bits that it has alone."""
+    if call.model.device.type != "cpu":
+        return Reason("a wider pass rounds differently in half precision on this device", ALLOW_ROUNDING)
+    if reason := call.paths.get(MATMUL) or against_replay:
+        need = "in half precision a wider pass keeps stock's bits only with `fast_matmul` and `replay`"
+        return Reason(f"{need}, and {reason}", reason.advice or ALLOW_ROUNDING)
+    return None
+
+
+def why_not_matmul(call: Call) -> Reason | None:
+    """The reason against `fast_matmul` in any layer."""
+    if call.settings.level is not True and not call.settings.options.get(MATMUL):
+        return level_reason(call.settings)
+    return matmul.why_unavailable(call.model, call.speed_option(MATMUL)) or call.foreign_code

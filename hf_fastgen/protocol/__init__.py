@@ -1,0 +1,1 @@
+"""Reads OpenAI's requests and writes its replies."""

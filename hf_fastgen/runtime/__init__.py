@@ -1,0 +1,1 @@
+"""Everything between a batch and its logits: the runner, its caches, recordings and kernels."""

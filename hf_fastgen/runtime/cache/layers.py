@@ -1,0 +1,103 @@
+"""The cache layers that a model is given in place of stock's. They write in place, and read as each pass says."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hf_fastgen.runtime.cache.attention import PoolLayout, SharedKeys
+from hf_fastgen.runtime.cache.states import State
+from hf_fastgen.utils.device import needs_contiguous_attention
+from hf_fastgen.utils.holes import cache_hole
+
+
+@dataclass
+class Access:
+    """How one pass writes and reads the layers of one table."""
+
+    count: int  # of pools
+    size: int
+    write: slice | torch.Tensor  # the same slots in every pool, or [rows, tokens] among all
+    # Likewise, or None where the pass's own tokens are all that there is to attend to.
+    read: slice | torch.Tensor | None
+    layout: PoolLayout | None = None
+
+
+class PooledLayer(DynamicLayer):
+    access: Access
+
+    def __init__(self, stock: DynamicLayer) -> None:
+        self.__dict__.update(vars(stock))
+        self.stock, self.cumulative_length = stock, 0
+        self.window: int | None = self.sliding_window if self.is_sliding else None
+        self.stores: list[torch.Tensor] = []  # keys and values [heads, slots and the trash, features]
+        self._pools: list[torch.Tensor] = []  # views of them [pools, heads, slots, features]
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def make_stores(self, count: int, size: int, like: list[torch.Tensor]) -> None:
+        """Of zeros, since a masked NaN would still spread."""
+        self.set_stores(count, size, [one.new_zeros(len(one), count * size + 1, one.shape[-1]) for one in like])
+
+    def set_stores(self, count: int, size: int, stores: list[torch.Tensor]) -> None:
+        self.stores, self.is_initialized = stores, True
+        self._pools = [store[:, :-1].unflatten(1, (count, size)).transpose(0, 1) for store in stores]
+
+    def gather(self, slots: torch.Tensor) -> list[torch.Tensor]:
+        """Keys and values [heads, slots, features]. The trash stands for zeros."""
+        for store in self.stores:
+            store[:, -1] = 0
+        return [store.index_select(1, slots.to(store.device)) for store in self.stores]
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple:
+        self.cumulative_length += key_states.shape[2]
+        return cache_hole(PooledLayer.write_and_read, self, self.access, key_states, value_states)
+
+    def write_and_read(self, access: Access, key_states: torch.Tensor, value_states: torch.Tensor) -> tuple:
+        """Running it again changes nothing, so a step may be repeated."""
+        write, read = access.write, access.read
+        if not self.stores:
+            self.make_stores(access.count, access.size, [key_states[0], value_states[0]])
+        for store, pools, new in zip(self.stores, self._pools, (key_states, value_states), strict=True):
+            if isinstance(write, slice):
+                pools.narrow(2, write.start, new.shape[2]).copy_(new)
+            else:
+                store[:, write.to(store.device)] = new.transpose(0, 1).to(store.dtype)
+        if read is None:
+            return key_states, value_states
+        if isinstance(read, slice):
+            start = read.start or 0
+            keys, values = (pools.narrow(2, start, read.stop - start) for pools in self._pools)
+        else:
+            flat = read.to(key_states.device).flatten()
+            keys, values = (one.index_select(1, flat).unflatten(1, read.shape).transpose(0, 1) for one in self.stores)
+        if needs_contiguous_attention(keys.device):
+            keys, values = keys.contiguous(), values.contiguous()
+        return (keys if access.layout is None else SharedKeys.of(keys, access.layout)), values
+
+
+class PooledWindowLayer(PooledLayer, DynamicSlidingWindowLayer):
+    """Takes its mask's sizes from stock's class."""
+
+
+POOLED_KINDS = {DynamicLayer: PooledLayer, DynamicSlidingWindowLayer: PooledWindowLayer}
+
+
+@dataclass(frozen=True)
+class CacheAccess:
+    """How one pass uses all layers."""
+
+    layers: list[PooledLayer]
+    by_window: dict[int | None, Access]
+    state: State
+    length: int  # of stock's rectangle before the pass
+    mask: np.ndarray | None  # [rows, columns] false for padding, if there is any that the model has to hide
+
+    def activate(self, length: Any = None) -> None:
+        """A recording gives a symbol for the length."""
+        for layer in self.layers:
+            layer.access = self.by_window[layer.window]
+            layer.cumulative_length = self.length if length is None else length

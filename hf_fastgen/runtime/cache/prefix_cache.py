@@ -1,0 +1,164 @@
+"""`PrefixCache`: keys and values that are kept between calls."""
+
+import functools
+import math
+import re
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_fastgen.runtime.cache import fingerprints
+from hf_fastgen.runtime.cache.prefix_tree import Path, PrefixTree, Run, Segment, common_length
+from hf_fastgen.runtime.cache.states import State, state_bytes
+
+_LEAST_GAIN, _LEAST_SHARE = 8, 0.2
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def _bytes_in(size: Any) -> int:
+    number = size
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+    if isinstance(number, bool) or not isinstance(number, Real) or not 1 <= float(number) < math.inf:
+        raise ValueError(
+            f'The size of a `prefix_cache` has to be a number of bytes above 0, or such as "2GiB", but is {size!r}.'
+        )
+    return int(float(number))
+
+
+@dataclass(frozen=True)
+class Hit:
+    """What the cache has of one prompt."""
+
+    segments: Path
+    state: State | None
+    seen: int  # the tokens that matched, of which recurrent layers may reuse fewer
+
+    @property
+    def length(self) -> int:
+        return sum(count for _, count in self.segments)
+
+
+MISS = Hit([], None, 0)
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """The prompts that a thread is computing, and has not yet stored."""
+
+    tree: PrefixTree
+    settings: Hashable
+    prompts: list[tuple[np.ndarray, int]]  # each with the length of its hit
+
+    def is_worth_waiting_for(self, prompt: np.ndarray, cached: int) -> bool:
+        """Not if most of that thread's work is on other tokens."""
+        gain = max((common_length(prompt[:-1], other) for other, _ in self.prompts), default=0) - cached
+        return gain >= max(_LEAST_GAIN, _LEAST_SHARE * sum(len(other) - done for other, done in self.prompts))
+
+
+class PrefixCache:
+    """Keeps what calls have computed, so that a later call computes only what follows the longest prefix seen before.
+
+    `size` is in bytes, or a string such as "2GiB". The least recently used entries make room. Threads and models may
+    share one. A pickled one comes back empty.
+    """
+
+    def __init__(self, size: int | float | str) -> None:
+        self.size = _bytes_in(size)
+        self._trees: weakref.WeakKeyDictionary[torch.nn.Module, PrefixTree] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
+        self._news = threading.Condition(self._lock)
+        self._claims: dict[threading.Thread, _Claim] = {}
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.size,)
+
+    def __deepcopy__(self, memo: dict) -> "PrefixCache":
+        return self  # transformers copies the configs that hold it
+
+    def __repr__(self) -> str:
+        return f"PrefixCache({self.size})"
+
+    @property
+    def nbytes(self) -> int:
+        with self._lock:
+            return sum(tree.nbytes for tree in self._trees.values())
+
+    def clear(self) -> None:
+        with self._lock:
+            self._trees.clear()
+
+    def _look_up(
+        self, modules: list[torch.nn.Module], prompts: list[np.ndarray], is_recurrent: bool
+    ) -> tuple[Callable, list[Hit]]:
+        """A function that stores this call's entries, and each prompt's hit. The first of `modules` is the model.
+
+        It waits for a prefix that another thread is computing. Others then wait for this one, until `_unclaim`.
+        """
+        # A miss reads the weights too, since what it stores has to be filed under them.
+        weights, settings = fingerprints.of_weights(modules), fingerprints.of_settings(modules)
+        with self._lock:
+            self._unclaim()  # a thread that waits has no claim, so no two wait for each other
+            tree = self._trees.get(modules[0])
+            if tree is None or tree.weights != weights:
+                tree = self._trees[modules[0]] = PrefixTree(weights)
+            while True:
+                # The last token is always fed, for its logits.
+                hits = [_hit(tree.path(settings, prompt[:-1]), is_recurrent) for prompt in prompts]
+                own = _Claim(tree, settings, [(one, hit.seen) for one, hit in zip(prompts, hits, strict=True)])
+                if not self._is_coming(own):
+                    break
+                self._news.wait()
+            self._claims[threading.current_thread()] = own
+        return functools.partial(self._store, tree, settings), hits
+
+    def _is_coming(self, own: _Claim) -> bool:
+        claims = (claim for thread, claim in self._claims.items() if thread.is_alive())  # after a fork, few are
+        alike = [claim for claim in claims if claim.tree is own.tree and claim.settings == own.settings]
+        return any(claim.is_worth_waiting_for(*prompt) for claim in alike for prompt in own.prompts)
+
+    def _unclaim(self) -> None:
+        with self._lock:
+            self._claims.pop(threading.current_thread(), None)
+            self._news.notify_all()
+
+    def _store(
+        self, tree: PrefixTree, settings: Hashable, tokens: np.ndarray, read: Callable[[int], Run], state: State | None
+    ) -> None:
+        """`read(start)` copies the entries of `tokens[start:]`."""
+        with self._lock:
+            if claim := self._claims.get(threading.current_thread()):
+                claim.prompts[:] = [pair for pair in claim.prompts if not np.array_equal(pair[0], tokens)]
+            self._news.notify_all()
+            path = tree.path(settings, tokens)
+            start = sum(count for _, count in path)
+            new = Segment(settings, tokens[start:].copy(), read(start)) if start < len(tokens) else None
+            reused = sum(segment.nbytes * count // len(segment.tokens) for segment, count in path)
+            if reused + (new.nbytes if new else 0) + state_bytes(state or []) > self.size:
+                new, state = None, None
+            try:
+                tree.extend(path, new, state)
+                self._make_room()
+            except BaseException:  # Ctrl-C, or no memory: a tree's size and order may be half updated
+                for damaged in (tree, *self._trees.values()):
+                    damaged.clear()
+                raise
+
+    def _make_room(self) -> None:
+        trees = list(self._trees.values())
+        while sum(tree.nbytes for tree in trees) > self.size:
+            min((tree for tree in trees if tree.nbytes), key=PrefixTree.oldest_use).drop_oldest()
+
+
+def _hit(path: Path, is_recurrent: bool) -> Hit:
+    seen = sum(count for _, count in path)
+    # A state can be copied but not trimmed.
+    while is_recurrent and path and (path[-1][0].state is None or path[-1][1] < len(path[-1][0].tokens)):
+        path = path[:-1]
+    return Hit(path, path[-1][0].state if path and is_recurrent else None, seen)

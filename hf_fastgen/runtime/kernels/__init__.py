@@ -1,0 +1,1 @@
+"""Matrix products and other small ops for CPUs, with their C source."""

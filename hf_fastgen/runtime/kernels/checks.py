@@ -1,0 +1,86 @@
+"""Our product claims torch's bits only for a type and a shape at which it has matched them on this machine."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from hf_fastgen.runtime.kernels.product import linear
+from hf_fastgen.utils.bounded_cache import BoundedCache
+
+_TELLING_OUTPUTS = 64
+_verdicts: BoundedCache[bool] = BoundedCache(4096)
+_differs_on_rows: set[tuple] = set()  # then other numbers of rows are not tried
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A check is no part of the step that a recording, or a mode of the caller's, is watching."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def wide_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    """Of many magnitudes, so that sums of them round."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-3, 3, generator=generator).pow(5) / 16
+
+
+def torch_product(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
+) -> torch.Tensor:
+    """As `nn.Linear` and `Conv1D` call it."""
+    if is_transposed and bias is not None:
+        return torch.addmm(bias, inputs.flatten(0, -2), weight).view(*inputs.shape[:-1], -1)
+    return torch.nn.functional.linear(inputs, weight.T if is_transposed else weight, bias)
+
+
+def _cancelling(rows: int, outputs: int, features: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """Inputs, a weight and a small bias. Each term has its opposite, so a sum is nothing but its rounding errors.
+
+    Those depend on the order, which the rounding of an ordinary result to half precision would nearly always hide.
+    """
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(features, generator=generator, device="cpu")
+    inputs, weight = (wide_noise((count, -(-features // 2)), generator).to(dtype) for count in (rows, outputs))
+    if features % 2:
+        weight[:, -1] = 0  # its opposite has no place, and alone it would drown the errors
+    inputs, weight = torch.cat([inputs, inputs], 1)[:, order], torch.cat([weight, -weight], 1)[:, order]
+    return inputs.contiguous(), weight.contiguous(), (wide_noise((outputs,), generator) * 1e-5).to(dtype)
+
+
+def _compare(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
+    outputs, features = weight.shape[:: -1 if is_transposed else 1]
+    rows = inputs.numel() // features
+    own_inputs, own_weight, own_bias = _cancelling(rows, min(outputs, _TELLING_OUTPUTS), features, weight.dtype)
+    # Repeated, since torch picks its kernel by size too. The layer itself then stands for the full size.
+    repeats = max(min(outputs, 2**20 // (features * rows)) // len(own_weight), 1)
+    own_weight, own_bias = own_weight.repeat(repeats, 1), own_bias.repeat(repeats)
+    own_weight = own_weight.T.contiguous() if is_transposed else own_weight
+    cases = (own_inputs.view_as(inputs), own_weight, None if bias is None else own_bias), (inputs, weight, bias)
+    return all(torch.equal(linear(*case, is_transposed), torch_product(*case, is_transposed)) for case in cases)
+
+
+def has_torchs_bits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
+    """For contiguous inputs and weights of these shapes."""
+    settings = torch.get_num_threads(), torch.backends.mkldnn.enabled
+    layer = weight.dtype, *weight.shape, bias is None, is_transposed, *settings
+    rows = inputs.numel() // inputs.shape[-1]
+    if rows > 1 and layer in _differs_on_rows:
+        return False
+
+    def check() -> bool:
+        with unobserved():
+            is_same = _compare(inputs.nan_to_num(), weight, bias, is_transposed)
+        if rows > 1 and not is_same:
+            _differs_on_rows.add(layer)
+        return is_same
+
+    return _verdicts.get((layer, rows), check)
+
+
+@functools.cache
+def one_row(features: int, dtype: torch.dtype) -> torch.Tensor:
+    with unobserved():
+        return wide_noise((1, 1, features), torch.Generator().manual_seed(0)).to(dtype)

@@ -1,0 +1,203 @@
+"""`fast_matmul`: which product serves which linear layer on a CPU."""
+
+import contextlib
+import functools
+import math
+import platform
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from hf_fastgen.runtime.kernels import checks, onednn, product
+from hf_fastgen.runtime.kernels.library import library, why_missing
+from hf_fastgen.runtime.kernels.program import DTYPES
+from hf_fastgen.utils.device import has_kernel
+from hf_fastgen.utils.namespaces import file_of
+from hf_fastgen.utils.quantized import quantizer_of
+from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
+
+SMALLEST_WEIGHT = 2**16  # below it, calling our product from Python costs more than it saves
+_LARGEST_WIDENED = 2**26  # values, of a weight that is copied to float32 for one product
+_FEW_ROWS = 16  # up to which reading the weights is the limit, and no other product can do much better
+
+
+@dataclass(frozen=True)
+class Products:
+    """What a call allows."""
+
+    keeps_bits: bool  # half precision has to round as in stock
+    rule: onednn.Rule | None
+    spared_outputs: int | None = None  # a layer with so many never goes to oneDNN
+
+
+_PRODUCTS: ContextVar[Products | None] = ContextVar("hf_fastgen_matmul", default=None)
+current, choose = _PRODUCTS.get, _PRODUCTS.set  # a choice lasts until the `using` around it ends
+
+
+def why_unavailable(model: torch.nn.Module, option: bool | None) -> Reason | None:
+    if option is False:
+        return Reason("`fast_matmul` is False", "Leave out `fast_matmul=False`.")
+    weight = next((weight for weight in model.parameters() if not weight.is_meta), None)
+    if weight is None or not weight.is_cpu or weight.dtype not in DTYPES or torch.is_autocast_enabled("cpu"):
+        return Reason("it serves float32, bfloat16 and float16 on a CPU, without autocast", is_moot=True)
+    if library() is None and not (weight.dtype == torch.float32 and onednn.rule()):
+        return why_missing()
+    if _is_product_replaced():
+        return Reason(
+            "another library has replaced the linear layers' product", "Generate without that library's patches."
+        )
+    return None
+
+
+def _is_product_replaced() -> bool:
+    if torch.nn.functional.linear is not torch._C._nn.linear or has_kernel(torch.ops.aten.linear.default, "CPU"):
+        return True
+    is_patched = any(kind.forward not in (_STOCK[kind], _OURS[kind]) for kind in _STOCK)
+    was_patched_before_us = any(file_of(forward) != kind.__module__ for kind, forward in _STOCK.items())
+    return is_patched or was_patched_before_us
+
+
+def other_bits(modules: Iterable[torch.nn.Module]) -> Reason | None:
+    """Names a layer in half precision on which our product does not give one row the bits that torch gives it."""
+    layers: list[Any] = []
+    for module in modules:
+        if quantizer := quantizer_of(module):
+            return Reason(f"{quantizer} has its own product for its weights", ALLOW_ROUNDING)
+        if type(module) in _OURS and hasattr(module, "weight"):  # compressed-tensors unpacks it in the first pass
+            layers.append(module)
+    by_shape = {(type(one), one.weight.dtype, one.weight.shape, one.bias is None): one for one in layers}
+    for (kind, dtype, shape, _), layer in by_shape.items():
+        if dtype.itemsize == 2 and layer.weight.is_cpu and shape.numel() >= SMALLEST_WEIGHT:
+            inputs = checks.one_row(shape[kind is not Conv1D], dtype)
+            if _is_plain(inputs, layer) and not checks.has_torchs_bits(
+                inputs, layer.weight, layer.bias, kind is Conv1D
+            ):
+                name = str(dtype).removeprefix("torch.")
+                what = f"a layer of {shape[0]} by {shape[1]} in {name}"
+                return Reason(f"on this CPU, torch sums {what} in another order than we do", ALLOW_ROUNDING)
+    return None
+
+
+def _is_plain(inputs: torch.Tensor, layer: Any) -> bool:
+    weight = layer.weight
+    return (
+        type(weight) is torch.nn.Parameter  # not a quantized one
+        and type(inputs) is torch.Tensor
+        and inputs.dim() > 1
+        and weight.is_contiguous()
+        and product.can_multiply(inputs, weight, layer.bias, isinstance(layer, Conv1D))
+    )
+
+
+@functools.cache
+def _has_half_instructions(dtype: torch.dtype) -> bool:
+    """Whether torch multiplies this type with instructions that we do not use, such as AMX or Arm's BFMMLA."""
+    is_bfloat16 = dtype == torch.bfloat16
+    if platform.machine().lower() in ("aarch64", "arm64"):  # where torch reaches them through oneDNN alone
+        name = "_is_mkldnn_bf16_supported" if is_bfloat16 else "_is_mkldnn_fp16_supported"
+        return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+    names = ["_is_avx512_bf16_supported", "_is_amx_tile_supported"] if is_bfloat16 else ["_is_amx_fp16_supported"]
+    return any(getattr(torch.cpu, name, bool)() for name in names)
+
+
+def _widened(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
+) -> torch.Tensor:
+    """torch's product in float32, on a copy of one layer."""
+    wide_bias = None if bias is None else bias.float()
+    return checks.torch_product(inputs.float(), weight.float(), wide_bias, is_transposed).to(inputs.dtype)
+
+
+def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable | None:
+    """None stands for torch's default."""
+    products, weight = None if torch.compiler.is_compiling() else current(), layer.weight
+    if products is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return None
+    size, rows = weight.numel(), math.prod(inputs.shape[:-1])
+    if rows * size < SMALLEST_WEIGHT or not _is_plain(inputs, layer):
+        return None
+    has_ours = library() is not None and size >= SMALLEST_WEIGHT
+    rows_for_ours = products.rule.rows_for_ours if products.rule else _FEW_ROWS
+    if weight.dtype == torch.float32:
+        if products.keeps_bits:  # such as LoRA in a half model, whose next cast would show another order of summation
+            return None
+        if has_ours and rows <= rows_for_ours:
+            return product.linear
+        is_spared = weight.shape[is_conv1d] == products.spared_outputs
+        return (
+            onednn.linear if products.rule and products.rule.serves(rows, size, is_conv1d) and not is_spared else None
+        )
+    if not has_ours or (rows > _FEW_ROWS and _has_half_instructions(weight.dtype)):
+        return None
+    if products.keeps_bits:  # in a recording, `rows` may be a symbol
+        is_checkable = type(rows) is int and inputs.is_contiguous()
+        return (
+            product.linear if is_checkable and checks.has_torchs_bits(inputs, weight, layer.bias, is_conv1d) else None
+        )
+    return _widened if rows >= 4 * rows_for_ours and size <= _LARGEST_WIDENED else product.linear
+
+
+def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    chosen = _product_for(input, self, False)
+    return _STOCK[torch.nn.Linear](self, input) if chosen is None else chosen(input, self.weight, self.bias, False)
+
+
+def _conv1d(self: Conv1D, x: torch.Tensor) -> torch.Tensor:
+    chosen = _product_for(x, self, True)
+    return _STOCK[Conv1D](self, x) if chosen is None else chosen(x, self.weight, self.bias, True)
+
+
+_OURS: dict[Any, Callable] = {torch.nn.Linear: _linear, Conv1D: _conv1d}
+_STOCK: dict[Any, Callable] = {kind: kind.forward for kind in _OURS}
+for _kind, _forward in _OURS.items():
+    functools.update_wrapper(_forward, _STOCK[_kind], assigned=(), updated=())
+_users: set[object] = set()
+_lock = threading.Lock()
+
+
+def _swap(old: dict[Any, Callable], new: dict[Any, Callable]) -> None:
+    for kind in old:
+        if kind.forward is old[kind]:
+            kind.forward = new[kind]
+
+
+@contextlib.contextmanager
+def patched_layers() -> Iterator[None]:
+    """Lets linear layers choose their product. The classes are patched for as long as any thread needs that."""
+    user = object()
+    try:
+        with _lock:
+            _users.add(user)
+            _swap(_STOCK, _OURS)
+        yield
+    finally:
+        with _lock:
+            _users.discard(user)
+            if not _users:
+                _swap(_OURS, _STOCK)
+
+
+@contextlib.contextmanager
+def using(allowed: Products | None) -> Iterator[None]:
+    """Says what this thread's patched layers may choose. None leaves them torch's product."""
+    token = _PRODUCTS.set(allowed)
+    try:
+        yield
+    finally:
+        _PRODUCTS.reset(token)
+
+
+@contextlib.contextmanager
+def products(
+    model: torch.nn.Module, option: bool | None, keeps_bits: bool, spared_outputs: int | None = None
+) -> Iterator[None]:
+    """Both of those, if `fast_matmul` can serve the model."""
+    is_open = why_unavailable(model, option) is None
+    allowed = Products(keeps_bits, onednn.rule(), spared_outputs) if is_open else None
+    with using(allowed), patched_layers() if is_open else contextlib.nullcontext():
+        yield

@@ -1,0 +1,225 @@
+"""`Executable`: a tape with buffers of its own, which one thread at a time may run.
+
+It may have several lanes: copies of the buffers, each for a step of its own. The lanes go through the tape side by
+side. Our product takes them together, so the weights are read once, and each has the bits that it has alone.
+"""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hf_fastgen.runtime.kernels.library import library
+from hf_fastgen.runtime.kernels.program import Operand
+from hf_fastgen.runtime.replay.in_place import in_place
+from hf_fastgen.runtime.replay.lean import LeanTape, last_uses
+from hf_fastgen.runtime.replay.native import Instruction, lowered
+from hf_fastgen.runtime.replay.tape import Buffer, GuardFailed, Op, Value, View, Weight, leaves, mapped
+
+Values = list[Any]  # of one lane: the step's inputs, what eager ops have made, and the views of its buffers
+Call = Callable[[Values], Any]
+Stage = Callable[[list[Values]], Any]
+Capture = Callable[[list[Call]], Call]  # makes one call of a run of ops with fixed shapes
+_BYTES_OF_AN_OP = 2048  # in Python's objects, on the tape and here
+_BYTES_OF_A_POOL = 2**21  # the least that CUDA graphs take for their temporaries
+_ALIGNMENT = 64  # as torch's own allocations have, since some kernels' order of summation depends on it
+
+
+class Executable:
+    """It keeps no part of the model alive. `bind` gives the references that a call holds.
+
+    The C code reads `weights` by their addresses, so it serves only while a `Snapshot` finds them there.
+    """
+
+    def __init__(self, tape: LeanTape, weights: list[torch.Tensor], lanes: int, capture: Capture | None = None):
+        self._tape, self._count, self.lanes = tape, tape.values, lanes
+        self.is_checked = False
+        self.nbytes = lanes * tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops) + _BYTES_OF_A_POOL * bool(capture)
+        self._borrowed: dict[View | Weight | weakref.ref, Value] = {}  # weights, modules and functions
+        self._views: dict[View, Value] = {}
+        self._transient: dict[Buffer, Value] = {}
+        self._instructions: list[Instruction] = []  # which hold their constants
+        with torch.inference_mode(False):
+            self._buffers = {home: _allocate(home, lanes) for home in set(tape.homes.values())}
+        self._setup = [self._call_of(op, []) for op in tape.setup]
+        self._stages = self._compile(weights, capture)
+        self._result = self._getter(self._argument(tape.result))
+        self._lanes: list[Values] = []
+
+    def bind(self, weights: list[torch.Tensor], lanes: int) -> list[Values]:
+        """The values that each replay starts from."""
+        while len(self._lanes) < lanes:
+            self._add_lane()
+        bound = [list(values) for values in self._lanes[:lanes]]
+        for borrowed, value in self._borrowed.items():
+            strong = _resolved(borrowed, weights)
+            for values in bound:
+                values[value.index] = strong
+        return bound
+
+    def run(self, bound: list[Values], inputs: list[list[Any]]) -> list[torch.Tensor]:
+        lanes = [own + values[len(own) :] for own, values in zip(inputs, bound, strict=False)]
+        for stage in self._stages:
+            stage(lanes)
+        return [self._result(values) for values in lanes]
+
+    def _add_lane(self) -> None:
+        values: Values = [None] * self._count
+        for view, value in self._views.items():
+            values[value.index] = view.of(self._buffers[view.buffer][len(self._lanes)])
+        for call in self._setup:
+            call(values)
+        self._lanes.append(values)
+
+    def _compile(self, weights: list[torch.Tensor], capture: Capture | None) -> list[Stage]:
+        tape = self._tape
+        stages: list[Stage] = []
+        result = tape.result.buffer if isinstance(tape.result, View) else tape.result
+        endings = [[one for one in ending if one is not result] for ending in last_uses(tape.ops)]
+        programs = [lowered(op) if library() else None for op in tape.ops]
+        steps = zip(tape.ops, endings, programs, strict=True)
+        # A transient buffer is allocated between two stages.
+        allocations = itertools.accumulate(not tape.transient.isdisjoint(op.writes) for op in tape.ops)
+        kinds = [(bool(program), count) for program, count in zip(programs, allocations, strict=True)]
+        for (is_native, _), group in itertools.groupby(zip(kinds, steps, strict=True), operator.itemgetter(0)):
+            run = [step for _, step in group]
+            new = tape.transient.intersection(run[0][0].writes) - self._transient.keys()
+            stages += map(self._allocation, new)
+            stages.append(self._native_stage(run, weights) if is_native else self._torch_stage(run, capture))
+        return stages
+
+    def _new_value(self) -> Value:
+        self._count += 1
+        return Value(self._count - 1)
+
+    def _allocation(self, buffer: Any) -> Stage:
+        index = self._transient.setdefault(buffer, self._new_value()).index
+
+        def stage(lanes: list[Values]) -> None:
+            for values, own in zip(lanes, _allocate(buffer, len(lanes)), strict=True):
+                values[index] = own
+
+        return stage
+
+    def _dead(self, ending: list[Buffer | Value]) -> list[int]:
+        values = (self._transient.get(one) if isinstance(one, Buffer) else one for one in ending)
+        return [value.index for value in values if value is not None]
+
+    def _native_stage(self, run: list[tuple], weights: list[torch.Tensor]) -> Stage:
+        bases: dict[int, int] = {}  # the transient buffers' values, numbered from 1
+
+        def operand(view: View) -> Operand:
+            buffer, offset = view.buffer, view.offset * view.dtype.itemsize
+            if buffer.weight is not None:
+                storage = weights[buffer.weight.position].untyped_storage()
+                return Operand(storage.data_ptr() + offset, view.dtype, view.stride)
+            if buffer in self._transient:
+                base = bases.setdefault(self._transient[buffer].index, len(bases) + 1)
+                return Operand(offset, view.dtype, view.stride, _lane_bytes(buffer), base)
+            address = self._buffers[self._tape.homes[buffer]].data_ptr() + offset
+            return Operand(address, view.dtype, view.stride, _lane_bytes(buffer))
+
+        instructions = [one for _, _, program in run for one in program]
+        self._instructions += [one for one in instructions if torch.Tensor in map(type, one.operands)]
+        program, count = b"".join(one.encoded(operand) for one in instructions), len(instructions)
+        dead, execute = self._dead([one for _, ending, _ in run for one in ending]), library().run  # type: ignore[union-attr]
+
+        def stage(lanes: list[Values]) -> None:
+            execute(program, count, len(lanes), [lanes[0][index].data_ptr() for index in bases])
+            for index in dead:
+                for values in lanes:
+                    values[index] = None
+
+        return stage
+
+    def _torch_stage(self, run: list[tuple], capture: Capture | None) -> Stage:
+        calls: list[Call] = []
+        for is_fixed, group in itertools.groupby(run, lambda step: self._is_fixed(step[0])):
+            own = [self._call_of(op, ending) for op, ending, _ in group]
+            calls += [capture(own)] if capture and is_fixed else own
+
+        def stage(lanes: list[Values]) -> None:
+            for lane, values in enumerate(lanes):
+                try:
+                    for call in calls:
+                        call(values)
+                except GuardFailed as failure:
+                    failure.lane = lane
+                    raise
+
+        return stage
+
+    def _is_fixed(self, op: Op) -> bool:
+        return not op.is_eager and self._tape.transient.isdisjoint((*op.reads, *op.writes))
+
+    def _argument(self, leaf: Any) -> Any:
+        """A value in place of each view, but for those of transient buffers, and of each part of the model."""
+        table: dict
+        if isinstance(leaf, Weight | weakref.ref) or (isinstance(leaf, View) and leaf.buffer.weight is not None):
+            table = self._borrowed
+        elif isinstance(leaf, View) and leaf.buffer not in self._tape.transient:
+            table, leaf = self._views, leaf._replace(buffer=self._tape.homes[leaf.buffer])
+        else:
+            return leaf
+        if leaf not in table:
+            table[leaf] = self._new_value()
+        return table[leaf]
+
+    def _getter(self, tree: Any) -> Any:
+        """A function from the values to an argument. None if it is the same in every replay."""
+        if isinstance(tree, Value):
+            return operator.itemgetter(tree.index)
+        if isinstance(tree, View):
+            index = self._transient[tree.buffer].index
+            return lambda values: tree.of(values[index])
+        getters = {leaf: self._getter(leaf) for leaf in leaves(tree) if isinstance(leaf, Value | View)}
+        if not getters:
+            return None
+        return lambda values: mapped(tree, lambda leaf: getters[leaf](values) if type(leaf) in (Value, View) else leaf)
+
+    def _call_of(self, op: Op, ending: list[Buffer | Value]) -> Call:
+        function, *arguments = in_place(op)
+        args, kwargs = mapped(arguments, self._argument)
+        by_place = [(place, getter) for place, getter in enumerate(map(self._getter, args)) if getter]
+        by_name = [(name, getter) for name in kwargs if (getter := self._getter(kwargs[name]))]
+        target, dead = op.value and op.value.index, self._dead(ending)
+
+        def call(values: Values) -> None:
+            given, named = list(args), dict(kwargs)
+            for place, getter in by_place:
+                given[place] = getter(values)
+            for name, getter in by_name:
+                named[name] = getter(values)
+            result = function(*given, **named)
+            if target:
+                values[target] = result
+            for index in dead:
+                values[index] = None
+
+        return call
+
+
+def _lane_bytes(buffer: Buffer) -> int:
+    return -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _allocate(buffer: Buffer, lanes: int) -> torch.Tensor:
+    return torch.empty(lanes, _lane_bytes(buffer), dtype=torch.uint8, device=buffer.device)
+
+
+def _resolved(borrowed: View | Weight | weakref.ref, weights: list[torch.Tensor]) -> Any:
+    if isinstance(borrowed, weakref.ref):
+        return borrowed()
+    if isinstance(borrowed, Weight):
+        return weights[borrowed.position]
+    assert borrowed.buffer.weight is not None
+    return _view_of(weights[borrowed.buffer.weight.position], borrowed)
+
+
+def _view_of(weight: torch.Tensor, view: View) -> torch.Tensor:
+    is_whole = (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == view[1:]
+    typed = weight if weight.dtype == view.dtype else weight.view(view.dtype)
+    return weight if is_whole else typed.as_strided(view.size, view.stride, view.offset)

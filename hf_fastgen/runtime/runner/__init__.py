@@ -1,0 +1,1 @@
+"""Feeds the model: first the prompts, and then each step's tokens."""

@@ -1,0 +1,1 @@
+"""Work on many inputs at once: the two pipelines, and `score`."""

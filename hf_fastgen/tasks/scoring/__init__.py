@@ -1,0 +1,1 @@
+"""The passes of `score`, which compute each common prefix once."""

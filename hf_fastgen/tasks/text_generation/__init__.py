@@ -1,0 +1,1 @@
+"""Lists in the text-generation pipeline: which prompts share a batch, and what their results hold."""
