@@ -155,55 +155,54 @@ def run_encoder(
 
 
 def get_logits_processor(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> list:
-    arguments = _by_name(stock, args, kwargs)
-    config, call, per_row = arguments["generation_config"], call_on(model), PerRow([])
+    arguments, call, build = _by_name(stock, args, kwargs), call_on(model), functools.partial(stock, model)
+    config = arguments["generation_config"]
     settings = settings_of(config)
+    if arguments.get("input_ids_seq_length") is None:  # continuous batching knows processors by their classes
+        conflicts.refuse_conflicts(model, None, config, settings, Reason("continuous batching has its own"))
+        return build(*args, **kwargs)
     if call is not None:
         call.settings = settings
     against_loop = why_not_our_loop(model, call, config, settings)
-    if arguments.get("input_ids_seq_length") is None:  # its loop knows processors by their classes
-        conflicts.refuse_conflicts(model, None, config, settings, Reason("continuous batching has its own"))
-        return stock(model, *args, **kwargs)
     conflicts.refuse_conflicts(model, call, config, settings, against_loop)
-    if call is not None:
-        if "per_row" in settings.options:
-            per_row = PerRow.of(settings, len(arguments["encoder_input_ids"]), config.num_return_sequences)
-        call.processor_arguments, call.per_row, call.against_loop = arguments, per_row, against_loop
-    build = functools.partial(stock, model)
-    processors = processors_for(model, build, arguments, settings, per_row) if settings.level else build(**arguments)
-    if call is not None and settings.options and not config.is_assistant:
-        add_constraints(processors, arguments, settings.options, per_row, model, call.arguments)
-    if call is not None:
-        call.processors = processors
-    _note_classes(call, processors, arguments.get("logits_processor"))
-    return processors
+    if call is None:
+        return processors_for(model, build, arguments, settings, PerRow([])) if settings.level else build(**arguments)
+
+    call.processor_arguments, call.against_loop = arguments, against_loop
+    if "per_row" in settings.options:
+        call.per_row = PerRow.of(settings, len(arguments["encoder_input_ids"]), config.num_return_sequences)
+    if settings.level:
+        call.processors = processors_for(model, build, arguments, settings, call.per_row)
+    else:
+        call.processors = build(**arguments)
+    if settings.options and not config.is_assistant:
+        add_constraints(call.processors, arguments, settings.options, call.per_row, model, call.arguments)
+    _note_classes(call, call.processors, arguments.get("logits_processor"))
+    return call.processors
 
 
 def get_stopping_criteria(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> list:
-    arguments = _by_name(stock, args, kwargs)
-    call = call_on(model)
-    settings = call.settings if call else settings_of(arguments["generation_config"])
-    build = functools.partial(stock, model)
+    arguments, call, build = _by_name(stock, args, kwargs), call_on(model), functools.partial(stock, model)
+    config = arguments["generation_config"]
     if call is None:
-        return fast_criteria(build, arguments, PerRow([]), 0) if settings.level else build(**arguments)
-    is_scoped = settings.options.get("stop_scope") == "generated"
-    unread_length = call.processor_arguments.get("input_ids_seq_length", 0) if is_scoped else 0
-    criteria = fast_criteria(build, arguments, call.per_row, unread_length) if settings.level else build(**arguments)
-    _note_classes(call, criteria, arguments.get("stopping_criteria"))
-    if settings.options and not arguments["generation_config"].is_assistant:
-        conflicts.warn_if_unused(arguments["generation_config"], settings.options, call.per_row, criteria)
-    call.criteria = criteria
+        return fast_criteria(build, arguments, PerRow([]), 0) if settings_of(config).level else build(**arguments)
+
+    level, options = call.settings.level, call.settings.options
+    skips_prompt = options.get("stop_scope") == "generated"
+    unread_length = call.processor_arguments.get("input_ids_seq_length", 0) if skips_prompt else 0
+    call.criteria = fast_criteria(build, arguments, call.per_row, unread_length) if level else build(**arguments)
+    _note_classes(call, call.criteria, arguments.get("stopping_criteria"))
+    if options and not config.is_assistant:
+        conflicts.warn_if_unused(config, options, call.per_row, call.criteria)
     if call.against_loop:
         _leave_to_stock(call, call.against_loop)
-        if call.mode.handover is not None and not _reaches_decode(call, arguments["generation_config"]):
+        if call.mode.handover is not None and not _reaches_decode(call, config):
             raise _LoopAvoided
-    return criteria
+    return call.criteria
 
 
-def _note_classes(call: Call | None, items: list, custom: list | None) -> None:
+def _note_classes(call: Call, items: list, custom: list | None) -> None:
     """Each processor and criterion is a path of its own."""
-    if call is None:
-        return
     for item in items:
         if is_fastgen(item):
             reason = None
@@ -232,12 +231,11 @@ def _leave_to_stock(call: Call, against_loop: Reason) -> None:
 def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     """Stands in for both `_sample` and `_beam_search`."""
     call = call_on(model)
-    if call is not None and call.settings.level:
-        kwargs.pop("tokenizer", None)  # transformers 4 hands it on to the model, which may not take it
-        kwargs.pop(ASSISTANT, None)
-        kwargs.pop("assistant_tokenizer", None)
     if call is None:
         return stock(model, *args, **kwargs)
+    if call.settings.level:
+        for name in ("tokenizer", ASSISTANT, "assistant_tokenizer"):  # or they would be handed on to the model
+            kwargs.pop(name, None)
     job = None if call.against_loop else _job_of(call, stock, args, kwargs)
     if call.mode.handover is not None:
         call.exits.enter_context(patches.pinned())
@@ -246,7 +244,7 @@ def decode(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs: Any) -
 
 
 def _job_of(call: Call, stock: Callable, args: tuple, kwargs: dict[str, Any]) -> Job | None:
-    """None if the arguments of stock's loop leave the call to it after all."""
+    """The call's job, or None if the arguments of stock's loop leave the call to that after all."""
     rest = _by_name(stock, args, kwargs)
     input_ids, processors, criteria, config = (rest.pop(name) for name in _positional_names(stock)[:4])
     if reason := why_not_our_loop_late(input_ids, rest.get("synced_gpus", False)):

@@ -127,7 +127,7 @@ def held(defaults: Installed | None = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def attached(defaults: Installed | None = None) -> Iterator[None]:
-    """As `held`, for work that may begin when the hooks are off."""
+    """Does what `held` does, and attaches the hooks first if they are off."""
     with held(defaults):
         attach()
         yield

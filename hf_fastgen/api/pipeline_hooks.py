@@ -8,8 +8,8 @@ from transformers.pipelines.pt_utils import PipelineIterator
 
 from hf_fastgen.api import patches
 from hf_fastgen.planning.call import call_mode, mode_with
-from hf_fastgen.tasks.text_generation.batch_rules import rules_for
 from hf_fastgen.tasks.text_generation.batcher import Batcher
+from hf_fastgen.tasks.text_generation.batching import rules_for
 from hf_fastgen.tasks.text_generation.columns import as_prompts
 from hf_fastgen.tasks.text_generation.results import Results
 from hf_fastgen.tasks.text_generation.settings import is_requested, is_set, setting

@@ -108,7 +108,7 @@ class Stream:
         return self._ready.popleft()
 
     async def aclose(self) -> None:
-        """As `close`, while the event loop goes on."""
+        """Does what `close` does, without blocking the event loop."""
         self._is_async = True
         self._stop()
         if self._channel.thread is not None:

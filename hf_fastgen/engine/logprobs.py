@@ -32,10 +32,10 @@ class StepLogprobs:
         return self._steps[-1].get("logprobs")
 
     def outputs(self, lengths: torch.Tensor, steps: int) -> dict[str, torch.Tensor]:
-        """Each is [rows, steps, ...], and 0 after a row's end."""
-        stacked = {name: torch.stack([step[name] for step in self._steps[:steps]], 1) for name in self._steps[0]}
-        has_ended = torch.arange(steps, device=lengths.device) >= lengths[:, None] if stacked else lengths
-        return {
-            name: values.masked_fill(has_ended if values.dim() == 2 else has_ended[:, :, None], 0)
-            for name, values in stacked.items()
-        }
+        """The collected values by name. Each is [rows, steps, ...], and 0 after a row's end."""
+        outputs = {}
+        for name in self._steps[0]:
+            values = torch.stack([step[name] for step in self._steps[:steps]], 1)
+            has_ended = torch.arange(steps, device=lengths.device) >= lengths[:, None]
+            outputs[name] = values.masked_fill(has_ended if values.dim() == 2 else has_ended[:, :, None], 0)
+        return outputs

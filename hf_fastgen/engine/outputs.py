@@ -129,11 +129,10 @@ class BeamEncoderDecoderOutput(_Attributes, GenerateBeamEncoderDecoderOutput): .
 
 
 def output_of(record: Record, is_seq2seq: bool, **keys: Any) -> Any:
-    kinds = (
-        (BeamDecoderOnlyOutput, BeamEncoderDecoderOutput)
-        if "beam_indices" in keys
-        else (DecoderOnlyOutput, EncoderDecoderOutput)
-    )
-    output = kinds[is_seq2seq](**keys)
+    output: Any
+    if "beam_indices" in keys:
+        output = BeamEncoderDecoderOutput(**keys) if is_seq2seq else BeamDecoderOnlyOutput(**keys)
+    else:
+        output = EncoderDecoderOutput(**keys) if is_seq2seq else DecoderOnlyOutput(**keys)
     output._record = record
     return output

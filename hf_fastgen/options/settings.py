@@ -78,7 +78,7 @@ def entries_of(config: GenerationConfig) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Settings:
-    """What holds for one call."""
+    """The level and the options of one call."""
 
     level: Level
     options: dict[str, Any]  # those that are set

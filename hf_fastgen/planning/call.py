@@ -27,7 +27,7 @@ ASSISTANT = "assistant_model"  # the argument, and its path
 
 
 class Defaults:
-    """Set by `install`."""
+    """The level and the speed options that `install` has set."""
 
     level: Level | None = None
     speed: dict[str, Any] = {}  # the options that were given
@@ -170,7 +170,7 @@ def mode_with(**changes: Any) -> Iterator[None]:
 
 
 def call_on(model: PreTrainedModel) -> Call | None:
-    """None if the model's own `generate` goes around `GenerationMixin.generate`."""
+    """The running call, unless the model's own `generate` has gone around `GenerationMixin.generate`."""
     call = CURRENT.get()
     return call if call is not None and call.model is model else None
 

@@ -24,7 +24,7 @@ class Costs:
         return self.has_causal_kernel and start == 0
 
     def most_masked_tokens(self, keys: int) -> int:
-        """Of a pass under a mask, in which each row has so many keys."""
+        """The most tokens in a pass under a mask, if each row has so many keys."""
         fewest = 16 * self.per_pass  # or the passes would cost more than their masks
         return min(self.most_tokens, max(self.most_scores // keys, fewest))
 
@@ -36,19 +36,19 @@ class Costs:
         return min(width, self.most_masked_tokens(end))
 
     def most_rows(self, start: int, width: int, is_padded: Flags) -> np.ndarray:
-        """Of a pass of `width` tokens after `start`."""
+        """The most rows in a pass that feeds each `width` tokens after `start`."""
         is_masked = is_padded | (not self.is_causal(start))
         tokens = np.where(is_masked, self.most_masked_tokens(start + width), self.most_tokens)
         return np.maximum(tokens // width, 1)
 
     def of_row(self, start: int, width: int, is_padded: Flags) -> np.ndarray:
-        """One row's share of such a pass."""
+        """The cost of one row in such a pass."""
         is_masked = is_padded | (not self.is_causal(start))
         scores = np.where(is_masked, self.mask_slowdown * width * (start + width), width * width / 2)
         return width + self.per_score * scores
 
     def of_tokens(self, start: int, end: int) -> float:
-        """A row's tokens from `start` to `end`, in as many chunks as they need."""
+        """The cost of a row's tokens from `start` to `end`, in as many chunks as they need."""
         width = end - start
         if not width or self.is_causal(start):
             return width + self.per_score * width * width / 2

@@ -32,7 +32,7 @@ def score_cost(hidden_size: int) -> float:
 
 
 def device_costs(device: torch.device) -> Costs:
-    """A larger pass is no faster, and takes more memory."""
+    """The costs and bounds of a pass. A larger one is no faster, and takes more memory."""
     if is_host(device):
         return Costs(pass_cost(device), most_tokens=2**10, most_scores=2**24, mask_slowdown=1.5)
     return Costs(pass_cost(device), most_tokens=2**15, most_scores=2**26, mask_slowdown=2)
@@ -83,7 +83,7 @@ def _children(
 
 
 def _first_chunk(node: Node, stops: list[int], costs: Costs) -> Node:
-    """`stops` has a column for each prompt, or is empty."""
+    """The start of a node that fits in a pass. `stops` has a column for each prompt at which to end, or is empty."""
     ends = [stops[row] for row in node.prompts if stops and stops[row] > node.start]
     return replace(node, end=min([node.start + costs.chunk(node.start, node.end), *ends]))
 
@@ -125,7 +125,7 @@ def plan_prefill(
 
 
 def paying_part(hit: Hit, length: int, costs: Costs) -> Hit:
-    """What follows a hit needs a mask, which can cost more than a short hit saves."""
+    """The hit, or a miss if the mask that the following tokens need would cost more than it saves."""
     afresh = costs.of_tokens(0, length)
     if hit.length and costs.of_tokens(hit.length, length) <= afresh:
         return hit

@@ -28,7 +28,7 @@ def _salt_of(name: str) -> int:
 
 @dataclass(frozen=True)
 class RowAdapters:
-    """Both are empty in a call without `adapter_names`."""
+    """PEFT's hooks, and the adapter of each row. Both are empty in a call without `adapter_names`."""
 
     hooks: tuple[functools.partial, ...] = ()
     names: tuple[str, ...] = ()  # for each row
@@ -50,7 +50,7 @@ class RowAdapters:
 
     @contextlib.contextmanager
     def serving(self, rows: Iterable[int]) -> Iterator[None]:
-        """For passes of those rows."""
+        """Within it, the layers are told the adapters of just those rows."""
         names, before = list(self.take(rows).names), [hook.keywords[_NAMES] for hook in self.hooks]
         try:
             for hook in self.hooks:
@@ -61,7 +61,7 @@ class RowAdapters:
                 hook.keywords[_NAMES] = own
 
     def salted(self, row: int, tokens: np.ndarray) -> np.ndarray:
-        """With a first token that no other adapter has, so that only rows of one adapter share a prefix."""
+        """Gives the tokens a first one that no other adapter has, so that only rows of one adapter share a prefix."""
         return np.append(int(tokens[0]) + _salt_of(self.names[row]), tokens[1:]) if self.hooks else tokens
 
 

@@ -108,7 +108,7 @@ def decoding_context(model: PreTrainedModel) -> contextlib.AbstractContextManage
 
 @functools.cache
 def nearest_tables(path: Path) -> list[dict[str, Any]]:
-    """Of a file with a table for each tested version: the installed version's, or those on either side of it."""
+    """Reads a file with a table for each tested version, and returns the two that are nearest to ours."""
     tables = {Version(version): table for version, table in json.loads(path.read_text(encoding="utf-8")).items()}
     installed = Version(installed_version())
     below = max((version for version in tables if version <= installed), default=min(tables))

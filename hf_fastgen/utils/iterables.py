@@ -23,7 +23,7 @@ def is_indexed(inputs: Any) -> bool:
 
 
 def entries_of(inputs: Any) -> Iterator[Any]:
-    """By index where possible: a dataset need not end an iteration by itself, and may fail on one entry alone."""
+    """Reads by index where it can: a dataset need not end an iteration, and may fail on one entry alone."""
     return map(inputs.__getitem__, range(len(inputs))) if is_indexed(inputs) else iter(inputs)
 
 

@@ -12,13 +12,14 @@ _ALONE, _TOKENS = "no assistant", 48
 
 
 def _tokens_a_pass(tally: Tally, replies: list[list[int]]) -> list[Figure]:
-    """For each row. This assistant is too costly to run, so all passes are the model's."""
-    return [Figure("tokens a pass", _TOKENS / (tally.passes + 1))]
+    """The tokens that each row gets from a pass of the model. It fails if the assistant was left out."""
+    assert tally.took("assistant_model") and tally.assistant_passes, "the assistant did not run"
+    return [Figure("tokens a pass", _TOKENS / (tally.passes + 1)), Figure("assistant's passes", tally.assistant_passes)]
 
 
 def assisted(context: Context, rows: int) -> Workload:
     """Stock takes one row a call."""
-    model, tokenizer = context.load("openai-community/gpt2")
+    model, tokenizer = context.load("openai-community/gpt2-large")
     assistant, _ = context.load("distilbert/distilgpt2")
     sentences = context.sentences(rows)
     singles = [tokenizer(sentence, return_tensors="pt").to(context.device) for sentence in sentences]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+from hf_fastgen.engine.engine import Engine
 from hf_fastgen.planning.report import Report, observe
 from hf_fastgen.runtime.runner.forward import Forward
 
@@ -14,7 +15,8 @@ from hf_fastgen.runtime.runner.forward import Forward
 class Tally:
     reports: list[Report] = field(default_factory=list)  # one for each `generate`
     passes: int = 0  # after the prompts. Steps that run side by side are one pass
-    replayed: int = 0  # of those passes
+    assistant_passes: int = 0  # which are not among those
+    replayed: int = 0  # of the model's passes
     tokens: int = 0  # fed in those passes
 
     @property
@@ -32,14 +34,26 @@ class Tally:
 
 @contextlib.contextmanager
 def counting() -> Iterator[Tally]:
-    tally, in_lanes = Tally(), Forward.in_lanes
+    tally, in_lanes, models = Tally(), Forward.in_lanes, []
+    run = Engine.run
 
     def counted(forward: Forward, passes: list, *args: Any, **kwargs: Any) -> Any:
         logits = in_lanes(forward, passes, *args, **kwargs)
+        if forward.model not in models:  # an assistant's passes go through no engine
+            tally.assistant_passes += 1
+            return logits
         tally.passes += 1
         tally.replayed += forward.is_replaying
         tally.tokens += sum(inputs.tokens for inputs in passes)
         return logits
 
-    with observe(tally.reports.append), mock.patch.object(Forward, "in_lanes", counted):
+    def noted(engine: Engine, member: Any, passes: dict) -> Any:
+        models[:] = [job.model for job in passes]
+        return run(engine, member, passes)
+
+    with (
+        observe(tally.reports.append),
+        mock.patch.object(Forward, "in_lanes", counted),
+        mock.patch.object(Engine, "run", noted),
+    ):
         yield tally

@@ -144,7 +144,7 @@ def _take_beam_mode(call: Call, config: GenerationConfig, settings: Settings) ->
 
 
 def why_synced(call: Call) -> Reason | None:
-    """What `generate` will tell its loop, which would then run plain beams."""
+    """Foresees the `synced_gpus` that `generate` will give its loop, which would then run plain beams."""
     if (is_synced := call.arguments.get("synced_gpus")) is None:
         is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
         is_sharded = is_shared and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(call.model))

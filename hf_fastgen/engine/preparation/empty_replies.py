@@ -22,14 +22,14 @@ class Abandoned(BaseException):
 
 
 def late_reply(call: Call) -> Any:
-    """For a wrapper that goes on when nobody waits for its answer, as Whisper does with each further segment."""
+    """Answers a wrapper that goes on when nobody waits for it, as Whisper does with each further segment."""
     if next(call.mode.late_calls) > _MOST_LATE_CALLS:
         raise Abandoned
     return empty_reply(call)
 
 
 def _prompts(call: Call) -> torch.Tensor:
-    """[inputs, length] what each returned sequence begins with."""
+    """The tokens [inputs, length] that the returned sequences begin with."""
     model, inputs = call.model, call.inputs
     is_seq2seq = model.config.is_encoder_decoder
     for ids in [call.arguments.get("decoder_input_ids")] if is_seq2seq else inputs[:1]:

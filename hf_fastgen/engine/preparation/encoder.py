@@ -73,7 +73,7 @@ def _encode_distinct(encode: Encode, inputs: torch.Tensor, model_kwargs: dict, m
 
 
 def _lengths(mask: torch.Tensor) -> list[int]:
-    """Up to each row's last real token. A row with none attends to all its padding."""
+    """Each row's length up to its last real token. A row with none attends to all its padding."""
     width = mask.shape[1]
     ends = ((mask != 0) * torch.arange(1, width + 1, device=mask.device)).amax(1)
     return [end or width for end in ends.tolist()]

@@ -11,7 +11,7 @@ from hf_fastgen.text.calls.call_reader import CallReader, Reply
 
 
 def _sequences_of(call: Call, output: Any) -> list[torch.Tensor]:
-    """Empty if a loop of the caller's has returned something else."""
+    """The output's sequences, or none if a loop of the caller's has returned something else."""
     sequences = getattr(output, "sequences", output)
     return list(sequences) if call.processor_arguments and torch.is_tensor(sequences) and sequences.dim() == 2 else []
 

@@ -51,7 +51,7 @@ def make_job(
     loop_ids, parts = _split_decoder_prefixes(call, input_ids, config, model_kwargs)
     row_limits = _row_limits(call, config, rows, length, parts)
     limits = _limits(config, criteria, rows, length, row_limits)
-    _refuse_row_conflicts(call, config, model_kwargs, length + max(row_limits or [-length]))
+    _refuse_row_conflicts(call, config, model_kwargs, length + max(row_limits) if row_limits else 0)
     _refuse_logprob_conflicts(call, model_kwargs, bool(parts))
 
     custom = list(call.arguments.get("logits_processor") or ())

@@ -6,6 +6,7 @@ import numpy as np
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_fastgen.planning.call import Call
+from hf_fastgen.planning.plan import DRAFTS, NO_IDS
 from hf_fastgen.planning.reasons.inputs import why_not_direct
 from hf_fastgen.planning.reasons.model import unusual_layers, why_not_change_inputs, why_not_pool, why_not_skip_padding
 from hf_fastgen.utils.device import is_host
@@ -41,7 +42,7 @@ def _step_bytes(model: PreTrainedModel) -> float:
 
 
 def step_cost(assistant: PreTrainedModel, model: PreTrainedModel) -> float:
-    """In steps of the model. No clock is read, so calls repeat."""
+    """The cost of an assistant's step, in steps of the model. No clock is read, so calls repeat."""
     return _step_bytes(assistant) / _step_bytes(model)
 
 
@@ -55,7 +56,7 @@ def why_too_costly(assistant: PreTrainedModel, model: PreTrainedModel) -> Reason
 
 
 def _why_not_draft_with(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any]) -> Reason | None:
-    """Against feeding a model drafts and taking them back, as far as that is known before the inputs are prepared."""
+    """The reason against feeding a model drafts and taking them back, before the inputs are prepared."""
     model = call.model
     if model.config.is_encoder_decoder:
         return Reason(f"{type(model).__name__} has an encoder")
@@ -69,15 +70,14 @@ def _why_not_draft_with(call: Call, config: GenerationConfig, model_kwargs: dict
 
 
 def why_not_any_assistant(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any]) -> Reason | None:
-    """Against any assistant in this call."""
-    if call.speed_option("speculate") is False:
-        return Reason("`speculate` is False", "Leave out `speculate=False`.")
+    if reason := call.why_off(DRAFTS):
+        return reason
     if name := next((name for name in _OTHER_METHODS if getattr(config, name, None) is not None), None):
         return Reason(f"`{name}` is set")
     if call.has_custom_cache or config.cache_implementation not in (None, "dynamic") or config.use_cache is False:
         return Reason("the call has another cache than the default one, or none", "Leave the cache to `generate`.")
     if model_kwargs.get("inputs_embeds") is not None:
-        return Reason("the prompts are not token ids", "Pass `input_ids`, if the prompts have them.")
+        return NO_IDS
     return _why_not_draft_with(call, config, model_kwargs)
 
 
@@ -108,7 +108,6 @@ def _has_same_tokenizer(assistant: PreTrainedModel, call: Call) -> bool:
 
 
 def why_not_this_assistant(assistant: Call, call: Call, config: GenerationConfig) -> Reason | None:
-    """Against this one."""
     own, model = assistant.model, call.model
     if not isinstance(own, PreTrainedModel):
         return Reason(f"the assistant is a {type(own).__name__}", USE_STOCK_CODE)

@@ -56,7 +56,7 @@ def why_not_select_inputs(model: PreTrainedModel, model_kwargs: dict[str, Any], 
 
 
 def why_not_select_rows(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any], rows: int) -> Reason | None:
-    """Against dropping finished rows, and against computing equal prompts once. It closes all further paths too."""
+    """The reason against dropping finished rows, or computing equal prompts once. It closes all further paths."""
     model, cache = call.model, model_kwargs.get(compat.CACHE)
     if call.has_custom_cache:
         return Reason(
@@ -79,7 +79,7 @@ def why_not_select_rows(call: Call, config: GenerationConfig, model_kwargs: dict
 
 
 def why_not_direct(call: Call, model_kwargs: dict[str, Any], device: torch.device) -> Reason | None:
-    """Against passes that stock does not make: of other columns, or of several tokens after the first."""
+    """The reason against making the model's inputs ourselves, for passes that stock does not make."""
     model = call.model
     names = ["token_type_ids", "mm_token_type_ids", "decoder_attention_mask", *media_in(model, model_kwargs)]
     if call.arguments.get("position_ids") is not None:  # and not made by `generate`

@@ -66,7 +66,7 @@ def why_not_our_loop(
 
 
 def why_not_our_loop_late(input_ids: torch.Tensor, synced_gpus: bool) -> Reason | None:
-    """What is known only once `generate` calls the loop."""
+    """The reasons that show only once `generate` calls the loop."""
     if synced_gpus:
         return SYNCED
     if input_ids.dim() != 2 or not len(input_ids):

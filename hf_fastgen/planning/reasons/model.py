@@ -25,7 +25,7 @@ _RANDOM_IN_TRAINING = "drop", "jitter", "noise", "stochastic"
 
 
 def why_not_change_inputs(model: PreTrainedModel, config: GenerationConfig, call: Call | None = None) -> Reason | None:
-    """Against running the model on other rows or tokens than stock does."""
+    """The reason against running the model on other rows or tokens than stock does."""
     if config.output_attentions or config.output_hidden_states:
         return Reason(
             "attentions or hidden states are requested", "Leave out `output_attentions` and `output_hidden_states`."
@@ -74,7 +74,7 @@ def _why_not_this_module(module: torch.nn.Module) -> Reason | None:
 
 @functools.cache
 def _names_used_in(file: str) -> set[object]:
-    """By its functions and its modules' methods, constructors aside."""
+    """The names that a file's functions and its modules' methods use, constructors aside."""
     values = list(vars(sys.modules[file]).values())
     for kind in [value for value in values if isinstance(value, type) and issubclass(value, torch.nn.Module)]:
         values += [value for base in kind.__mro__ for name, value in vars(base).items() if name != "__init__"]
@@ -96,7 +96,7 @@ def _is_random(module: torch.nn.Module) -> bool:
 
 
 def unusual_layers(cache: Any) -> list[Any]:
-    """Those that hold more than keys and values."""
+    """The layers of a cache that hold more than keys and values, such as a recurrent state."""
     layers = (layer for part in caches_in(cache) for layer in getattr(part, "layers", ()))
     return [layer for layer in layers if type(layer) not in POOLED_KINDS and type(layer).__name__ != "DummyLayer"]
 
@@ -106,7 +106,7 @@ def untested(model: PreTrainedModel, trait: str, what: str) -> Reason | None:
 
 
 def why_not_pool(model: PreTrainedModel, cache: Any) -> Reason | None:
-    """Against keeping keys and values in a `SharedCache`."""
+    """The reason against keeping keys and values in a `SharedCache`."""
     if cache is None:
         return Reason("`use_cache` is False", "Pass `use_cache=True`.")
     for layer in unusual_layers(cache):
@@ -139,7 +139,6 @@ def why_not_causal(model: PreTrainedModel) -> Reason | None:
 
 
 def why_not_skip_padding(model: PreTrainedModel) -> Reason | None:
-    """Against leaving padding out."""
     if getattr(model, "_is_stateful", False) or "conv_L_cache" in vars(model.config):
         layers = (module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear))
         if any(layer.bias is not None for layer in layers):

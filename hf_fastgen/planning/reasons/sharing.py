@@ -13,7 +13,7 @@ _ALLOW = "Pass `exact=False` or `share_passes=True`, if calls run at the same ti
 
 
 def why_not_join_rows(call: Call, is_recurrent: bool) -> Reason | None:
-    """Against one batch of rows that have different caches."""
+    """The reason against one batch for rows that have different caches."""
     model = call.model
     if model.config.is_encoder_decoder or is_recurrent:
         return Reason("only decoders that keep nothing but keys and values can join the rows of several calls")

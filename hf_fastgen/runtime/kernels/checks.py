@@ -23,14 +23,14 @@ def unobserved() -> Iterator[None]:
 
 
 def wide_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    """Of many magnitudes, so that sums of them round."""
+    """Random values of many magnitudes, so that sums of them round."""
     return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-3, 3, generator=generator).pow(5) / 16
 
 
 def torch_product(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
 ) -> torch.Tensor:
-    """As `nn.Linear` and `Conv1D` call it."""
+    """torch's product, called as `nn.Linear` and `Conv1D` call it."""
     if is_transposed and bias is not None:
         return torch.addmm(bias, inputs.flatten(0, -2), weight).view(*inputs.shape[:-1], -1)
     return torch.nn.functional.linear(inputs, weight.T if is_transposed else weight, bias)
@@ -63,7 +63,7 @@ def _compare(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 
 def has_torchs_bits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
-    """For contiguous inputs and weights of these shapes."""
+    """Whether our product gives torch's bits, for any contiguous inputs and weights of these shapes."""
     settings = torch.get_num_threads(), torch.backends.mkldnn.enabled
     layer = weight.dtype, *weight.shape, bias is None, is_transposed, *settings
     rows = inputs.numel() // inputs.shape[-1]

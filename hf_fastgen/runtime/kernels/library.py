@@ -29,7 +29,7 @@ class Library:
 
 
 def load(path: str, names: Sequence[str] = INSTRUCTION_SETS) -> Library | Reason:
-    """With the first of these instruction sets that the CPU has, or why there is none."""
+    """Loads the kernels for the first of these instruction sets that the CPU has, or says why it cannot."""
     # A handle finds the symbols of all that its library depends on.
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if parallel is None:

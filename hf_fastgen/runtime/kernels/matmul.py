@@ -28,11 +28,16 @@ _FEW_ROWS = 16  # up to which reading the weights is the limit, and no other pro
 
 @dataclass(frozen=True)
 class Products:
-    """What a call allows."""
+    """The products that a call allows its linear layers."""
 
     keeps_bits: bool  # half precision has to round as in stock
     rule: onednn.Rule | None
     spared_outputs: int | None = None  # a layer with so many never goes to oneDNN
+
+    @property
+    def rows_for_ours(self) -> int:
+        """Up to so many rows, our own product is the quickest."""
+        return self.rule.rows_for_ours if self.rule else _FEW_ROWS
 
 
 _PRODUCTS: ContextVar[Products | None] = ContextVar("hf_fastgen_matmul", default=None)
@@ -72,14 +77,13 @@ def other_bits(modules: Iterable[torch.nn.Module]) -> Reason | None:
             layers.append(module)
     by_shape = {(type(one), one.weight.dtype, one.weight.shape, one.bias is None): one for one in layers}
     for (kind, dtype, shape, _), layer in by_shape.items():
-        if dtype.itemsize == 2 and layer.weight.is_cpu and shape.numel() >= SMALLEST_WEIGHT:
-            inputs = checks.one_row(shape[kind is not Conv1D], dtype)
-            if _is_plain(inputs, layer) and not checks.has_torchs_bits(
-                inputs, layer.weight, layer.bias, kind is Conv1D
-            ):
-                name = str(dtype).removeprefix("torch.")
-                what = f"a layer of {shape[0]} by {shape[1]} in {name}"
-                return Reason(f"on this CPU, torch sums {what} in another order than we do", ALLOW_ROUNDING)
+        if dtype.itemsize != 2 or not layer.weight.is_cpu or shape.numel() < SMALLEST_WEIGHT:
+            continue
+        is_conv1d = kind is Conv1D
+        inputs = checks.one_row(shape[0] if is_conv1d else shape[1], dtype)
+        if _is_plain(inputs, layer) and not checks.has_torchs_bits(inputs, layer.weight, layer.bias, is_conv1d):
+            what = f"a layer of {shape[0]} by {shape[1]} in {str(dtype).removeprefix('torch.')}"
+            return Reason(f"on this CPU, torch sums {what} in another order than we do", ALLOW_ROUNDING)
     return None
 
 
@@ -114,7 +118,7 @@ def _widened(
 
 
 def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable | None:
-    """None stands for torch's default."""
+    """The function that multiplies these inputs by the layer's weight, or None for torch's default."""
     products, weight = None if torch.compiler.is_compiling() else current(), layer.weight
     if products is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
@@ -122,24 +126,22 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
     if rows * size < SMALLEST_WEIGHT or not _is_plain(inputs, layer):
         return None
     has_ours = library() is not None and size >= SMALLEST_WEIGHT
-    rows_for_ours = products.rule.rows_for_ours if products.rule else _FEW_ROWS
     if weight.dtype == torch.float32:
         if products.keeps_bits:  # such as LoRA in a half model, whose next cast would show another order of summation
             return None
-        if has_ours and rows <= rows_for_ours:
+        if has_ours and rows <= products.rows_for_ours:
             return product.linear
-        is_spared = weight.shape[is_conv1d] == products.spared_outputs
-        return (
-            onednn.linear if products.rule and products.rule.serves(rows, size, is_conv1d) and not is_spared else None
-        )
+        outputs = weight.shape[1] if is_conv1d else weight.shape[0]
+        is_served = products.rule is not None and products.rule.serves(rows, size, is_conv1d)
+        return onednn.linear if is_served and outputs != products.spared_outputs else None
+
     if not has_ours or (rows > _FEW_ROWS and _has_half_instructions(weight.dtype)):
         return None
-    if products.keeps_bits:  # in a recording, `rows` may be a symbol
-        is_checkable = type(rows) is int and inputs.is_contiguous()
-        return (
-            product.linear if is_checkable and checks.has_torchs_bits(inputs, weight, layer.bias, is_conv1d) else None
-        )
-    return _widened if rows >= 4 * rows_for_ours and size <= _LARGEST_WIDENED else product.linear
+    if products.keeps_bits:
+        is_checkable = type(rows) is int and inputs.is_contiguous()  # in a recording, `rows` may be a symbol
+        has_same_bits = is_checkable and checks.has_torchs_bits(inputs, weight, layer.bias, is_conv1d)
+        return product.linear if has_same_bits else None
+    return _widened if rows >= 4 * products.rows_for_ours and size <= _LARGEST_WIDENED else product.linear
 
 
 def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
@@ -196,7 +198,7 @@ def using(allowed: Products | None) -> Iterator[None]:
 def products(
     model: torch.nn.Module, option: bool | None, keeps_bits: bool, spared_outputs: int | None = None
 ) -> Iterator[None]:
-    """Both of those, if `fast_matmul` can serve the model."""
+    """Patches the layers and lets them choose, if `fast_matmul` can serve the model."""
     is_open = why_unavailable(model, option) is None
     allowed = Products(keeps_bits, onednn.rule(), spared_outputs) if is_open else None
     with using(allowed), patched_layers() if is_open else contextlib.nullcontext():

@@ -33,7 +33,7 @@ def can_multiply(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
 
 @functools.lru_cache(1024)
 def _program(shape: tuple[int, int, int], dtype: torch.dtype, *strides: tuple[int, ...] | None) -> bytes:
-    """For any addresses of the result, and of the inputs, weight and bias that have these strides."""
+    """The instruction for inputs, a weight and a bias with these strides, at any addresses."""
     layouts = enumerate([(shape[1], 1), *strides], 1)
     operands = (Operand(0, dtype, own, base=base) if own else None for base, own in layouts)
     return instruction(Code.PRODUCT, shape, *operands)

@@ -41,7 +41,7 @@ def _surroundings(device: torch.device, has_graphs: bool) -> tuple:
 
 
 def thread_state(device: torch.device, has_graphs: bool = False) -> tuple:
-    """Those, and what else differs between threads. Work on another stream may still be using a recording's buffers."""
+    """The settings that differ between threads. Work on another stream may still be using a recording's buffers."""
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
     return *_surroundings(device, has_graphs), stream, torch.get_num_threads()
 

@@ -19,7 +19,7 @@ class Prompt:
 
 
 def by_prefix_and_length(prompts: list[Prompt]) -> list[Prompt]:
-    """Longest first, so that a batch too big for memory fails at once. Prompts that begin alike stay together."""
+    """Sorts the longest first, so that too big a batch fails at once. Prompts that begin alike stay together."""
     ordered: list[Prompt] = []
     stack = [(0, sorted(prompts, key=lambda prompt: -len(prompt.ids)))]
     while stack:

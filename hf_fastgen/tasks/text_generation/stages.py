@@ -79,7 +79,7 @@ class Stages:
         return getattr(self.pipeline, name)
 
     def numbered(self, inputs: Any) -> _Numbered | Iterator[tuple[int, Any]]:
-        """Each input with its place."""
+        """Pairs each input with its place in the list."""
         if not isinstance(inputs, Sized):
             return raised(self._numbered_lazily(inputs))
         if self.per_row is not None:
@@ -134,7 +134,7 @@ class Stages:
             return self.pipeline.forward(model_inputs, **tools.for_generate(self.pipeline, params)), prompts
 
     def extras(self, prompts: Prompts, mask: torch.Tensor | None) -> list[_Extras | None]:
-        """For each prompt, what its results gain."""
+        """What the results of each prompt gain."""
         constraints = [self._constraints_at(place) for place in prompts.list_indices]
         results = self._additions(prompts, mask) if self._outputs or any(constraints) else []
         samples = len(results) // len(constraints)
@@ -152,15 +152,18 @@ class Stages:
         return extras
 
     def _tools_at(self, place: int) -> Any:
-        entry = (self.per_row and self.per_row[place]) or {}
-        return self._tools if entry.get("tools") is None else entry["tools"]
+        tools = self._entry_at(place).get("tools")
+        return self._tools if tools is None else tools
+
+    def _entry_at(self, place: int) -> Mapping[str, Any]:
+        return (self.per_row[place] or {}) if self.per_row else {}
 
     def _constraints_at(self, place: int) -> set[str]:
-        entry = (self.per_row and self.per_row[place]) or {}
+        entry = self._entry_at(place)
         return self._constraints | {name for name in CONSTRAINTS if entry.get(name) is not None}
 
     def _additions(self, prompts: Prompts, mask: torch.Tensor | None) -> list[dict[str, Any]]:
-        """For each sequence. Nothing of the padding is left in them."""
+        """The further keys of each sequence's result, with nothing of the padding left in them."""
         if (record := prompts.record) is None:
             return [{"finish_reason": reason} for reason in prompts.finish_reasons or ()]
         lengths = record.generated_lengths.tolist()
