@@ -1,4 +1,4 @@
-"""`score`."""
+"""`score`: the log-probabilities of continuations after their contexts."""
 
 import contextlib
 import inspect
@@ -32,8 +32,8 @@ class Scores:
 
     logprobs: torch.Tensor  # [pairs] the sum over each continuation's tokens
     token_logprobs: list[torch.Tensor]
-    token_ids: list[list[int]]  # those that were scored
-    is_greedy: torch.Tensor  # [pairs] whether each of those is the likeliest token in its place
+    token_ids: list[list[int]]  # the tokens that were scored
+    is_greedy: torch.Tensor  # [pairs] whether every token is the likeliest token in its place
 
 
 def score(
@@ -59,17 +59,18 @@ def score(
 def scoring_paths(
     model: PreTrainedModel, contexts: Any, continuations: Any, tokenizer: Any = None, **options: Any
 ) -> Paths:
-    """For the arguments of `score`. The model does not run."""
+    """The paths that `score` would take with these arguments. The model does not run."""
     inspect.signature(score).bind(model, contexts, continuations, **options)
     with patches.attached():
         refuse_other_models(model)
-        call, pairs = plan_scoring(model, options), read_pairs(model, contexts, continuations, tokenizer)
+        call = plan_scoring(model, options)
+        pairs = read_pairs(model, contexts, continuations, tokenizer)
         _steps(Scorer(call, pairs), pairs)
         return call.paths
 
 
 def _steps(scorer: Scorer, pairs: list[Pair]) -> Iterator[int]:
-    """The work, which runs as it is iterated. Notes the paths that these pairs have no use for."""
+    """Picks the passes, which run as the result is iterated. Closes the paths that these pairs have no use for."""
     paths = scorer.call.paths
     if paths[BATCHING] or not pairs:
         return score_one_by_one(scorer, pairs)
@@ -86,8 +87,9 @@ def _steps(scorer: Scorer, pairs: list[Pair]) -> Iterator[int]:
 
 
 def score_pairs(call: Call, pairs: list[Pair], is_quiet: bool = False) -> Scores:
-    """The hooks have to be attached."""
-    scorer, is_plain = Scorer(call, pairs), bool(call.paths[BATCHING])
+    """Scores pairs that are already checked. Call it inside `patches.attached()`."""
+    scorer = Scorer(call, pairs)
+    is_one_by_one = bool(call.paths[BATCHING])
     steps = _steps(scorer, pairs)
     report.log_plan(call.model, call.paths)
     products = matmul.products(call.model, call.paths[MATMUL] is None, keeps_bits=False)
@@ -97,8 +99,10 @@ def score_pairs(call: Call, pairs: list[Pair], is_quiet: bool = False) -> Scores
             bar.update(count)
 
     lengths = [len(pair.continuation) for pair in pairs]
-    contexts = 0 if call.model.config.is_encoder_decoder else sum(len(pair.context) - 1 for pair in pairs)
-    counts = (0, 0) if is_plain else (call.tally.fed, contexts + sum(lengths))
+    stock_tokens = sum(lengths)
+    if not call.model.config.is_encoder_decoder:
+        stock_tokens += sum(len(pair.context) - 1 for pair in pairs)
+    counts = (0, 0) if is_one_by_one else (call.tally.fed, stock_tokens)
     report.publish(report.Report(call.paths, *counts))
     starts = scorer.starts[:-1]
     return Scores(

@@ -1,4 +1,4 @@
-"""lm-eval's model `hf-fastgen`, which importing this registers."""
+"""Importing this module registers the model `hf-fastgen` with lm-eval."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from hf_fastgen.utils.reason import Reason
 
 @register_model("hf-fastgen")
 class FastHFLM(HFLM):
-    """`hf`, with its arguments, its tokens and its truncation. Log-likelihoods need no `batch_size`."""
+    """lm-eval's `hf` model, with the same arguments, tokens and truncation. Log-likelihoods need no `batch_size`."""
 
     _has_warned = False
 
@@ -29,10 +29,13 @@ class FastHFLM(HFLM):
         with patches.attached(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
             call = plan_scoring(self.model, {})
             if reason := call.paths[BATCHING] or self._why_not_score():
-                self._note(reason)
+                self._report_fallback(reason)
                 return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
-            pairs = [self._pair(index, *request[1:]) for index, request in enumerate(requests)]
-            if cut := sum(len(pair.context) < len(request[1]) for pair, request in zip(pairs, requests, strict=True)):
+            pairs, cut = [], 0
+            for index, (_, context, continuation) in enumerate(requests):
+                pairs.append(self._pair(index, context, continuation))
+                cut += len(pairs[-1].context) < len(context)
+            if cut:
                 logger.warning("%d contexts were cut at the left, to fit into %d tokens.", cut, self.max_length)
             scores = score_pairs(call, pairs, is_quiet=disable_tqdm or self.rank != 0)
         answers = list(zip(scores.logprobs.tolist(), scores.is_greedy.tolist(), strict=True))
@@ -51,7 +54,7 @@ class FastHFLM(HFLM):
         return Pair(np.array(context[-room:], np.int64), np.array(continuation, np.int64), index)
 
     def _why_not_score(self) -> Reason | None:
-        """Where `hf` feeds the model otherwise than `score` does."""
+        """Finds the cases in which `hf` feeds the model other tokens than `score` would."""
         model, is_seq2seq = self.model, self.backend == "seq2seq"
         if is_seq2seq != model.config.is_encoder_decoder:
             return Reason(f"the backend is {self.backend!r}, which is not the model's own")
@@ -62,7 +65,7 @@ class FastHFLM(HFLM):
                 return Reason("the model takes its decoder's first token from the labels")
         return None
 
-    def _note(self, reason: Reason) -> None:
+    def _report_fallback(self, reason: Reason) -> None:
         publish(Report({BATCHING: reason}, 0, 0))
         if not self._has_warned:
             logger.warning("`hf-fastgen` leaves log-likelihoods to `hf`: %s.", reason)

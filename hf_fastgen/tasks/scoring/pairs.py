@@ -21,8 +21,8 @@ class Pair:
     continuation: np.ndarray
     index: int  # in the caller's lists
 
-    def fed(self) -> np.ndarray:
-        """To a causal model. Nothing is predicted from the last token."""
+    def input_ids(self) -> np.ndarray:
+        """What a causal model is fed. The last token is left out, since nothing is predicted from it."""
         return np.concatenate([self.context, self.continuation[:-1]])
 
 
@@ -43,7 +43,7 @@ def read_pairs(model: Any, contexts: Any, continuations: Any, tokenizer: Any) ->
             errors[index] = error
     if errors:
         first, *others = errors
-        shown = ", ".join(map(str, others[:_POSITIONS_SHOWN])) + ", ..." * (len(others) > _POSITIONS_SHOWN)
+        shown = ", ".join(map(str, others[:_POSITIONS_SHOWN])) + (", ..." if len(others) > _POSITIONS_SHOWN else "")
         raise name_in(errors[first], "pair", first, f" (and {len(others)} more, at {shown})" if others else "")
     return pairs
 
@@ -55,26 +55,26 @@ def _listed(entries: Any, name: str) -> list:
 
 
 class _Limits:
-    """Beyond these, a model fails without naming the pair, and on a GPU takes the process with it."""
+    """Checks a pair's ids and lengths. The model's own error would not name the pair, and may end a GPU's process."""
 
     def __init__(self, model: Any) -> None:
         self._is_seq2seq = model.config.is_encoder_decoder
         facts = ModelFacts(model)
         self._decoder_positions, self._encoder_positions = facts.positions, facts.encoder_positions
-        self._inputs = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
-        self._outputs = getattr(model.get_output_embeddings(), "out_features", self._inputs)
+        # The layers' own sizes count here, since they may differ from each other and from the config's.
+        self._input_vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
+        self._output_vocabulary = getattr(model.get_output_embeddings(), "out_features", self._input_vocabulary)
 
     def checked(self, pair: Pair) -> Pair:
-        before, after = len(pair.context), len(pair.continuation)
-        if not after:
+        if not len(pair.continuation):
             raise ValueError("its continuation has no tokens: it is empty, or the tokenizer drops it.")
-        _check_ids("context", pair.context, self._inputs)
-        _check_ids("continuation", pair.continuation, self._outputs)
+        _check_ids("context", pair.context, self._input_vocabulary)
+        _check_ids("continuation", pair.continuation, self._output_vocabulary)
         if self._is_seq2seq:
-            _check_length("its context has", before, self._encoder_positions)
-            _check_length("its continuation has", after, self._decoder_positions)
+            _check_length("its context has", len(pair.context), self._encoder_positions)
+            _check_length("its continuation has", len(pair.continuation), self._decoder_positions)
         else:
-            _check_length("it has", before + after, self._decoder_positions + 1)
+            _check_length("it has", len(pair.context) + len(pair.continuation), self._decoder_positions + 1)
         return pair
 
 

@@ -15,9 +15,9 @@ def score_one_by_one(scorer: Scorer, pairs: list[Pair]) -> Iterator[int]:
     """Yields the number of pairs that are newly done."""
     model = scorer.call.model
     flags = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    # The shortest first, since dynamic RoPE remembers a long row.
+    # The shortest pairs run first, since dynamic RoPE remembers a long row.
     for pair in sorted(pairs, key=lambda pair: len(pair.context) + len(pair.continuation)):
-        inputs: dict[str, Any] = {"input_ids": pair.fed()}
+        inputs: dict[str, Any] = {"input_ids": pair.input_ids()}
         if model.config.is_encoder_decoder:
             inputs = {"input_ids": pair.context, "decoder_input_ids": decoder_ids(pair, start_token(model))}
         inputs["attention_mask"] = np.ones_like(inputs["input_ids"])  # or some models take a pad id for padding

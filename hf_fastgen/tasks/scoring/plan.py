@@ -22,17 +22,21 @@ BATCHING, HEAD, ENCODED_ONCE = "pairs share passes", "head at the scored tokens"
 
 
 def plan_scoring(model: Any, options: dict[str, Any]) -> Call:
-    """A call whose `paths` hold for any pairs."""
+    """Makes a call whose `paths` depend only on the model and the options, and so hold for any pairs."""
     call = Call(_without_lora_wrapper(model), {}, CallMode())
     given = {name: value for name, value in options.items() if value is not None}
-    call.settings = (
-        Settings.resolve(True, entries_of(getattr(model, "generation_config", None)), given) or call.settings
-    )
-    closed, is_seq2seq = _why_not_batch(call), model.config.is_encoder_decoder
-    call.paths = {BATCHING: closed, ENCODED_ONCE if is_seq2seq else PREFIX_ONCE: closed, HEAD: why_not_split_head(call)}
-    call.paths[MATMUL] = matmul.why_unavailable(call.model, call.speed_option(MATMUL)) or call.foreign_code
+    defaults = entries_of(getattr(model, "generation_config", None))
+    call.settings = Settings.resolve(True, defaults, given) or call.settings
+    is_seq2seq = model.config.is_encoder_decoder
+    why_not_batch = _why_not_batch(call)
+    call.paths = {
+        BATCHING: why_not_batch,
+        ENCODED_ONCE if is_seq2seq else PREFIX_ONCE: why_not_batch,
+        HEAD: why_not_split_head(call),
+        MATMUL: matmul.why_unavailable(call.model, call.speed_option(MATMUL)) or call.foreign_code,
+    }
     if call.speed_option(PREFIX_CACHE):
-        call.paths[PREFIX_CACHE] = HAS_ENCODER if is_seq2seq else closed
+        call.paths[PREFIX_CACHE] = HAS_ENCODER if is_seq2seq else why_not_batch
     for path in MATMUL, PREFIX_CACHE:
         call.require(path, call.paths.get(path))
     return call
@@ -48,15 +52,15 @@ def refuse_other_models(model: Any) -> None:
     if model.main_input_name != "input_ids":
         raise ValueError(f"{needs}, but {name} takes `{model.main_input_name}`.")
     # Some causal models, such as GIT, only name their layers like an encoder's.
-    is_certain = model.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or not hasattr(
-        model.base_model, "encoder"
+    may_be_misnamed = (
+        hasattr(model.base_model, "encoder") and model.config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     )
-    if name.endswith(("ForMaskedLM", "ForBlockDiffusion")) or (is_certain and why_not_causal(model)):
+    if name.endswith(("ForMaskedLM", "ForBlockDiffusion")) or (not may_be_misnamed and why_not_causal(model)):
         raise ValueError(f"{needs}, but the attention of {name} sees the tokens that would be scored.")
 
 
 def device_of(model: Any) -> torch.device:
-    """Where inputs go. accelerate moves those of an offloaded model."""
+    """The device for the inputs. An offloaded model takes them on the CPU, and accelerate moves them."""
     return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
@@ -70,9 +74,10 @@ def _without_lora_wrapper(model: Any) -> Any:
     """PEFT puts LoRA into the model's own layers. For other adapters, its wrapper adds inputs."""
     if type(model).__module__ != "peft.peft_model" or "forward" in vars(model) or foreign_code([("", model)]):
         return model
-    configs = model.peft_config.values()
-    is_plain = all(one.peft_type == "LORA" and not getattr(one, "alora_invocation_tokens", None) for one in configs)
-    return model.get_base_model() if is_plain else model
+    for config in model.peft_config.values():
+        if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
+            return model
+    return model.get_base_model()
 
 
 def _why_not_batch(call: Call) -> Reason | None:

@@ -12,15 +12,16 @@ from hf_fastgen.tasks.scoring.scorer import Scorer
 from hf_fastgen.utils.iterables import windows
 from hf_fastgen.utils.rows import index_of, members_of, renumbered, take
 
-_MOST_KEYS = 2**15  # of a decoder's pass, in which each row has a copy of its context's hidden states
+_MOST_KEYS = 2**15  # the most context tokens in a decoder's pass, where each row has a copy of its context
 
 
 def start_token(model: Any) -> int:
     configs = model.config, getattr(model, "generation_config", None)
-    tokens = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id") for config in configs)
-    if (token := next((token for token in tokens if token is not None), None)) is None:
-        raise ValueError(f"`score` needs a `decoder_start_token_id` in the config of {type(model).__name__}.")
-    return token
+    for name in ("decoder_start_token_id", "bos_token_id"):
+        for config in configs:
+            if (token := getattr(config, name, None)) is not None:
+                return token
+    raise ValueError(f"`score` needs a `decoder_start_token_id` in the config of {type(model).__name__}.")
 
 
 def decoder_ids(pair: Pair, start: int) -> np.ndarray:
@@ -28,7 +29,7 @@ def decoder_ids(pair: Pair, start: int) -> np.ndarray:
 
 
 def _padded(rows: list[np.ndarray]) -> np.ndarray:
-    """At the right, with each row's last token."""
+    """Pads each row at the right with its last token. In a decoder, no real token sees that padding."""
     width = max(map(len, rows))
     return np.stack([np.pad(row, (0, width - len(row)), "edge") for row in rows])
 
@@ -46,18 +47,24 @@ def score_seq2seq(scorer: Scorer, pairs: list[Pair]) -> Iterator[int]:
 
 def _score_groups(scorer: Scorer, groups: list[list[Pair]], costs: Costs) -> None:
     """The pairs of a group have one context."""
-    model, contexts = scorer.call.model, [group[0].context for group in groups]
-    ids, lengths = _padded(contexts), np.array(list(map(len, contexts)))
+    contexts = [group[0].context for group in groups]
+    ids = _padded(contexts)
+    lengths = np.array(list(map(len, contexts)))
     mask = scorer.upload((np.arange(ids.shape[1]) < lengths[:, None]).astype(np.int64))
-    encoded = model.get_encoder()(input_ids=scorer.upload(ids), attention_mask=mask, return_dict=True)
+    encoded = scorer.call.model.get_encoder()(input_ids=scorer.upload(ids), attention_mask=mask, return_dict=True)
     encoded = type(encoded)(last_hidden_state=encoded.last_hidden_state)
 
-    rows = [(context, pair) for context, group in enumerate(groups) for pair in group]
-    most_tokens = costs.most_tokens if scorer.splits_head else min(costs.most_tokens, scorer.most_places)
-    for bucket in length_buckets([len(pair.continuation) for _, pair in rows], Costs(costs.per_pass, most_tokens)):
-        for batch in windows((rows[row] for row in bucket), max(_MOST_KEYS // ids.shape[1], 1)):
-            index, pairs = index_of([context for context, _ in batch], scorer.device), [pair for _, pair in batch]
-            fed = _padded([decoder_ids(pair, start_token(model)) for pair in pairs])  # no real token sees the padding
-            inputs = take({"encoder_outputs": encoded, "attention_mask": mask}, index)
-            targets = [scorer.targets(pair, i, 0, len(pair.continuation), fed.shape[1]) for i, pair in enumerate(pairs)]
-            scorer.run({**inputs, "decoder_input_ids": scorer.upload(fed), "use_cache": False}, targets)
+    pairs = [pair for group in groups for pair in group]
+    context_of = {pair: row for row, group in enumerate(groups) for pair in group}
+    most_tokens = costs.most_tokens if scorer.splits_head else min(costs.most_tokens, scorer.most_logit_rows)
+    for bucket in length_buckets([len(pair.continuation) for pair in pairs], Costs(costs.per_pass, most_tokens)):
+        for batch in windows((pairs[index] for index in bucket), max(_MOST_KEYS // ids.shape[1], 1)):
+            context_rows = index_of([context_of[pair] for pair in batch], scorer.device)
+            _decode(scorer, batch, take({"encoder_outputs": encoded, "attention_mask": mask}, context_rows))
+
+
+def _decode(scorer: Scorer, pairs: list[Pair], encoder_inputs: dict[str, Any]) -> None:
+    start = start_token(scorer.call.model)
+    ids = _padded([decoder_ids(pair, start) for pair in pairs])
+    targets = [scorer.targets(pair, row, 0, len(pair.continuation), ids.shape[1]) for row, pair in enumerate(pairs)]
+    scorer.run({**encoder_inputs, "decoder_input_ids": scorer.upload(ids), "use_cache": False}, targets)
