@@ -1,4 +1,4 @@
-"""`python -m hf_fastgen.batch`."""
+"""The arguments of `python -m hf_fastgen.batch`, and what each process does with them."""
 
 import argparse
 import codecs
@@ -22,6 +22,7 @@ from hf_fastgen.batch.inputs import FORMATS, Source
 from hf_fastgen.batch.processes import TIMEOUT, Peer, peers_of
 from hf_fastgen.batch.records import Refusal
 from hf_fastgen.batch.spool import Spool
+from hf_fastgen.protocol.messages import without_nulls
 from hf_fastgen.tasks.text_generation.batch_rules import BATCHING
 
 # Exit codes. A lower one is the number of requests that failed.
@@ -88,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(command: list[str] | None = None) -> int:
-    """The exit code."""
+    """Returns the exit code."""
     arguments = _parser().parse_args(command)
     try:
         state = PartialState(cpu=arguments.device == "cpu" or not torch.accelerator.is_available(), timeout=TIMEOUT)
@@ -112,9 +113,8 @@ def main(command: list[str] | None = None) -> int:
 
 
 def _defaults(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
-    pairs = *arguments.params.items(), *given.items()
-    return {name: value for name, value in pairs if value is not None}
+    flags = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
+    return without_nulls(arguments.params) | without_nulls(flags)
 
 
 def _task(arguments: argparse.Namespace, device: torch.device) -> Generation | FillMask:
@@ -145,7 +145,7 @@ def _warn_if_unbatched(task: Generation, exact: bool) -> None:
 
 
 def _lead(arguments: argparse.Namespace, device: torch.device, peers: list[Peer]) -> int:
-    """The first process's part."""
+    """Reads the input, shares the requests with the other processes and writes the output. Returns the exit code."""
     output, exact = arguments.output, not arguments.no_exact
     names = "format", "column", "id_column", "encoding", "delimiter", "quoting"
     reading = {name: getattr(arguments, name) for name in names}

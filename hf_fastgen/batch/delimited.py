@@ -25,33 +25,33 @@ class DelimitedText:
         self._path, self._lines, self._wanted, self._quoting = path, lines, wanted, quoting
         filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n"))
         self._header_number, self._header = next(filled, (0, ""))
-        self._delimiter = delimiter or max(_DELIMITERS, key=self._fit)
+        self._delimiter = delimiter or max(_DELIMITERS, key=self._rank_delimiter)
         self._has_spaces = f"{self._delimiter} " in self._header  # after each delimiter
         self.names = self._names(self._delimiter)
 
     def rows(self) -> Rows:
-        taken: list[str] = []  # the lines of the present row
-        reader = self._reader(_noting(self._lines, taken), self._delimiter, self._has_spaces, strict=True)
+        row_lines: list[str] = []  # a row has several lines if a quoted field has line breaks
+        reader = self._reader(_recorded(self._lines, row_lines), self._delimiter, self._has_spaces, strict=True)
         while True:
-            taken.clear()
+            row_lines.clear()
             place = f"Line {self._header_number + reader.line_num + 1}"
             try:
                 fields = next(reader)
             except StopIteration:
                 return
             except csv.Error as error:
-                if len(taken) > 1:  # it has swallowed other rows
+                if len(row_lines) > 1:  # it has swallowed other rows
                     fault = f"has a quote that is not closed properly: {error}"
                     raise Refusal(f"{place} of {self._path} {fault}. {_NO_QUOTING}") from None
                 yield place, ValueError(f"The row is not valid CSV: {error}. {_NO_QUOTING}")
                 continue
-            if len(taken) > 1 and self._quoting is None and self._are_rows(taken):
+            if len(row_lines) > 1 and self._quoting is None and self._are_rows(row_lines):
                 raise Refusal(
-                    f"{place} of {self._path} opens a quote that joins {len(taken)} lines, which look like rows. "
+                    f"{place} of {self._path} opens a quote that joins {len(row_lines)} lines, which look like rows. "
                     f"{_NO_QUOTING} If they are one row, pass --quoting csv."
                 )
             if any(field.strip() for field in fields[len(self.names) :]):
-                row = "The row" if len(taken) == 1 else f"The row, in which quotes join {len(taken)} lines,"
+                row = "The row" if len(row_lines) == 1 else f"The row, in which quotes join {len(row_lines)} lines,"
                 counts = f"{row} has {len(fields)} fields, and the header {len(self.names)}."
                 advice = f"Put quotes around a text that has {self._delimiter!r}, or pass another --delimiter."
                 yield place, ValueError(f"{counts} {advice}")
@@ -65,14 +65,14 @@ class DelimitedText:
         filled = [line.rstrip("\n") for line in lines if line.strip()]
         if filled and filled[-1].endswith(self._delimiter):  # the last column is empty, or each row ends that way
             counts = len(self.names) - 1, len(self.names)
-            rows = sum(self._joints(line) in counts for line in filled)
+            rows = sum(self._count_delimiters(line) in counts for line in filled)
         else:  # a line's end counts as a space
-            rows = sum(self._joints(f"{line} ") == len(self.names) - 1 for line in filled)
+            rows = sum(self._count_delimiters(f"{line} ") == len(self.names) - 1 for line in filled)
         # A long text may have two such lines by chance, though hardly with tabs.
         return rows >= 2 and (self._delimiter == "\t" or 2 * rows >= len(filled))
 
-    def _joints(self, line: str) -> int:
-        """The delimiters in a line, without those that seem to be a sentence's commas and semicolons."""
+    def _count_delimiters(self, line: str) -> int:
+        """Counts the delimiters in a line, but not those that seem to be a sentence's commas and semicolons."""
         may_be_prose = self._delimiter in ",;" and not self._has_spaces
         return line.count(self._delimiter) - (line.count(f"{self._delimiter} ") if may_be_prose else 0)
 
@@ -81,19 +81,20 @@ class DelimitedText:
         return csv.reader(lines, delimiter=delimiter, skipinitialspace=skips_spaces, quoting=quoting, strict=strict)
 
     def _names(self, delimiter: str) -> list[str]:
-        """A column that was asked for may be in another case."""
+        """The header's names. One that matches a wanted column but for its case is spelled as it was asked for."""
         names = [name.strip() for name in next(self._reader([self._header], delimiter, skips_spaces=True), [])]
         missing = {name.casefold(): name for name in self._wanted if name not in names}
         return [missing.get(name.casefold(), name) for name in names]
 
-    def _fit(self, delimiter: str) -> tuple[bool, int, bool]:
-        """A header of one column shows no delimiter, so the suffix decides."""
+    def _rank_delimiter(self, delimiter: str) -> tuple[bool, int, bool]:
+        """A delimiter ranks by whether it finds the texts' column, then by its columns, then by the file's suffix."""
         names = self._names(delimiter)
         fits_suffix = delimiter == "\t" and self._path.suffix.lower() == ".tsv"
-        return set(self._wanted[:1]) <= set(names), len(names), fits_suffix
+        finds_texts = not self._wanted or self._wanted[0] in names
+        return finds_texts, len(names), fits_suffix
 
 
-def _noting(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
+def _recorded(lines: Iterator[str], row_lines: list[str]) -> Iterator[str]:
     for line in lines:
-        taken.append(line)
+        row_lines.append(line)
         yield line

@@ -20,21 +20,21 @@ _SUFFIXES |= {".parquet": "parquet", ".pq": "parquet"}
 @dataclass(frozen=True)
 class Source:
     path: Path
-    format: str | None = None  # by the suffix
+    format: str | None = None  # by default, the suffix decides
     column: str | None = None
     id_column: str | None = None
     encoding: str = "utf-8"
-    delimiter: str | None = None  # the one that sets `column` apart in the header
-    quoting: str | None = None  # CSV's, unless that seems to join rows
-    is_chat: bool = False  # a text is a user's message
+    delimiter: str | None = None  # by default, the one that sets `column` apart in the header
+    quoting: str | None = None  # by default as in CSV, but a file is refused if quotes seem to join its rows
+    is_chat: bool = False  # whether each text is sent as a user's message
     system: str | None = None
 
     def entries(self) -> Iterator[Entry]:
         kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), "lines")
-        is_batch = kind == "jsonl" and self.column is None
+        is_openai_file = kind == "jsonl" and self.column is None
         if kind == "lines" and (self.column or self.id_column):
             raise Refusal(f"{self.path} is read as plain lines, which have no columns. Pass --format.")
-        if is_batch and (self.is_chat or self.system is not None or self.id_column):
+        if is_openai_file and (self.is_chat or self.system is not None or self.id_column):
             raise Refusal("--chat, --system and --id-column need a --column in a JSONL file.")
         readers = {"jsonl": self._json_rows, "csv": self._csv_rows, "parquet": self._parquet_rows}
         for position, (place, row) in enumerate(readers.get(kind, self._plain_rows)()):
@@ -42,20 +42,26 @@ class Source:
             try:
                 if isinstance(row, ValueError):
                     raise row
-                if is_batch or self.id_column:
+                if is_openai_file or self.id_column:
                     custom_id = _id_of(row, self.id_column or "custom_id")
-                url, body = _batch_request(row) if is_batch else self._request_for(_cell(row, self.column or "text"))
+                url, body = _openai_request(row) if is_openai_file else self._column_request(row)
                 yield Entry(position, place, custom_id, url, json.dumps(body))
             except (ValueError, TypeError, RecursionError) as error:
                 yield Entry(position, place, custom_id, error=str(error))
 
-    def _request_for(self, value: Any) -> tuple[str, dict[str, Any]]:
+    def _column_request(self, row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        value = _cell(row, self.column or "text")
         if not isinstance(value, str | list):
             raise ValueError(f"`{self.column}` has to be a text or a list of messages, but is {reprlib.repr(value)}.")
         if isinstance(value, str) and not self.is_chat and self.system is None:
             return COMPLETION, {"prompt": value}
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return CHAT, {"messages": system + ([{"role": "user", "content": value}] if isinstance(value, str) else value)}
+        messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        return CHAT, {"messages": system + messages}
+
+    @property
+    def _wanted_columns(self) -> list[str]:
+        return [name for name in (self.column, self.id_column) if name]
 
     def _lines(self) -> Iterator[str]:
         advice = "If it is a text file, name its encoding, as in --encoding cp1252 or --encoding utf-16."
@@ -68,25 +74,24 @@ class Source:
         except UnicodeError as error:
             raise Refusal(f"{self.path} is not in {self.encoding}: {error}. {advice}") from None
 
-    def _filled_lines(self) -> Iterator[tuple[str, str]]:
+    def _nonblank_lines(self) -> Iterator[tuple[str, str]]:
         numbered = enumerate(self._lines(), 1)
         return ((f"Line {number}", line.rstrip()) for number, line in numbered if line.strip())
 
     def _plain_rows(self) -> Rows:
-        for position, (place, line) in enumerate(self._filled_lines()):
+        for position, (place, line) in enumerate(self._nonblank_lines()):
             if position == 0 and self.format is None and isinstance(_json_row(line), dict):
                 raise Refusal(f"{self.path} begins with a JSON object. Pass --format jsonl, or --format lines.")
             yield place, {"text": line}
 
     def _json_rows(self) -> Rows:
-        for position, (place, line) in enumerate(self._filled_lines()):
+        for position, (place, line) in enumerate(self._nonblank_lines()):
             if position == 0 and line.strip() in ("[", "{", "[{"):
                 raise Refusal(f"{self.path} has JSON that runs over several lines. Put each request on one line.")
             yield place, _json_row(line)
 
     def _csv_rows(self) -> Rows:
-        wanted = [name for name in (self.column, self.id_column) if name]
-        table = DelimitedText(self.path, self._lines(), wanted, self.delimiter, self.quoting)
+        table = DelimitedText(self.path, self._lines(), self._wanted_columns, self.delimiter, self.quoting)
         self._require_columns(table.names)
         return table.rows()
 
@@ -98,7 +103,7 @@ class Source:
         try:
             table = IterableDataset.from_parquet(glob.escape(str(self.path.absolute())))
             self._require_columns(table.column_names)
-            wanted = list(dict.fromkeys(filter(None, (self.column, self.id_column))))
+            wanted = list(dict.fromkeys(self._wanted_columns))
             for number, row in enumerate(table.select_columns(wanted), 1):
                 yield f"Row {number}", row
         except ValueError as error:
@@ -108,7 +113,7 @@ class Source:
         known = f"Its header has {', '.join(map(repr, names)) or 'nothing'}."
         if self.column is None:
             raise Refusal(f"Pass --column to say where {self.path} has its texts. {known}")
-        for name in filter(None, (self.column, self.id_column)):
+        for name in self._wanted_columns:
             if names.count(name) != 1:
                 raise Refusal(f"{self.path} has {names.count(name) or 'no'} columns named {name!r}. {known}")
 
@@ -137,7 +142,7 @@ def _id_of(row: dict[str, Any], name: str) -> str:
     return str(value)
 
 
-def _batch_request(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _openai_request(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     url, body = _cell(row, "url"), _cell(row, "body")
     if unknown := row.keys() - {"custom_id", "method", "url", "body"}:
         raise ValueError(f"The key `{min(unknown)}` is unknown. Parameters go into `body`.")

@@ -17,8 +17,7 @@ from filelock import FileLock, Timeout
 
 from hf_fastgen.batch.records import Refusal, Result
 
-# In the order in which they are deleted.
-_RESULTS, _DRAFT, _RUN, _LOCK = _FILES = "results.jsonl", "draft.tmp", "run.json", "run.lock"
+_RESULTS, _DRAFT, _RUN, _LOCK = "results.jsonl", "draft.tmp", "run.json", "run.lock"
 _MISSING = -1
 
 
@@ -27,10 +26,11 @@ class Journal(ExitStack):
 
     def __init__(self, output: Path, run: dict[str, Any], count: int) -> None:
         super().__init__()
-        self._output, self._folder = output, output.with_name(f"{output.name}.partial")
-        self._run = json.loads(json.dumps(run))
+        self._output = output
+        self._folder = output.with_name(f"{output.name}.partial")
+        self._run = json.loads(json.dumps(run))  # as it is read back, with lists for tuples
         self._digest = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16]
-        self._offsets = array("q", [_MISSING]) * count  # of each request's line
+        self._offsets = array("q", [_MISSING]) * count  # where each request's result begins in the file
         self._is_written = False
         self.saved = self.failed = 0
 
@@ -111,7 +111,8 @@ class Journal(ExitStack):
             self.failed += has_failed
 
     def add(self, result: Result) -> None:
-        name, response = f"{self._digest}_{result.position}", None
+        name = f"{self._digest}_{result.position}"
+        response = None
         if result.body is not None:
             body = {"id": f"cmpl-{name}", "created": int(time.time()), **result.body}
             response = {"status_code": 200, "request_id": f"req_{name}", "body": body}
@@ -122,11 +123,11 @@ class Journal(ExitStack):
         self._note(result.position, offset, result.error is not None)
 
     def finish(self) -> None:
-        """Once every request has its result."""
+        """Writes the output and deletes the folder. Call it once every request has its result."""
         if not self._is_written:
             self._write(self._output, map(self._line_at, self._offsets))
             self._file.close()
-        for name in _FILES[:-1]:
+        for name in (_RESULTS, _DRAFT, _RUN):  # in this order, so that results never outlast the record of their run
             (self._folder / name).unlink(missing_ok=True)
         self.close()
         (self._folder / _LOCK).unlink(missing_ok=True)

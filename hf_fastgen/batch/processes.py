@@ -46,8 +46,9 @@ class Peer:
 
 
 def peers_of(rank: int, count: int) -> list[Peer]:
-    """For the first process all others, and for those the first."""
+    """The first process has all others as its peers, and each of those has only the first."""
     if count == 1:
         return []
     group = dist.new_group(backend="gloo", timeout=TIMEOUT)  # NCCL would hold up the GPU while it waits
-    return [Peer(other, group) for other in ([0] if rank else range(1, count))]
+    peer_ranks = range(1, count) if rank == 0 else [0]
+    return [Peer(peer_rank, group) for peer_rank in peer_ranks]

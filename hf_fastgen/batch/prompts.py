@@ -11,15 +11,15 @@ from hf_fastgen.batch.system_prompts import Ids
 from hf_fastgen.runtime.cache.prefix_tree import common_length
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
-SHORTEST_PREFIX = 64  # tokens. A shorter system prompt is not worth giving up stock's bits for
+SHORTEST_PREFIX = 64  # a system prompt of fewer tokens is not worth giving up stock's bits for
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     ids: Ids
-    adds_special_tokens: bool  # whether the tokenizer has to, for `text` to give `ids`
-    prefix: Ids = ()  # its system prompt, where that is computed apart
+    adds_special_tokens: bool  # whether `text` gives `ids` only with `add_special_tokens=True`
+    prefix: Ids = ()  # its system prompt, if that is computed in a pass of its own
 
 
 class Encoder:
@@ -56,13 +56,13 @@ class Encoder:
     def _opening(self, system: list[dict[str, Any]], options: dict[str, Any]) -> np.ndarray:
         """The tokens before the user's first word, wherever the template puts the system prompt and the tools."""
         chats = ([*system, {"role": "user", "content": word}] for word in ("a", "B"))
-        one, other = (np.array(self._ids(self._rendered(chat, options))) for chat in chats)
-        return one[: common_length(one, other)]
+        first, second = (np.array(self._ids(self._rendered(chat, options))) for chat in chats)
+        return first[: common_length(first, second)]
 
     def _rendered(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
         options = {"add_generation_prompt": True, **options, "tokenize": False}
         return self._tokenizer.apply_chat_template(messages, **options)
 
     def _ids(self, text: str, adds_special_tokens: bool = False) -> Ids:
-        text.encode()  # names half a surrogate pair, which the tokenizer would call a wrong type
+        text.encode()  # raises a clear error for half a surrogate pair, which the tokenizer would call a wrong type
         return tuple(self._tokenizer(text, add_special_tokens=adds_special_tokens, verbose=False).input_ids)

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import starmap
+from typing import Any
 
-T = TypeVar("T")
-Rows = Iterator[tuple[str, dict[str, Any] | ValueError]]  # of an input file, each with its place there
+import torch
+
+from hf_fastgen.utils.failures import Failure, retry_in_halves
+
+Rows = Iterator[tuple[str, dict[str, Any] | ValueError]]  # an input file's rows, each after its place, such as "Line 3"
 
 
 class Refusal(Exception):
@@ -30,7 +34,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Result:
-    """Has the body of a response, or an error."""
+    """What a request came to: the body of a response, or an error."""
 
     position: int
     custom_id: str
@@ -41,44 +45,41 @@ class Result:
     def of_error(cls, entry: Entry, error: Exception) -> "Result":
         if isinstance(error, TooLong):
             code = "context_length_exceeded"
+        elif isinstance(error, RuntimeError | MemoryError):
+            code = "server_error"
         else:
-            code = "server_error" if isinstance(error, RuntimeError | MemoryError) else "invalid_request"
+            code = "invalid_request"
         return cls(entry.position, entry.custom_id, error={"code": code, "message": f"{entry.place}: {error}"})
 
 
 Task = Callable[[list[Entry]], Iterable[Result]]  # gives each result as it finishes, in any order
 
 
-def prepared(entries: list[Entry], prepare: Callable[[Entry], T]) -> tuple[list[T], list[Result]]:
-    """What `prepare` makes of the good entries, and the errors of the others."""
-    ready, failed = [], []
+def answer(
+    entries: list[Entry], prepare: Callable, groups_of: Callable, run: Callable, device: torch.device
+) -> Iterator[Result]:
+    """Yields a result for each entry. An error costs only the entry that causes it.
+
+    `prepare` checks an entry, and makes a request that has it as `entry`. `groups_of` splits a list of requests into
+    those that run together. `run` takes such a group, and yields each request with the body of its response.
+    """
+    requests, failed = [], []
     for entry in entries:
         try:
             if entry.error is not None:
                 raise ValueError(entry.error)
-            ready.append(prepare(entry))
+            requests.append(prepare(entry))
         except ImportError as error:  # no fault of the request, so it must not be saved as one
             raise Refusal(str(error)) from error
         except Exception as error:
             failed.append(Result.of_error(entry, error))
-    return ready, failed
+    yield from failed
+    for group in groups_of(requests):
+        check_device = torch.ones(1, device=device).item  # raises if an error has left the device unusable
+        yield from starmap(_result, retry_in_halves(run, group, check_device))
 
 
-def isolating(run: Callable[[list], Iterable[Result]], jobs: list, check: Callable[[], Any]) -> Iterator[Result]:
-    """After an error, the unanswered jobs run again in halves, until it is down to one. Each job has an `entry`.
-
-    `check` raises if the error has left the device unusable.
-    """
-    waiting = {job.entry.position: job for job in jobs}
-    try:
-        for result in run(jobs):
-            del waiting[result.position]
-            yield result
-    except Exception as error:
-        check()
-        if len(jobs) == 1 and waiting:
-            yield Result.of_error(jobs[0].entry, error)
-            return
-    rest = list(waiting.values())
-    for half in filter(None, (rest[: len(rest) // 2], rest[len(rest) // 2 :])):
-        yield from isolating(run, half, check)
+def _result(request: Any, outcome: dict[str, Any] | Failure) -> Result:
+    if isinstance(outcome, Failure):
+        return Result.of_error(request.entry, outcome.error)
+    return Result(request.entry.position, request.entry.custom_id, outcome)

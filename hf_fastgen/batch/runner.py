@@ -15,7 +15,7 @@ from hf_fastgen.batch.records import Entry, Result, Task
 from hf_fastgen.batch.spool import Spool
 from hf_fastgen.utils.iterables import windows
 
-_WINDOW = 1024  # requests that a process holds at a time
+_WINDOW = 1024  # the most requests that a process holds at a time
 _LOG_SECONDS = 30  # between two lines of progress, where there is no terminal
 
 
@@ -24,18 +24,19 @@ def run(requests: Spool, output: Path, identity: dict[str, Any], tasks: Sequence
     with Journal(output, {"the requests": requests.digest, **identity}, len(requests)) as journal:
         journal.open()
         if left := len(requests) - journal.saved:
-            # Equal windows, and as many for each process.
-            size = math.ceil(left / (len(tasks) * math.ceil(left / len(tasks) / _WINDOW)))
+            # The windows are of equal size, and each process gets the same number of them.
+            windows_each = math.ceil(left / len(tasks) / _WINDOW)
+            size = math.ceil(left / (len(tasks) * windows_each))
             waiting = windows((entry for entry in requests if entry.position not in journal), size)
             interval = 0.1 if sys.stderr.isatty() else _LOG_SECONDS
             with tqdm(total=len(requests), initial=journal.saved, unit="request", mininterval=interval) as bar:
-                _Dealer(waiting, journal, bar).run(tasks)
+                _Dispatcher(waiting, journal, bar).run(tasks)
         journal.finish()
     return journal
 
 
-class _Dealer:
-    """Gives each task another window when it is through with its last."""
+class _Dispatcher:
+    """Gives each task its next window of requests when it has answered the last, and saves the results."""
 
     def __init__(self, waiting: Iterator[list[Entry]], journal: Journal, bar: tqdm) -> None:
         self._waiting, self._journal, self._bar = waiting, journal, bar
@@ -54,7 +55,7 @@ class _Dealer:
             raise self._error
 
     def _feed(self, task: Task) -> None:
-        """After an error, the others finish the windows that they have."""
+        """Keeps one task busy. After an error in any task, the others finish the windows that they have."""
         try:
             while window := self._take():
                 for result in task(window):

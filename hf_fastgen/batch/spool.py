@@ -15,20 +15,23 @@ from hf_fastgen.batch.records import Entry, Refusal
 class Spool:
     def __init__(self, entries: Iterable[Entry], file: IO[bytes]) -> None:
         self._file = file
-        digest, id_hashes = hashlib.sha256(), array("q")
+        digest = hashlib.sha256()
+        id_hashes = array("q")  # these find repeated ids, in less memory than the ids would take
         first, has_request = None, False
         for entry in entries:
             file.write(json.dumps(vars(entry)).encode() + b"\n")
             digest.update(json.dumps([entry.custom_id, entry.url, entry.body]).encode())
             id_hashes.append(hash(entry.position if entry.error else entry.custom_id))
-            first, has_request = first or entry, has_request or entry.error is None
+            first = first or entry
+            has_request |= entry.error is None
         if first is None:
             raise Refusal("The input holds no request.")
         if not has_request:
             raise Refusal(f"No request of the input can be read. {first.place}: {first.error}")
         self.digest = digest.hexdigest()  # the same however the file was saved
         self._is_repeat = np.ones(len(id_hashes), bool)
-        self._is_repeat[np.unique(id_hashes, return_index=True)[1]] = False
+        _, first_uses = np.unique(id_hashes, return_index=True)
+        self._is_repeat[first_uses] = False
 
     def __len__(self) -> int:
         return len(self._is_repeat)

@@ -23,12 +23,12 @@ class SystemPrompts(PrefixCache):
     def __init__(self, model: Any) -> None:
         super().__init__(_ANY_SIZE)
         self._model = model
-        self._caches: dict[Ids, PrefixCache] = {}  # apart, since one tree would share their first tokens
+        self._caches: dict[Ids, PrefixCache] = {}  # one for each, since a common cache would share their first tokens
         self._hits: dict[Ids, Hit] = {}
-        self._prefixes: dict[Ids, Ids] = {}
+        self._prefixes: dict[Ids, Ids] = {}  # each whole prompt's system prompt
 
     def serve(self, prefixes: dict[Ids, Ids]) -> None:
-        """`prefixes` has the system prompt of each whole prompt."""
+        """Computes the system prompts that are new, and drops the others. `prefixes` has that of each whole prompt."""
         wanted = set(prefixes.values())
         self._prefixes = prefixes
         self._caches = {prefix: cache for prefix, cache in self._caches.items() if prefix in wanted}
@@ -37,7 +37,8 @@ class SystemPrompts(PrefixCache):
             self._caches[prefix] = self._computed(prefix)
 
     def _computed(self, prefix: Ids) -> PrefixCache:
-        cache, ids = PrefixCache(_ANY_SIZE), torch.tensor([prefix], device=self._model.device)
+        cache = PrefixCache(_ANY_SIZE)
+        ids = torch.tensor([prefix], device=self._model.device)
         options = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1}
         with install(prefix_cache=cache, speculate=False):
             self._model.generate(ids, attention_mask=torch.ones_like(ids), stop_strings=None, **options)
@@ -48,6 +49,7 @@ class SystemPrompts(PrefixCache):
     ) -> tuple[Callable, list[Hit]]:
         prefixes = [self._prefixes.get(tuple(prompt.tolist()), ()) for prompt in prompts]
         for prefix in set(filter(None, prefixes)) - self._hits.keys():
-            # A look-up reads all weights, so there is only one. It never counts a prompt's last token.
-            _, (self._hits[prefix],) = self._caches[prefix]._look_up(modules, [np.array([*prefix, 0])], is_recurrent)
+            # A look-up reads all weights, so its hit is kept. It ignores a prompt's last token, so one is added.
+            _, hits = self._caches[prefix]._look_up(modules, [np.array([*prefix, 0])], is_recurrent)
+            self._hits[prefix] = hits[0]
         return lambda *_: None, [self._hits.get(prefix, MISS) for prefix in prefixes]

@@ -5,7 +5,7 @@ import reprlib
 from typing import Any
 
 _ROLES = {"developer": "system", "function": "tool"}
-_MAY_BE_SILENT = "assistant", "tool"
+_CONTENT_IS_OPTIONAL = "assistant", "tool"
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def message_of(given: Any) -> dict[str, Any]:
 
 def _content_of(message: dict[str, Any]) -> str:
     content = message.get("content")
-    if content is None and (message["role"] in _MAY_BE_SILENT or message.get("tool_calls")):
+    if content is None and (message["role"] in _CONTENT_IS_OPTIONAL or message.get("tool_calls")):
         content = message.get("refusal", "")
     if isinstance(content, list):
         return "\n".join(map(_text_of, content))

@@ -23,15 +23,16 @@ def _only(allowed: Any) -> Values:
 _OBJECT = Values("an object", lambda value: isinstance(value, dict))
 _LIST = Values("a list that is not empty", lambda value: isinstance(value, list) and bool(value))
 _ANY = Values("anything", lambda _: True)
-_TOP = _integer(0, 20)
+_TOP_LOGPROBS = _integer(0, 20)
 
 # OpenAI's names for some options. Every other option of `per_row` goes by its own.
 _RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop": "stop_strings"}
-_AS_THEY_ARE = {name: one.values for name, one in ROW_OPTIONS.items() if name not in ("do_sample", *_RENAMED.values())}
+_NOT_OFFERED = "do_sample", *_RENAMED.values()
+_SAME_NAME = {name: option.values for name, option in ROW_OPTIONS.items() if name not in _NOT_OFFERED}
 # These mean something only to OpenAI's service.
 _WITHOUT_EFFECT = "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"
 _COMMON = {
-    **{name: option for name, option in _AS_THEY_ARE.items() if name not in TOOL_OPTIONS},
+    **{name: option for name, option in _SAME_NAME.items() if name not in TOOL_OPTIONS},
     **dict.fromkeys(_WITHOUT_EFFECT, _ANY),
     "max_tokens": COUNT,
     "stop": ROW_OPTIONS["stop_strings"].values,
@@ -43,18 +44,18 @@ _COMMON = {
 PARAMETERS = {
     CHAT: {
         **_COMMON,
-        **_AS_THEY_ARE,
+        **_SAME_NAME,
         "messages": _LIST,
         "tools": Values("a list", lambda value: isinstance(value, list)),
         "max_completion_tokens": COUNT,
         "logprobs": FLAG,
-        "top_logprobs": _TOP,
+        "top_logprobs": _TOP_LOGPROBS,
         "chat_template_kwargs": _OBJECT,
     },
     COMPLETION: {
         **_COMMON,
         "prompt": Values("a string, token ids, or a list of those", lambda value: isinstance(value, str | list)),
-        "logprobs": _TOP,
+        "logprobs": _TOP_LOGPROBS,
         "echo": _only(False),
         "best_of": _only(1),
     },
@@ -66,7 +67,7 @@ class Parameters:
     is_chat: bool
     prompts: list[Any]  # one chat, or texts and lists of token ids
     template_options: dict[str, Any]
-    samples: int  # of each prompt
+    samples: int  # how many replies each prompt gets: OpenAI's `n`
     top_logprobs: int | None  # None for no log-probabilities at all
     row: dict[str, Any]  # an entry of `per_row`
 
@@ -81,7 +82,8 @@ def check_defaults(defaults: dict[str, Any]) -> None:
 
 
 def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> Parameters:
-    known, is_chat = PARAMETERS[url], url == CHAT
+    known = PARAMETERS[url]
+    is_chat = url == CHAT
     given = {**defaults, **without_nulls(body)}
     # pandas writes 20 as 20.0 in a column that has gaps.
     given |= {name: int(value) for name, value in given.items() if isinstance(value, float) and value.is_integer()}
@@ -92,23 +94,29 @@ def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> P
     if (source := "messages" if is_chat else "prompt") not in given:
         raise ValueError(f"A request to {url} needs `{source}`.")
 
-    row = {_RENAMED.get(name, name): value for name, value in given.items() if name in _AS_THEY_ARE or name in _RENAMED}
-    for name in ("stop_strings", "logit_bias", "tools"):
-        if not row.get(name):
-            row.pop(name, None)
+    row = _row_options(given)
     template_options = given.get("chat_template_kwargs", {})
     if "tools" in row:
-        row.setdefault("tool_choice", "auto")
         template_options = {**template_options, "tools": row["tools"]}
+    prompts = [list(map(message_of, given["messages"]))] if is_chat else _prompts(given["prompt"])
+    top_logprobs = _chat_logprobs(given) if is_chat else given.get("logprobs")
+    return Parameters(is_chat, prompts, template_options, given.get("n", 1), top_logprobs, row)
+
+
+def _row_options(given: dict[str, Any]) -> dict[str, Any]:
+    row = {_RENAMED.get(name, name): value for name, value in given.items() if name in _SAME_NAME or name in _RENAMED}
+    for name in ("stop_strings", "logit_bias", "tools"):  # clients send empty ones to mean none
+        if not row.get(name):
+            row.pop(name, None)
+    if "tools" in row:
+        row.setdefault("tool_choice", "auto")
     if (schema := _schema_of(given.get("response_format", {"type": "text"}))) is not None:
         if "json_schema" in row:
             raise ValueError("Cannot use both `response_format` and `json_schema`.")
         if "tools" in row and row["tool_choice"] != "none":
             raise ValueError('`tools` and `response_format` go together only with a `tool_choice` of "none".')
         row["json_schema"] = schema
-    prompts = [list(map(message_of, given["messages"]))] if is_chat else _prompts(given["prompt"])
-    top_logprobs = _chat_logprobs(given) if is_chat else given.get("logprobs")
-    return Parameters(is_chat, prompts, template_options, given.get("n", 1), top_logprobs, row)
+    return row
 
 
 def _chat_logprobs(given: dict[str, Any]) -> int | None:
@@ -137,6 +145,6 @@ def _are_ids(value: Any) -> bool:
 
 def _prompts(prompt: str | list) -> list[Any]:
     prompts = [prompt] if isinstance(prompt, str) or _are_ids(prompt) else prompt
-    if not all(isinstance(one, str) or _are_ids(one) for one in prompts):
+    if not all(isinstance(entry, str) or _are_ids(entry) for entry in prompts):
         raise ValueError(f"`prompt` has to be a string, token ids, or a list of those, but is {reprlib.repr(prompt)}.")
     return prompts

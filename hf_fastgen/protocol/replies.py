@@ -42,7 +42,7 @@ class Replies:
         return {
             "object": "chat.completion" if parameters.is_chat else "text_completion",
             "model": self._model,
-            "choices": [self._choice(custom_id, index, parameters, one) for index, one in enumerate(samples)],
+            "choices": [self._choice(custom_id, index, parameters, sample) for index, sample in enumerate(samples)],
             "usage": {
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": tokens,
@@ -52,7 +52,7 @@ class Replies:
 
     def _choice(self, custom_id: str, index: int, parameters: Parameters, sample: Sample) -> dict[str, Any]:
         reason = "stop" if sample.finish_reason in ("eos", "stop_string") else "length"
-        steps = None if parameters.top_logprobs is None else self._steps(sample)
+        steps = None if parameters.top_logprobs is None else self._token_logprobs(sample)
         if not parameters.is_chat:
             logprobs = None if steps is None else _completion_logprobs(steps)
             return {"index": index, "text": sample.text, "logprobs": logprobs, "finish_reason": reason}
@@ -69,13 +69,14 @@ class Replies:
         logprobs = None if steps is None else {"content": steps, "refusal": None}
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
 
-    def _steps(self, sample: Sample) -> list[dict[str, Any]]:
-        """For each token of the text. The closing token and those of a stop string are no part of it."""
+    def _token_logprobs(self, sample: Sample) -> list[dict[str, Any]]:
+        """Has an entry for each token of the text. The EOS token and those of a stop string are no part of it."""
         ids = sample.token_ids[:-1] if sample.finish_reason == "eos" else sample.token_ids
         if sample.finish_reason == "stop_string":
             shown = [self._token_text.shown(token, False) or b"" for token in ids]
-            starts, end = accumulate(map(len, shown[:-1]), initial=0), len(sample.text.encode())
-            ids = ids[: sum(start < end for start in starts)]
+            starts = accumulate(map(len, shown[:-1]), initial=0)
+            text_bytes = len(sample.text.encode())
+            ids = ids[: sum(start < text_bytes for start in starts)]
         steps = zip(ids, sample.logprobs, sample.top or [[]] * len(ids), strict=False)
         return [
             {**self._token(token, logprob), "top_logprobs": [self._token(*pair) for pair in top]}
@@ -89,14 +90,14 @@ class Replies:
 
 
 def _tool_call(call: dict[str, Any], place: list) -> dict[str, Any]:
-    """Its id is the same in each run, and has the form that Mistral's templates insist on."""
+    """A call without an id gets one from `place`, so it is the same in each run. Mistral's templates fix its form."""
     call_id = call.get("id") or hashlib.sha256(json.dumps(place).encode()).hexdigest()[:ID_LENGTH]
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {"id": call_id, "type": "function", "function": {"name": call["function"]["name"], "arguments": arguments}}
 
 
 def _completion_logprobs(steps: list[dict[str, Any]]) -> dict[str, Any]:
-    """The older layout, in which the chosen token is always among the top ones."""
+    """The layout of /v1/completions, in which the chosen token is always among the top ones."""
     written, offsets = bytearray(), []
     for step in steps:
         offsets.append(len(written.decode(errors="ignore")))
@@ -104,6 +105,6 @@ def _completion_logprobs(steps: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "tokens": [step["token"] for step in steps],
         "token_logprobs": [step["logprob"] for step in steps],
-        "top_logprobs": [{one["token"]: one["logprob"] for one in (*step["top_logprobs"], step)} for step in steps],
+        "top_logprobs": [{top["token"]: top["logprob"] for top in (*step["top_logprobs"], step)} for step in steps],
         "text_offset": offsets,
     }

@@ -4,13 +4,14 @@ A generator ends for good with its first exception. So errors pass through ours 
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 T = TypeVar("T")
+R = TypeVar("R")
 _NAMED = re.compile(r"(prompt|text|input)s? at position")
 
 
@@ -20,7 +21,7 @@ class Failure:
 
 
 def attempts(items: Iterator[T]) -> Iterator[T | Failure]:
-    """Each item, or the error of getting it."""
+    """Yields each item, or the error that getting it raised."""
     while True:
         try:
             item: T | Failure = next(items)
@@ -40,6 +41,30 @@ def _result_of(outcome: T | Failure) -> T:
 def raised(outcomes: Iterable[T | Failure]) -> Iterator[T]:
     """Raises each failure in its turn, and can be read on afterwards."""
     return map(_result_of, outcomes)
+
+
+def retry_in_halves(
+    run: Callable[[list[T]], Iterable[tuple[T, R]]], items: list[T], check: Callable[[], object] = lambda: None
+) -> Iterator[tuple[T, R | Failure]]:
+    """Yields each item with its result, as `run` does, or with the error that it raises when it runs alone.
+
+    After an error, the items that have no result yet run again in two halves. `check` may raise to prevent that.
+    """
+    waiting = {id(item): item for item in items}
+    try:
+        for item, result in run(items):
+            del waiting[id(item)]
+            yield item, result
+    except Exception as error:
+        check()
+        if len(items) == 1 and waiting:
+            yield items[0], Failure(error)
+            return
+    # The halves run outside of `except`, where the error's traceback no longer holds the failed batch's tensors.
+    rest = list(waiting.values())
+    middle = len(rest) // 2
+    for half in filter(None, (rest[:middle], rest[middle:])):
+        yield from retry_in_halves(run, half, check)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,9 +1,9 @@
 """Takes a call's texts through their tasks: checks them, tokenizes them, and runs those of like length together."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -15,12 +15,12 @@ from hf_fastgen.tasks.fill_mask.modes.build import Mode
 from hf_fastgen.tasks.fill_mask.reader import Reader, together
 from hf_fastgen.tasks.fill_mask.targets import TargetLists
 from hf_fastgen.tasks.fill_mask.texts import Text
-from hf_fastgen.utils.failures import Failure, attempts, name_in, raised
+from hf_fastgen.utils.failures import Failure, attempts, name_in, raised, retry_in_halves
 from hf_fastgen.utils.iterables import entries_of, is_indexed, progress_bar, windows
 
-# Texts that are sorted by length together. A list has its whole answer at once; a dataset should yield soon.
+# So many texts are sorted by length together. A list is answered all at once, but a dataset should yield soon.
 _LIST_WINDOW, _DATASET_WINDOW = 4096, 128
-_JOBS_AT_ONCE = 128
+_TASKS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class TaskRunner:
                     self._text(position, given)
 
     def __call__(self, first: int, inputs: Any) -> Iterator[Any]:
-        """The answers of `inputs`, whose first text has that position in the call. It goes on after an error."""
+        """Yields the answers of `inputs`, whose first text has that position in the call. It goes on after an error."""
         return raised(self._outcomes(first, inputs))
 
     def _outcomes(self, first: int, inputs: Any) -> Iterator[Any]:
@@ -60,32 +60,29 @@ class TaskRunner:
             for window in windows(self._texts(first, inputs), size):
                 outcomes: dict[int, Any] = {}
                 for texts in self._groups([text for text in window if isinstance(text, Text)]):
-                    for text, outcome in zip(texts, self._run(texts), strict=True):
-                        if is_list and isinstance(outcome, Failure):  # a list gives no answer after an error
-                            raise outcome.error
+                    for text, outcome in retry_in_halves(self._run, texts):
+                        if isinstance(outcome, Failure):
+                            name_in(outcome.error, "text", text.position)
+                            if is_list:  # a list gives no answer after an error
+                                raise outcome.error
                         outcomes[text.position] = outcome
                     bar.update(len(texts))
                 yield from (outcomes.pop(text.position) if isinstance(text, Text) else text for text in window)
 
     def _groups(self, texts: list[Text]) -> Iterator[list[Text]]:
-        """Texts whose tasks run together."""
-        if self.reader.keeps_order:  # each batch on its own, so that an error makes the model repeat no other
+        """Yields the texts whose tasks run together."""
+        if self.reader.keeps_order:  # each batch runs on its own, so that no other is repeated after an error
             return windows(iter(texts), self.batch_size or 1)
-        return windows(iter(sorted(texts, key=lambda text: -len(text.ids))), self._whole_batches(_JOBS_AT_ONCE))
+        return windows(iter(sorted(texts, key=lambda text: -len(text.ids))), self._whole_batches(_TASKS_AT_ONCE))
 
-    def _run(self, texts: list[Text]) -> Iterator[Any]:
-        """An answer or a failure for each. After an error the halves run apart, until it is down to one text."""
-        outcomes: Iterable[Any]
-        try:
-            outcomes = self.reader.run(together(map(self.mode, texts)))
-        except Exception as error:
-            if middle := len(texts) // 2:
-                outcomes = chain(self._run(texts[:middle]), self._run(texts[middle:]))
-            else:
-                outcomes = [Failure(name_in(error, "text", texts[0].position))]
-        yield from outcomes
+    def _run(self, texts: list[Text]) -> Iterator[tuple[Text, Any]]:
+        return zip(texts, self.reader.run(together(map(self.mode, texts))), strict=True)
+
+    def _lacks_targets(self, position: int) -> bool:
+        return self.lists is not None and self.lists.is_per_text and position >= self.lists.count
 
     def _whole_batches(self, texts: int) -> int:
+        """Rounds a number of texts down to whole batches, and to one at least."""
         return max(texts // self.batch_size, 1) * self.batch_size if self.batch_size else texts
 
     def _texts(self, first: int, inputs: Any) -> Iterator[Text | Failure]:
@@ -98,7 +95,7 @@ class TaskRunner:
         position = first - 1
         for position, text in enumerate(attempts(texts), first):
             yield Failure(name_in(text.error, "text", position)) if isinstance(text, Failure) else text
-            if self.lists is not None and self.lists.is_per_text and position >= self.lists.count:
+            if self._lacks_targets(position):
                 return  # this error holds for all later texts
         if self.lists is not None and not isinstance(inputs, Sized):
             try:
@@ -107,12 +104,12 @@ class TaskRunner:
                 yield Failure(error)
 
     def _text(self, position: int, given: Any) -> Text:
-        if self.lists is not None and self.lists.is_per_text and position >= self.lists.count:
+        if self.lists is not None and self._lacks_targets(position):
             self.lists.require_texts(position + 1)
-        # Without `verbose`, the tokenizer warns that a long text will fail.
-        tokenizer_kwargs = {"verbose": False, **self.preprocess_params.get("tokenizer_kwargs", {})}
-        is_stock = getattr(self.pipeline.preprocess, "__func__", None) is FillMaskPipeline.preprocess
-        params = {**self.preprocess_params, **({"tokenizer_kwargs": tokenizer_kwargs} if is_stock else {})}
+        params = dict(self.preprocess_params)
+        if getattr(self.pipeline.preprocess, "__func__", None) is FillMaskPipeline.preprocess:
+            # Without this, the tokenizer warns that a long text will fail.
+            params["tokenizer_kwargs"] = {"verbose": False, **params.get("tokenizer_kwargs", {})}
         try:
             encoded = self.pipeline.preprocess(given, **params)
         except PipelineException as error:
