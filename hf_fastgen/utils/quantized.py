@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
-TORCHAO, BITSANDBYTES, QUANTO, HQQ, COMPRESSED = (
-    "torchao",
-    "bitsandbytes",
-    "optimum-quanto",
-    "HQQ",
-    "compressed-tensors",
-)
+TORCHAO = "torchao"
+BITSANDBYTES = "bitsandbytes"
+QUANTO = "optimum-quanto"
+HQQ = "HQQ"
+COMPRESSED = "compressed-tensors"
 _BY_PACKAGE = {
     "torchao": TORCHAO,
     "bitsandbytes": BITSANDBYTES,
@@ -25,7 +23,11 @@ _BY_PACKAGE = {
 
 @functools.lru_cache(1024)
 def library_named(module_name: str) -> str | None:
-    return next((name for package, name in _BY_PACKAGE.items() if f"{module_name}.".startswith(f"{package}.")), None)
+    """The quantization library that a Python module belongs to."""
+    for package, library in _BY_PACKAGE.items():
+        if f"{module_name}.".startswith(f"{package}."):
+            return library
+    return None
 
 
 def library_of(value: object) -> str | None:
@@ -33,7 +35,7 @@ def library_of(value: object) -> str | None:
 
 
 def parameters_of(module: torch.nn.Module) -> Iterable[torch.Tensor | None]:
-    """Where they lie. compressed-tensors puts them in a mapping that would move each one to its device."""
+    """The module's own parameters, unmoved. compressed-tensors would copy each to its device when it is read."""
     return getattr(module._parameters, "offloaded_values", module._parameters).values()
 
 
@@ -43,7 +45,7 @@ def quantizer_of(layer: torch.nn.Module) -> str | None:
 
 
 def is_wrapper(kind: type) -> bool:
-    """Such a tensor has a float's shape and type, but no memory. It runs each op on the tensors that it holds."""
+    """Whether such a tensor only poses as a float tensor, and runs each op on the quantized ones that it holds."""
     dispatch = getattr(kind, "__torch_dispatch__", torch.Tensor.__torch_dispatch__)
     return dispatch is not torch.Tensor.__torch_dispatch__ and library_named(kind.__module__) is not None
 
@@ -64,5 +66,6 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield value
         if type(value) is torch.nn.Parameter:
             continue
-        if inner := value if isinstance(value, dict) else state_of(value):
+        inner = value if isinstance(value, dict) else state_of(value)
+        if inner:
             yield from _tensors_in(inner.values())

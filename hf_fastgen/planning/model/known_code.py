@@ -60,11 +60,11 @@ Modules = list[tuple[str, torch.nn.Module]]
 
 
 def modules_of(model: torch.nn.Module) -> Modules:
-    """As `named_modules`, which takes several times as long."""
+    """Lists the modules with their paths. torch's `named_modules` takes several times as long."""
     found: Modules = [("", model)]
     for path, module in found:
         if module._modules:
-            prefix = path and path + "."
+            prefix = path + "." if path else ""
             found += [(prefix + name, child) for name, child in module._modules.items() if child is not None]
     return found
 
@@ -73,24 +73,24 @@ def _package(owner: object) -> str:
     return file_of(owner).partition(".")[0]
 
 
-def _stranger(*codes: object) -> str | None:
-    """The library of the first callable that is not known, or that wraps one which is not."""
-    return next(filter(None, map(_stranger_in, codes)), None)
+def _first_unknown_library(*codes: object) -> str | None:
+    return next(filter(None, map(_unknown_library, codes)), None)
 
 
-def _stranger_in(code: object) -> str | None:
+def _unknown_library(code: object) -> str | None:
+    """The library that `code` comes from, if that is not known. What a known wrapper holds is checked too."""
     if isinstance(code, functools.partial):
-        return _stranger(code.func, *filter(_is_function, [*code.args, *code.keywords.values()]))
+        return _first_unknown_library(code.func, *filter(_is_function, [*code.args, *code.keywords.values()]))
     if isinstance(code, types.MethodType | staticmethod | classmethod):
-        return _stranger_in(code.__func__)
+        return _unknown_library(code.__func__)
     if isinstance(code, types.FunctionType) and (_package(code), code.__code__.co_name) == _TRL_WRAPPER:
         cell = dict(zip(code.__code__.co_freevars, code.__closure__ or (), strict=True)).get("original_forward")
-        return "trl" if cell is None else _stranger_in(cell.cell_contents)
+        return "trl" if cell is None else _unknown_library(cell.cell_contents)
     owner = code if isinstance(code, type | types.FunctionType | types.BuiltinFunctionType) else type(code)
     if _package(owner) not in _PACKAGES and not is_known_quantizer(owner):
         return library_named(file_of(owner)) or _package(owner)
     wrapped = getattr(code, "__dict__", {}).get("__wrapped__")
-    return None if wrapped is None else _stranger_in(wrapped)
+    return None if wrapped is None else _unknown_library(wrapped)
 
 
 def _is_function(value: object) -> bool:
@@ -98,55 +98,59 @@ def _is_function(value: object) -> bool:
 
 
 @functools.lru_cache(1024)
-def _unknown_in(namespace: Namespace) -> str | None:
+def _unknown_function_in(namespace: Namespace) -> str | None:
     """Names an unknown function of a class or a file."""
     for name in sorted(namespace.functions, key=lambda name: name != "forward"):  # `forward` says the most
-        if library := _stranger_in(namespace.functions[name]):
+        if library := _unknown_library(namespace.functions[name]):
             return f"a `{name}` from {library}"
     return None
 
 
 def _unknown_function(modules: Modules) -> Reason | None:
     """Names a function that a pass may run, and the first module or the file that has it."""
-    first_of = {type(module): (path, module) for path, module in reversed(modules)}
-    users: dict[Owner, str] = {}
-    for kind in reversed(first_of):
+    first_of_class = {type(module): (path, module) for path, module in reversed(modules)}
+    users: dict[Owner, str] = {}  # for each class or file that has functions, whom the reason names
+    for kind in reversed(first_of_class):
+        user = _describe(*first_of_class[kind])
         if source := _untested_source(kind):
-            return Reason(f"{_named(*first_of[kind])} is a layer from {source}, which is not known code")
+            return Reason(f"{user} is a layer from {source}, which is not known code")
         for owner in owners_of(kind):
-            users.setdefault(owner, _named(*first_of[kind]))
+            users.setdefault(owner, user)
     for owner in COMMON_OWNERS:
         users[owner] = owner.__name__
     for owner, user in users.items():
-        if function := _unknown_in(namespace_of(owner)):
+        if function := _unknown_function_in(namespace_of(owner)):
             return Reason(f"{user} runs {function}, which is not known code", USE_STOCK_CODE)
     return None
 
 
-def _named(path: str, module: torch.nn.Module) -> str:
+def _describe(path: str, module: torch.nn.Module) -> str:
     return f"`{path}` ({type(module).__name__})" if path else type(module).__name__
 
 
 def _untested_source(kind: type) -> str | None:
     """The file that a layer comes from, if it belongs to a known package but no test has run it."""
     files = (f"{base.__module__}." for base in kind.__mro__ if issubclass(base, torch.nn.Module))
-    untested = (file for file in files if file.startswith(_REPLACING) and not file.startswith(_TESTED_REPLACEMENTS))
-    return next(untested, "").rstrip(".") or None
+    for file in files:
+        if file.startswith(_REPLACING) and not file.startswith(_TESTED_REPLACEMENTS):
+            return file.rstrip(".")
+    return None
 
 
-def _unknown_hook(module: torch.nn.Module, follows_adapters: bool) -> tuple[str, str] | None:
-    """With advice."""
+def _unknown_hook(module: torch.nn.Module, follows_adapters: bool) -> Reason | None:
+    """The reason's text only names the hook, and the caller makes a sentence of it."""
     if module._forward_hooks or module._forward_pre_hooks:
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             if is_adapter_hook(hook):
                 if not follows_adapters:
-                    return "a forward hook from PEFT, for `adapter_names`", "Use `set_adapter` instead."
-            elif library := _stranger_in(hook):
-                return f"a forward hook from {library}", _REMOVE_HOOK
+                    return Reason("a forward hook from PEFT, for `adapter_names`", "Use `set_adapter` instead.")
+            elif library := _unknown_library(hook):
+                return Reason(f"a forward hook from {library}", _REMOVE_HOOK)
             elif _package(getattr(hook, "func", hook)) == "peft":  # such as aLoRA's, with an offset for each row
-                return "a forward hook from PEFT", _REMOVE_HOOK
-    if (placer := vars(module).get("_hf_hook")) and (library := _stranger(placer, *getattr(placer, "hooks", ()))):
-        return f"a hook from {library} among accelerate's", _REMOVE_HOOK
+                return Reason("a forward hook from PEFT", _REMOVE_HOOK)
+    device_hook = vars(module).get("_hf_hook")
+    if device_hook and (library := _first_unknown_library(device_hook, *getattr(device_hook, "hooks", ()))):
+        return Reason(f"a hook from {library} among accelerate's", _REMOVE_HOOK)
     return None
 
 
@@ -156,10 +160,10 @@ def _unknown_in_instance(module: torch.nn.Module) -> str | None:
         is_model = isinstance(module, PreTrainedModel)
         for name, value in state.items():
             may_run = name in FEEDING_METHODS if is_model else name != "extra_repr"
-            if callable(value) and may_run and (library := _stranger_in(value)):
+            if callable(value) and may_run and (library := _unknown_library(value)):
                 return f"a replaced `{name}` from {library}"
     for weight in parameters_of(module):
-        if weight is not None and type(weight) is not torch.nn.Parameter and (library := _stranger_in(weight)):
+        if weight is not None and type(weight) is not torch.nn.Parameter and (library := _unknown_library(weight)):
             return f"a weight of the type {type(weight).__name__} from {library}"
     return None
 
@@ -170,23 +174,24 @@ def foreign_code(modules: Modules, follows_adapters: bool = False) -> Reason | N
     With `follows_adapters`, the caller tells PEFT's hooks which rows each pass has, through `RowAdapters`.
     """
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
-        return Reason(f"a forward hook is registered for all modules, {_named(*modules[0])} among them", _REMOVE_HOOK)
+        first = _describe(*modules[0])
+        return Reason(f"a forward hook is registered for all modules, {first} among them", _REMOVE_HOOK)
     for path, module in modules:
         if reason := unknown_scheme(module):
-            return Reason(f"{_named(path, module)} {reason}", reason.advice)
+            return Reason(f"{_describe(path, module)} {reason}", reason.advice)
     if reason := _unknown_function(modules):
         return reason
     for path, module in modules:
         if hook := _unknown_hook(module, follows_adapters):
-            return Reason(f"{_named(path, module)} has {hook[0]}", hook[1])
+            return Reason(f"{_describe(path, module)} has {hook}", hook.advice)
         if what := _unknown_in_instance(module):
-            return Reason(f"{_named(path, module)} has {what}", USE_STOCK_CODE)
+            return Reason(f"{_describe(path, module)} has {what}", USE_STOCK_CODE)
         if isinstance(module, PreTrainedModel):
             kernel = module.config._attn_implementation
             functions = ALL_ATTENTION_FUNCTIONS.get(kernel), masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(kernel)
-            if _stranger(*functions):
+            if _first_unknown_library(*functions):
                 return Reason(
-                    f"the attention kernel {kernel!r} of {_named(path, module)} is not transformers' own",
+                    f"the attention kernel {kernel!r} of {_describe(path, module)} is not transformers' own",
                     'Load the model with `attn_implementation="sdpa"`.',
                 )
     return None

@@ -35,6 +35,7 @@ _KNOWN = {
 # Attributes of a layer, a weight or a scheme that are None unless activations are quantized.
 _ACTIVATIONS = {"act_quant_kwargs", "activation_quantization", "act_mapping_type", "row_scale", "activation_qtype"}
 _ACTIVATIONS |= {"input_activations", "output_activations"}
+# Classes, and `forward` functions, that always quantize activations.
 _ALWAYS_ACTIVATIONS = {"Linear8bitLt", "CompressedTensorsFP8Linear", "forward_aten_int8"}
 _WEIGHTS_ONLY = "Use a scheme that quantizes only the weights."
 _TESTED_SCHEME = "Use one of the schemes that docs/quantized.md lists."
@@ -46,11 +47,12 @@ def is_known_quantizer(code: type | types.FunctionType | types.BuiltinFunctionTy
         names = {name, f"{module}.{name}", code.__qualname__.partition(".")[0]}
     else:
         module, names = code.__module__, {code.__name__}
-    return not names.isdisjoint(_KNOWN.get(library_named(str(module)) or "", ()))
+    library = library_named(str(module))
+    return library is not None and not names.isdisjoint(_KNOWN[library])
 
 
 def _backend_of(layer: torch.nn.Module) -> str:
-    """HQQ makes one of its methods the `forward` of its class."""
+    """The name of the layer's `forward`. HQQ sets its backend by making one of its methods the class's `forward`."""
     return getattr(type(layer).forward, "__name__", "")
 
 
@@ -61,11 +63,12 @@ def _quantizes_activations(part: object) -> bool:
 
 
 def unknown_scheme(layer: torch.nn.Module) -> Reason | None:
-    """How this module, without its children, is quantized in a way that is not known. The text lacks its subject."""
+    """Finds an unknown way in which this module itself is quantized. The caller puts its name before the text."""
     scheme = vars(layer).get("quantization_scheme")
     if not (library := quantizer_of(layer) or library_of(scheme)):
         return None
-    parts, backend = [layer, scheme, *parameters_of(layer)], _backend_of(layer)
+    parts = [layer, scheme, *parameters_of(layer)]
+    backend = _backend_of(layer)
     if _ALWAYS_ACTIVATIONS & {type(layer).__name__, backend} or any(map(_quantizes_activations, parts)):
         return Reason(f"quantizes activations with {library}, so rows may influence each other", _WEIGHTS_ONLY)
     if library == HQQ and backend.endswith("_compile"):
@@ -92,8 +95,8 @@ def unrecordable(layers: Iterable[torch.nn.Module]) -> Reason | None:
     for layer in layers:
         if library_of(layer) == HQQ and "aten" in _backend_of(layer):
             return Reason("the kernels of HQQ's ATEN backend cannot be recorded", "Use `HQQBackend.PYTORCH`.")
-        store: Any = layer._parameters
-        if library_of(store) == COMPRESSED and str(store.offload_device) != str(store.onload_device):
+        parameters: Any = layer._parameters
+        if library_of(parameters) == COMPRESSED and str(parameters.offload_device) != str(parameters.onload_device):
             return Reason(
                 f"{COMPRESSED} moves offloaded weights in each pass", "Load the model without offloading, if it fits."
             )
@@ -102,7 +105,7 @@ def unrecordable(layers: Iterable[torch.nn.Module]) -> Reason | None:
 
 def uncaptured_kernels(layers: Iterable[torch.nn.Module]) -> Reason | None:
     """A kernel on the default stream would escape a CUDA graph, with no error."""
-    kinds = (vars(layer).get("weight_qtype") for layer in layers if library_of(layer) == QUANTO)
-    if any(kind is not None and kind.bits < 8 for kind in kinds):
+    weight_types = (vars(layer).get("weight_qtype") for layer in layers if library_of(layer) == QUANTO)
+    if any(qtype is not None and qtype.bits < 8 for qtype in weight_types):
         return Reason(f"{QUANTO} runs its kernels for 2 and 4 bits on the default stream", "Use `replay=True`.")
     return None
