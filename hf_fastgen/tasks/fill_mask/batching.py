@@ -10,7 +10,7 @@ from hf_fastgen.utils.device import is_host
 
 Encoded = Mapping[str, torch.Tensor]  # each [1, length]
 
-# Tokens in a batch, padding included, and the padding that costs as much as one more forward pass.
+# The most tokens in a batch, padding included, and the padding that costs as much as one more forward pass.
 _HOST_BUDGET, _ACCELERATOR_BUDGET = (1024, 48), (8192, 2048)
 
 
@@ -21,7 +21,7 @@ def length_of(text: Encoded) -> int:
 def batches(
     texts: list[Encoded], device: torch.device, batch_size: int | None, may_pad: bool, token_limit: float = math.inf
 ) -> Iterator[list[int]]:
-    """Indices into `texts`, longest first, so that a batch too big for memory fails at once."""
+    """Yields each batch's indices into `texts`. The longest come first, so a lack of memory shows at once."""
     most_tokens, most_padding = _HOST_BUDGET if is_host(device) else _ACCELERATOR_BUDGET
     batch: list[int] = []
     width = padding = 0
@@ -31,7 +31,8 @@ def batches(
             is_full = (len(batch) + 1) * width > min(most_tokens, token_limit) or padding + gap > most_padding
         else:
             is_full = len(batch) == batch_size
-        if batch and (is_full or (gap and not (may_pad and "attention_mask" in texts[index]))):
+        fits_width = gap == 0 or (may_pad and "attention_mask" in texts[index])
+        if batch and (is_full or not fits_width):
             yield batch
             batch = []
         if not batch:

@@ -5,11 +5,11 @@ from typing import Any
 
 
 class Answers(Sequence):
-    """Computes answers when they are read, and keeps none. `start` takes a position and the texts from there."""
+    """Keeps no answer. `start` takes a first position and the texts from there on, and yields their answers."""
 
     def __init__(self, start: Callable[[int, Any], Iterator[Any]], inputs: Any) -> None:
         self._start, self._inputs = start, inputs
-        # A generator cannot begin again, so a second loop goes on with what the first has read ahead.
+        # An iterator cannot begin again, so a second loop over the answers goes on where the first one stopped.
         self._only_pass = start(0, inputs) if isinstance(inputs, Iterator) else None
 
     def __iter__(self) -> Iterator[Any]:

@@ -11,14 +11,17 @@ from transformers import PreTrainedModel
 
 from hf_fastgen.planning.model.coupling import coupling_of
 from hf_fastgen.planning.model.facts import ModelFacts
-from hf_fastgen.planning.model.known_code import Modules, foreign_code
+from hf_fastgen.planning.model.known_code import foreign_code
 from hf_fastgen.tasks.fill_mask.stand_ins import AtPlaces, Computed, Replace, SomeOutputs, replaced
 from hf_fastgen.tasks.fill_mask.tested import Traits, traits_of
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.reason import Reason
 
-_LEAST_TOKENS_SPARED = 16  # fewer do not pay for the stand-ins
+_LEAST_TOKENS_SPARED = 16  # sparing the last layers fewer tokens does not repay the making of stand-ins
 NO_MODULE = Reason("the model is not a PyTorch module")
+_WRAPPED = Reason(
+    "the model's `forward` is wrapped or compiled", "Use the model without the wrapper, hook or compilation."
+)
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,12 @@ class Limits:
     padding: Reason | None
     batching: Reason | None
     length: int | None  # the most tokens that the model takes
-    is_watched: bool = False  # by other people's code, which has to see stock's batches
+    is_watched: bool = False  # whether other people's code runs in the model, and has to see stock's batches
     tail: tuple[str, ...] = ()  # the base model's linear layers that are needed at the masks alone
-    output_layer: str | None = None  # its path, if it may be cut to some tokens
+    output_layer: str | None = None  # its path, if it can run for some tokens alone
 
     def closed(self, reason: Reason | None) -> "Limits":
-        """With every path closed, if there is a reason."""
+        """These limits with every path closed, if there is a reason."""
         if reason is None:
             return self
         reasons = self.head or reason, self.padding or reason, self.batching or reason
@@ -45,34 +48,28 @@ def limits_of(model: PreTrainedModel, traits: Traits | None = None) -> Limits:
     if not isinstance(model, torch.nn.Module):
         return Limits(NO_MODULE, NO_MODULE, NO_MODULE, None)
     facts = ModelFacts(model)
-    modules, traits = facts.named_modules, traits or traits_of(model)
+    traits = traits or traits_of(model)
     # Without a table of positions stock serves any length, and so do we.
     length = int(facts.positions) if facts.has_position_table and facts.positions < math.inf else None
-    if foreign := foreign_code(modules):
+    if foreign := foreign_code(facts.named_modules):
         return Limits(foreign, foreign, foreign, length, is_watched=True)
-    if reason := next(filter(None, (coupling_of(module) or _switching(module) for _, module in modules)), None):
-        return Limits(reason, reason, reason, length)
+    for module in facts.modules:
+        if reason := coupling_of(module) or _switches_attention(module):
+            return Limits(reason, reason, reason, length)
     untested = Reason(f"{type(model).__name__} is not among the tested models for which it is exact")
     padding = None if traits.padding else untested
     if not traits.head:
-        return Limits(untested, padding, None, length)
+        return Limits(head=untested, padding=padding, batching=None, length=length)
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model) or model._compiled_call_impl:
-        return Limits(
-            Reason(
-                "the model's `forward` is wrapped or compiled",
-                "Use the model without the wrapper, hook or compilation.",
-            ),
-            padding,
-            None,
-            length,
-        )
+        return Limits(head=_WRAPPED, padding=padding, batching=None, length=length)
     # Outputs of each layer are collected by hooks that are put on the modules once.
     is_traced = any(getattr(model.config, flag) for flag in ("output_hidden_states", "output_attentions"))
     tail = () if is_traced or model.training else traits.tail
-    return Limits(None, padding, None, length, False, tail, _output_layer(model, modules) if traits.columns else None)
+    output_layer = _output_layer(model, facts) if traits.columns else None
+    return Limits(head=None, padding=padding, batching=None, length=length, tail=tail, output_layer=output_layer)
 
 
-def _switching(module: torch.nn.Module) -> Reason | None:
+def _switches_attention(module: torch.nn.Module) -> Reason | None:
     if vars(module).get("attention_type") != "block_sparse":
         return None
     return Reason(
@@ -81,21 +78,21 @@ def _switching(module: torch.nn.Module) -> Reason | None:
     )
 
 
-def _output_layer(model: PreTrainedModel, modules: Modules) -> str | None:
+def _output_layer(model: PreTrainedModel, facts: ModelFacts) -> str | None:
     layer = model.get_output_embeddings()
     # DeBERTa's newer head has no output layer, and names an inner one as such.
-    if type(layer) is not torch.nn.Linear or layer.out_features != model.config.get_text_config().vocab_size:
+    if type(layer) is not torch.nn.Linear or layer.out_features != facts.vocabulary:
         return None
-    is_plain = type(layer.weight) is torch.nn.Parameter and not (layer._forward_hooks or layer._forward_pre_hooks)
-    return (
-        next(path for path, module in modules if module is layer) if is_plain and "forward" not in vars(layer) else None
-    )
+    is_wrapped = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    if is_wrapped or type(layer.weight) is not torch.nn.Parameter:
+        return None
+    return next(path for path, module in facts.named_modules if module is layer)
 
 
 def states_at(
     model: PreTrainedModel, batch: dict[str, torch.Tensor], places: list[tuple[int, int]], limits: Limits
 ) -> torch.Tensor:
-    """[places, features] what `logits_of` needs: hidden states, or the logits where the head cannot run apart."""
+    """Runs a batch, and returns [places, features]: hidden states, or logits if the head cannot run apart."""
     ids = batch["input_ids"]
     rows, columns = torch.tensor(places, device=ids.device).T
     base = model if limits.head else model.base_model
@@ -110,7 +107,7 @@ def states_at(
 def logits_of(
     model: PreTrainedModel, states: torch.Tensor, limits: Limits, tokens: np.ndarray | None = None
 ) -> torch.Tensor:
-    """[places, vocabulary], or [places, tokens]. `tokens` are sorted and distinct."""
+    """Turns the result of `states_at` into [places, vocabulary], or [places, tokens] for sorted, distinct tokens."""
     columns = None if tokens is None else torch.from_numpy(tokens)
     logits = states
     if not limits.head:

@@ -23,7 +23,7 @@ from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.iterables import is_indexed
 from hf_fastgen.utils.reason import ALLOW_ROUNDING, USE_STOCK_CODE, Paths, Reason
 
-_BY_TOKEN_BUDGET = 0  # as a batch size
+_BY_TOKEN_BUDGET = 0  # the batch size of a call that names none. Stock would turn None into 1
 
 
 class FastFillMaskPipeline(FillMaskPipeline):
@@ -55,14 +55,17 @@ class FastFillMaskPipeline(FillMaskPipeline):
         tokenizer_kwargs: dict[str, Any] | None = None,
         fast_matmul: bool | None = None,
     ) -> torch.Tensor | list[torch.Tensor]:
-        """The log-probabilities of whole targets, [texts, targets] on the CPU. A list for targets per text.
+        """The log-probabilities of whole targets, [texts, targets] on the CPU, or a list if each text has its own.
 
         With `normalize="targets"`, each text's probabilities add up to 1.
         """
         self._require_stock_stages("`score`")
         texts = [texts] if isinstance(texts, str) else plain(texts)
-        lists, size = TargetLists(targets), self._checked_batch_size(batch_size) or None
-        params = {**self._preprocess_params, **({"tokenizer_kwargs": tokenizer_kwargs} if tokenizer_kwargs else {})}
+        lists = TargetLists(targets)
+        size = self._checked_batch_size(batch_size) or None
+        params = dict(self._preprocess_params)
+        if tokenizer_kwargs:
+            params["tokenizer_kwargs"] = tokenizer_kwargs
         reader = self._reader(size, fast_matmul)
         runner = TaskRunner(self, reader, modes.scoring(reader, lists, normalize), lists, params, size, is_scoring=True)
         runner.check(texts)
@@ -101,10 +104,10 @@ class FastFillMaskPipeline(FillMaskPipeline):
 
     def _paths(self, batch_size: int | None = None, **kwargs: Any) -> Paths:
         """For `explain`: why each part takes stock's path, or None where it takes ours."""
-        params = {**self._postprocess_params, **self._sanitize_parameters(**kwargs)[2]}
-        limits = limits_of(self.model).closed(
-            self._why_not_in_half_precision(self._checked_batch_size(batch_size), params)
-        )
+        _, _, given = self._sanitize_parameters(**kwargs)
+        params = {**self._postprocess_params, **given}
+        stock_shapes = self._why_not_in_half_precision(self._checked_batch_size(batch_size), params)
+        limits = limits_of(self.model).closed(stock_shapes)
         no_tail = None if limits.tail else Reason("the model has no last layer that is known to bear it")
         no_host = None if is_host(self.device) else Reason("it serves a CPU", is_moot=True)
         reasons = {
@@ -155,10 +158,10 @@ class FastFillMaskPipeline(FillMaskPipeline):
         return PipelineIterator(Answers(runner, inputs), lambda answer: answer, {})
 
     def _column_answers(self, column: Any, batch_size: int, num_workers: int | None = None, **kwargs: Any) -> Any:
-        """Stock takes a `datasets` column for one text, and fails."""
+        """Answers each text of a `datasets` column. Stock takes the whole column for one text, and fails."""
         given = self._sanitize_parameters(**kwargs)
-        own = self._preprocess_params, self._forward_params, self._postprocess_params
-        params = [{**defaults, **overrides} for defaults, overrides in zip(own, given, strict=True)]
+        stored = self._preprocess_params, self._forward_params, self._postprocess_params
+        params = [{**defaults, **overrides} for defaults, overrides in zip(stored, given, strict=True)]
         answers = self.get_iterator(column, num_workers or self._num_workers or 0, batch_size, *params)
         return answers if self._is_customised() else answers.loader
 
@@ -183,7 +186,7 @@ class FastFillMaskPipeline(FillMaskPipeline):
 
     def _for_stock(self, params: dict) -> dict:
         params = dict(params)
-        params.pop("exact", None)  # stock's stages meet either value
+        params.pop("exact", None)  # stock's stages are exact, which suits either value
         for name in modes.OPTIONS:
             if params.pop(name, None):
                 self._require_stock_stages(f"`{name}`")

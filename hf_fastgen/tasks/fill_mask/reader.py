@@ -16,7 +16,7 @@ from hf_fastgen.runtime.kernels import matmul
 from hf_fastgen.tasks.fill_mask.batching import Encoded, batches, collate
 from hf_fastgen.tasks.fill_mask.heads import NO_MODULE, limits_of, logits_of, states_at
 from hf_fastgen.tasks.fill_mask.targets import logger
-from hf_fastgen.tasks.fill_mask.texts import Text
+from hf_fastgen.tasks.fill_mask.texts import Text, Window
 from hf_fastgen.utils.iterables import windows
 from hf_fastgen.utils.reason import Reason
 
@@ -28,8 +28,8 @@ _MASKS_PER_HEAD = 128
 class Query:
     encoded: Encoded
     places: list[int]
-    reply: Callable[[torch.Tensor], Any]  # from the logits [places, vocabulary or tokens]
-    tokens: np.ndarray | None = None  # if no other token's logit matters
+    reply: Callable[[torch.Tensor], Any]  # makes the task's reply from the logits [places, vocabulary or tokens]
+    tokens: np.ndarray | None = None  # the only tokens whose logits are needed, or None for all
 
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ Task = Generator[list[Query], list[Any], T]
 
 
 def together(tasks: Iterable[Task[T]]) -> Task[list[T]]:
+    """Joins tasks into one, which asks all of their queries in each round, and returns all of their results."""
     running = dict(enumerate(tasks))
     results: list[Any] = [None] * len(running)
     replies: dict[int, Any] = dict.fromkeys(running)
@@ -60,13 +61,14 @@ def why_not_matmul(model: Any, option: bool | None) -> Reason | None:
 
 
 class Reader:
-    """Serves one call."""
+    """Answers the queries of one call's tasks, in batches."""
 
     def __init__(
         self, pipeline: Any, batch_size: int | None, fast_matmul: bool | None = None, stock_shapes: Reason | None = None
     ) -> None:
         """`stock_shapes` is the reason to give the model whole texts, one at a time."""
-        self._pipeline, self.tokenizer = pipeline, pipeline.tokenizer
+        self._pipeline = pipeline
+        self.tokenizer = pipeline.tokenizer
         self._limits = limits_of(pipeline.model).closed(stock_shapes)
         self._batch_size = batch_size
         self.keeps_order = bool(self._limits.batching)  # dynamic RoPE remembers earlier texts
@@ -75,22 +77,23 @@ class Reader:
         self._has_warned = False
         self._vocabulary = getattr(pipeline.model.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
         self._pad_id = self._choose_pad()
-        if fast_matmul and (reason := why_not_matmul(pipeline.model, fast_matmul)):
+        reason = why_not_matmul(pipeline.model, fast_matmul)
+        if fast_matmul and reason:
             raise ValueError(f"Cannot use `fast_matmul`: {reason}.")
-        self._fast_matmul = why_not_matmul(pipeline.model, fast_matmul) is None
+        self._fast_matmul = reason is None
 
     def _choose_pad(self) -> int:
         config = self._pipeline.model.config
         # Some models find a text's end by their own pad id, whatever the attention mask says.
-        own = None if self._limits.padding else getattr(config, "pad_token_id", None)
-        pads = own, self.tokenizer.pad_token_id
+        model_pad = None if self._limits.padding else getattr(config, "pad_token_id", None)
+        pads = model_pad, self.tokenizer.pad_token_id
         return next((pad for pad in pads if isinstance(pad, int) and 0 <= pad < self._vocabulary), 0)
 
-    def view(self, text: Text, first: int, end: int) -> tuple[Encoded, int] | None:
-        """What the model sees of a text for the tokens from `first` to `end`, and how far these move left."""
+    def window(self, text: Text, first: int, end: int) -> Window | None:
+        """What the model sees of a text for the tokens from `first` to `end`, or None if these do not fit."""
         size = self._limits.length
         if size is None or len(text.ids) <= size:
-            return text.encoded, 0
+            return Window(text.encoded, shift=0)
         if not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -99,12 +102,14 @@ class Reader:
             )
         return text.window(first, end, size, self.tokenizer)
 
-    def query(self, text: Text, mask: int, reply: Callable, span: range = range(1), **options: Any) -> Query:
-        """For one mask, which has become `span.stop` tokens, of which `span.start` are known."""
+    def query(
+        self, text: Text, mask: int, reply: Callable, length: int = 1, known: int = 0, tokens: np.ndarray | None = None
+    ) -> Query:
+        """Asks for the next token at one mask, which has become `length` tokens, of which `known` are filled in."""
         first = text.masks[mask]
-        if (view := self.view(text, first, first + span.stop)) is None:
-            raise ValueError(f"A target of {span.stop} tokens does not fit the model's {self._limits.length} tokens.")
-        return Query(view[0], [first + span.start - view[1]], reply, **options)
+        if (window := self.window(text, first, first + length)) is None:
+            raise ValueError(f"A target of {length} tokens does not fit the model's {self._limits.length} tokens.")
+        return Query(window.encoded, [first + known - window.shift], reply, tokens)
 
     def run(self, task: Task[T]) -> T:
         replies: Any = None
@@ -130,34 +135,39 @@ class Reader:
         needed = [query.tokens for query in queries if query.tokens is not None]
         tokens = np.unique(np.concatenate(needed)) if len(needed) == len(queries) else None
         logits = logits_of(self._pipeline.model, states, self._limits, tokens)
-        for query, own in zip(queries, logits.split([len(query.places) for query in queries]), strict=True):
+        for query, part in zip(queries, logits.split([len(query.places) for query in queries]), strict=True):
             if query.tokens is not None:
                 columns = query.tokens if tokens is None else np.searchsorted(tokens, query.tokens)
-                own = own[:, torch.from_numpy(columns).to(own.device)]
-            yield own
+                part = part[:, torch.from_numpy(columns).to(part.device)]
+            yield part
+
+    def _batches(self, texts: list[Encoded], most_places: float) -> Iterator[list[int]]:
+        if self.keeps_order:
+            size = self._batch_size if self._limits.is_watched and self._batch_size else 1
+            return windows(iter(range(len(texts))), size)
+        # Where the head cannot run apart, each token of a batch gets logits.
+        token_limit = most_places if self._limits.head else math.inf
+        return batches(texts, self._pipeline.device, self._batch_size, not self._limits.padding, token_limit)
 
     def _states(self, queries: list[Query]) -> Iterator[tuple[list[int], torch.Tensor]]:
         """Runs the model. Yields some queries' indices with the states at their places, in that order."""
-        pipeline, texts = self._pipeline, [query.encoded for query in queries]
+        pipeline = self._pipeline
+        texts = [query.encoded for query in queries]
         indices: list[int] = []
         states: list[torch.Tensor] = []
         most_places = self._most_places if len(queries) > 1 else math.inf
-        # Where the head cannot run apart, each token of a batch gets logits.
-        token_limit = most_places if self._limits.head else math.inf
-        by_length = batches(texts, pipeline.device, self._batch_size, not self._limits.padding, token_limit)
-        size = (self._limits.is_watched and self._batch_size) or 1
-        held = 0  # places in `states`
-        for batch in windows(iter(range(len(texts))), size) if self.keeps_order else by_length:
+        held = 0  # the number of places in `states`
+        for batch in self._batches(texts, most_places):
             inputs = collate([texts[index] for index in batch], self._pad_id)
             places = [(row, place) for row, index in enumerate(batch) for place in queries[index].places]
             found = states_at(pipeline.model, pipeline.ensure_tensor_on_device(**inputs), places, self._limits)
-            for index, own in zip(batch, found.split([len(queries[index].places) for index in batch]), strict=True):
-                if states and held + len(own) > min(most_places, _MASKS_PER_HEAD):
+            for index, part in zip(batch, found.split([len(queries[index].places) for index in batch]), strict=True):
+                if states and held + len(part) > min(most_places, _MASKS_PER_HEAD):
                     yield indices, torch.cat(states)
                     indices, states, held = [], [], 0
                 indices.append(index)
-                states.append(own)
-                held += len(own)
+                states.append(part)
+                held += len(part)
         yield indices, torch.cat(states)
 
     @functools.cached_property

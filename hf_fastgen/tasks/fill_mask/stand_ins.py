@@ -1,4 +1,4 @@
-"""Runs a model's own code with some of its modules replaced. Other threads may be using it, so it is not changed."""
+"""Runs a model's inner code with some of its modules replaced. Other threads may be using it, so it is not changed."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,15 +17,17 @@ def replaced(module: Any, replacements: Mapping[str, Replace]) -> Any:
     by_child: dict[str, dict[str, Replace]] = {}
     for path, replace in replacements.items():
         child, _, rest = path.partition(".")
-        by_child.setdefault(str(len(module._modules) - 1) if child == "-1" else child, {})[rest] = replace
-    for child, own in by_child.items():
+        if child == "-1":
+            child = str(len(module._modules) - 1)
+        by_child.setdefault(child, {})[rest] = replace
+    for child, inner in by_child.items():
         if module._modules.get(child) is not None:
-            view._modules[child] = replaced(module._modules[child], own)
+            view._modules[child] = replaced(module._modules[child], inner)
     return view
 
 
 class AtPlaces(torch.nn.Module):
-    """A linear layer that leaves 0 at all but some places [n] of a flattened batch."""
+    """Runs a linear layer only at `places`, which index the flattened batch. Its other outputs are 0."""
 
     def __init__(self, layer: torch.nn.Module, shape: torch.Size, places: torch.Tensor) -> None:
         super().__init__()
@@ -40,7 +42,7 @@ class AtPlaces(torch.nn.Module):
 
 
 class SomeOutputs(torch.nn.Module):
-    """A linear layer for some of its outputs alone."""
+    """Computes only some of a linear layer's output features."""
 
     def __init__(self, layer: torch.nn.Linear, outputs: torch.Tensor) -> None:
         super().__init__()
@@ -59,11 +61,12 @@ class _Output(tuple):
 
 
 class Computed(torch.nn.Module):
-    """A base model whose output is known."""
+    """Stands in for a base model whose output is already computed."""
 
     def __init__(self, base: torch.nn.Module, states: torch.Tensor) -> None:
         super().__init__()
-        self._modules, self._output = base._modules, _Output([states])  # a head may use the embeddings
+        self._modules = base._modules  # a head may use the embeddings
+        self._output = _Output([states])
 
     def forward(self, *args: Any, **kwargs: Any) -> _Output:
         return self._output

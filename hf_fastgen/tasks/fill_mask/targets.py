@@ -16,7 +16,7 @@ from hf_fastgen.utils.bounded_cache import BoundedCache
 # A child of transformers' logger, so that its verbosity setting applies as it does to stock's warning.
 logger = logging.get_logger("transformers.pipelines.fill_mask.hf_fastgen")
 
-_DROPPED = -1  # as the id of a word that gives no token
+_DROPPED = -1  # stands for the id of a word that gives no token
 RESOLVED: BoundedCache[tuple[np.ndarray, np.ndarray]] = BoundedCache(16)
 
 
@@ -50,9 +50,10 @@ class TargetLists:
         self.is_per_text = not are_strings and any(map(_is_list, self.words))
         lists = [self.words]
         if self.is_per_text:
-            lists = [_entries(own, f"`targets[{position}]`") for position, own in enumerate(self.words)]
+            lists = [_entries(words, f"`targets[{position}]`") for position, words in enumerate(self.words)]
             self.words = tuple(chain(*lists))
-        self.count, self._starts = len(lists), [0, *accumulate(map(len, lists))]
+        self.count = len(lists)
+        self._starts = [0, *accumulate(map(len, lists))]
         check_size("targets", self.words)
         if not are_strings and not _are_strings(self.words):
             index = next(index for index, word in enumerate(self.words) if not isinstance(word, str))
@@ -61,10 +62,11 @@ class TargetLists:
 
     def __getitem__(self, position: int) -> np.ndarray:
         """The indices into `words` for the text at that position."""
-        own = position if self.is_per_text else 0
-        return np.arange(self._starts[own], self._starts[own + 1])
+        index = position if self.is_per_text else 0
+        return np.arange(self._starts[index], self._starts[index + 1])
 
     def distinct(self, position: int) -> np.ndarray:
+        """The same, with only the first index of a word that is repeated."""
         first = {cleaned("targets", self.words[index]): index for index in self[position][::-1].tolist()}
         return np.array(sorted(first.values()))
 
@@ -73,7 +75,8 @@ class TargetLists:
 
     def _entry(self, index: int) -> str:
         position = int(np.searchsorted(self._starts, index, "right")) - 1
-        return f"entry {index - self._starts[position]}" + f" for the text at position {position}" * self.is_per_text
+        entry = f"entry {index - self._starts[position]}"
+        return f"{entry} for the text at position {position}" if self.is_per_text else entry
 
     def require_texts(self, count: int) -> None:
         if self.is_per_text and count != self.count:
@@ -86,15 +89,15 @@ def tokenizer_key(tokenizer: PreTrainedTokenizerBase) -> Hashable:
 
 def target_ids(tokenizer: PreTrainedTokenizerBase, targets: str | Iterable[str]) -> np.ndarray:
     """The distinct ids that stand for `targets`: a vocabulary entry's own, or else its first token's."""
-    distinct = _resolved(tokenizer, TargetLists(targets).words)[1]
+    _, distinct = _resolved(tokenizer, TargetLists(targets).words)
     if not len(distinct):
         raise ValueError("At least one target must be provided when passed: no entry of `targets` gives a token.")
     return distinct.copy()
 
 
 def first_tokens(tokenizer: PreTrainedTokenizerBase, lists: TargetLists) -> np.ndarray:
-    """By the same rule, an id for each of `lists.words`. None may be dropped or unknown."""
-    ids = _resolved(tokenizer, lists.words)[0]
+    """An id for each of `lists.words`, by the rule of `target_ids`. A word that is dropped or unknown raises."""
+    ids, _ = _resolved(tokenizer, lists.words)
     for index in np.flatnonzero((ids == _DROPPED) | (ids == tokenizer.unk_token_id)).tolist():
         fault = "empty" if ids[index] == _DROPPED else "unknown to the tokenizer"
         raise ValueError(f"{lists.name(index)} is {fault}.")
@@ -120,11 +123,7 @@ def _resolve(tokenizer: PreTrainedTokenizerBase, words: tuple[str, ...]) -> tupl
             if len(pieces) != 1 or pieces == unknown:
                 inexact.append(word)
         if inexact:
-            examples = ", ".join(
-                f"{word!r} is "
-                + ("dropped" if ids[word] == _DROPPED else repr(tokenizer.convert_ids_to_tokens(ids[word])))
-                for word in inexact[:5]
-            )
+            examples = ", ".join(f"{word!r} is {_shown(tokenizer, ids[word])}" for word in inexact[:5])
             logger.warning(
                 f"{len(inexact)} of the {len(ids)} targets are not single tokens of the model's vocabulary, and are "
                 f"scored by one token alone: {examples}{', ...' if len(inexact) > 5 else '.'} "
@@ -132,3 +131,7 @@ def _resolve(tokenizer: PreTrainedTokenizerBase, words: tuple[str, ...]) -> tupl
             )
     distinct = {index for index in ids.values() if index != _DROPPED}
     return np.array([ids[word] for word in words]), np.array(list(distinct))
+
+
+def _shown(tokenizer: PreTrainedTokenizerBase, token: int) -> str:
+    return "dropped" if token == _DROPPED else repr(tokenizer.convert_ids_to_tokens(token))

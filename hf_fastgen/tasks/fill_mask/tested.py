@@ -1,4 +1,4 @@
-"""What each masked language model was found to bear. `python -m tests.fill_mask.measure` writes the table."""
+"""Which shortcuts are exact for each masked language model. `python -m tests.fill_mask.measure` writes the table."""
 
 import functools
 from dataclasses import dataclass
@@ -6,15 +6,15 @@ from pathlib import Path
 
 from hf_fastgen.utils import compat
 
-TABLE = Path(__file__).with_name("tested.json")  # transformers version, model class, traits
+TABLE = Path(__file__).with_name("tested.json")  # the traits, by transformers' version and the model's class
 
 
 @dataclass(frozen=True)
 class Traits:
     head: bool = False  # its `forward` is the base model, and then a head that treats positions apart
-    columns: bool = False  # the head ends with the output layer, so that may be cut to some tokens
+    columns: bool = False  # the head ends with the output layer, which can then run for some tokens alone
     padding: bool = False  # padding at the right changes no answer
-    # The base model's linear layers after which positions no longer mix. -1 is a list's last.
+    # The base model's linear layers after which positions no longer mix. In a path, -1 is a list's last entry.
     tail: tuple[str, ...] = ()
 
 

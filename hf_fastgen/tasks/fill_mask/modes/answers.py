@@ -1,7 +1,7 @@
 """A text's answer: stock's, that for whole targets, or that for all masks together."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,18 @@ from hf_fastgen.tasks.fill_mask.reader import Query, Reader, Task, together
 from hf_fastgen.tasks.fill_mask.texts import Text
 
 
+class _Beam(NamedTuple):
+    log_score: float
+    text: Text  # with the masks so far filled in
+    fillings: list[Candidate]
+
+
 def _per_mask(
     tokenizer: PreTrainedTokenizerBase, text: Text, fillings: list[list[tuple[list[int], dict[str, Any]]]]
 ) -> list[Any]:
     """Stock's structure, from each mask's candidates: their tokens, and their entries without `sequence`."""
-    pad_id, is_single = tokenizer.pad_token_id, len(text.masks) == 1
+    pad_id = tokenizer.pad_token_id
+    is_single = len(text.masks) == 1
 
     def sequence(mask: int, tokens: list[int]) -> str:
         ids = [token for token in text.ids_with(mask, tokens) if token != pad_id]
@@ -38,9 +45,9 @@ def stock_answer(reader: Reader, text: Text, top_k: int, allowed: np.ndarray | N
     def entry(score: float, token: int) -> tuple[list[int], dict[str, Any]]:
         return [token], {"score": score, "token": token, "token_str": reader.tokenizer.decode([token])}
 
-    if view := reader.view(text, text.masks[0], text.masks[-1] + 1):
-        queries = [Query(view[0], [place - view[1] for place in text.masks], reply)]
-    else:
+    if window := reader.window(text, text.masks[0], text.masks[-1] + 1):
+        queries = [Query(window.encoded, [place - window.shift for place in text.masks], reply)]
+    else:  # the masks are too far apart for one window
         queries = [reader.query(text, mask, reply) for mask in range(len(text.masks))]
     replies = yield queries
     return _per_mask(reader.tokenizer, text, [[entry(*pair) for pair in best] for masks in replies for best in masks])
@@ -58,25 +65,22 @@ def whole_answer(tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, can
 def joint_answer(
     tokenizer: PreTrainedTokenizerBase, text: Text, top_k: int, num_beams: int, candidates: Candidates
 ) -> Task[list[Any]]:
-    """A step fills one mask. The scorer's tokens are the ranks of each beam's candidates."""
+    """Beam search, in which a step fills one mask. The scorer's tokens are the ranks of each beam's candidates."""
     scorer = FastBeamScorer(num_beams, len(text.masks))
     state = scorer.start(torch.zeros(1, 0, dtype=torch.long))
-    beams: list[tuple[float, Text, list[Candidate]]] = [(0.0, text, [])]
+    beams = [_Beam(0.0, text, [])]
     for mask in range(len(text.masks)):
-        found = yield from together(candidates(filled, mask, num_beams) for _, filled, _ in beams)
+        found = yield from together(candidates(beam.text, mask, num_beams) for beam in beams)
         log_probs = torch.full((num_beams, num_beams), -torch.inf)
         for row, best in zip(log_probs, found, strict=False):
-            spellings = {tuple(candidate.tokens): candidate for candidate in reversed(best)}  # "Tea" may be "tea"
-            row[: len(best)] = torch.tensor(
-                [one.log_score if spellings[tuple(one.tokens)] is one else -math.inf for one in best]
-            )
+            row[: len(best)] = torch.tensor(_scores_without_repeats(best))
         state = scorer.step(state, log_probs)
         chosen = zip(state.live_scores[0].tolist(), state.parents[0].tolist(), state.tokens[0].tolist(), strict=True)
-        beams = [
-            (score, beams[parent][1].filled(mask, found[parent][rank].tokens), [*beams[parent][2], found[parent][rank]])
-            for score, parent, rank in chosen
-            if score > -math.inf
-        ]
+        parents, beams = beams, []
+        for score, index, rank in chosen:
+            if score > -math.inf:
+                parent, filling = parents[index], found[index][rank]
+                beams.append(_Beam(score, parent.text.filled(mask, filling.tokens), [*parent.fillings, filling]))
     return [
         {
             "score": math.exp(log_score),
@@ -87,3 +91,9 @@ def joint_answer(
         }
         for log_score, filled, fillings in beams[:top_k]
     ]
+
+
+def _scores_without_repeats(candidates: list[Candidate]) -> list[float]:
+    """Of candidates with the same tokens, as "Tea" and "tea" may have, all but the first get -inf."""
+    first = {tuple(candidate.tokens): candidate for candidate in reversed(candidates)}
+    return [found.log_score if first[tuple(found.tokens)] is found else -math.inf for found in candidates]

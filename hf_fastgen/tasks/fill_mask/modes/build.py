@@ -1,6 +1,7 @@
 """Checks a call's options, and picks the task that answers each of its texts."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,28 +41,24 @@ def answering(
         raise ValueError("`num_beams` needs `joint=True`.")
     if whole_targets or joint:
         COUNT.require("top_k", top_k)
-    beams, tokenizer = max(top_k, num_beams or _LEAST_BEAMS), reader.tokenizer
+    tokenizer = reader.tokenizer
+    beams = max(top_k, num_beams or _LEAST_BEAMS)
 
     if whole_targets:
         if targets is None:
             raise ValueError("`whole_targets=True` needs `targets`.")
         candidates = whole_candidates(reader, targets, length_normalize)
-        if joint:
-            return lambda text: answers.joint_answer(
-                tokenizer, text.without_spaces(tokenizer), top_k, beams, candidates
-            )
-        return lambda text: answers.whole_answer(tokenizer, text.without_spaces(tokenizer), top_k, candidates)
+        answer: Callable = partial(answers.joint_answer, num_beams=beams) if joint else answers.whole_answer
+        return lambda text: answer(tokenizer, text.without_spaces(tokenizer), top_k, candidates=candidates)
 
-    own_lists = None
-    if targets is not None and (joint or targets.is_per_text):
-        own_lists, target_ids = targets, first_tokens(tokenizer, targets)
-    elif targets is not None:
-        target_ids = resolve(targets.words)
+    has_id_per_word = targets is not None and (joint or targets.is_per_text)
+    if targets is not None:
+        target_ids = first_tokens(tokenizer, targets) if has_id_per_word else resolve(targets.words)
 
     def allowed_in(text: Text) -> np.ndarray | None:
-        return (
-            target_ids if own_lists is None or target_ids is None else np.unique(target_ids[own_lists[text.position]])
-        )
+        if targets is None or target_ids is None or not has_id_per_word:
+            return target_ids
+        return np.unique(target_ids[targets[text.position]])
 
     if joint:
         candidates = token_candidates(reader, allowed_in)

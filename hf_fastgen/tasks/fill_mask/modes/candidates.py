@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
     text: str
 
 
-# From a text, the index of one of its masks, and the most candidates to give.
+# Its arguments are a text, the index of one of its masks, and the most candidates to give.
 Candidates = Callable[[Text, int, int], Task[list[Candidate]]]
 
 
@@ -37,7 +37,7 @@ def best_tokens(scores: torch.Tensor, count: int, allowed: np.ndarray | None) ->
 
 
 def token_candidates(reader: Reader, allowed_in: Callable[[Text], np.ndarray | None]) -> Candidates:
-    """Without targets, no special token is one: it would leave a gap in the sentence."""
+    """Finds single tokens. Unless it is a target, a special token is left out, since it would leave a gap."""
     tokenizer = reader.tokenizer
     special = set(tokenizer.all_special_ids)
 
@@ -49,7 +49,7 @@ def token_candidates(reader: Reader, allowed_in: Callable[[Text], np.ndarray | N
             return best_tokens(logits.float().log_softmax(1), min(count + len(barred), logits.shape[1]), allowed)[0]
 
         (pairs,) = yield [reader.query(text, mask, reply)]
-        best = [pair for pair in pairs if pair[1] not in barred][:count]
+        best = [(score, token) for score, token in pairs if token not in barred][:count]
         return [Candidate(score, [token], tokenizer.decode([token])) for score, token in best]
 
     return candidates

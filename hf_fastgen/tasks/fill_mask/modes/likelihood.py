@@ -27,8 +27,11 @@ def likelihoods(reader: Reader, texts: Any, method: str) -> torch.Tensor:
         raise TypeError(f"`texts` has to be a string or a list of strings, but is {reprlib.repr(texts)}.")
     checked: Any = starmap(partial(_checked, reader.tokenizer.mask_token), enumerate(entries_of(texts)))
     scores: list[float] = []
-    for some in windows(iter(list(checked)) if isinstance(texts, list) else checked, _TEXTS_AT_ONCE):
-        scores += reader.run(together(_likelihood(reader, at, text, method == "word-l2r") for at, text in some))
+    if isinstance(texts, list):  # all of its texts are checked before any is scored
+        checked = iter(list(checked))
+    for window in windows(checked, _TEXTS_AT_ONCE):
+        tasks = (_likelihood(reader, position, text, method == "word-l2r") for position, text in window)
+        scores += reader.run(together(tasks))
     return torch.tensor(scores, dtype=torch.float32, device="cpu")
 
 
@@ -49,14 +52,16 @@ def _log_prob(token: int, logits: torch.Tensor) -> torch.Tensor:
 def _likelihood(reader: Reader, position: int, given: str, by_words: bool) -> Task[float]:
     tokenizer = reader.tokenizer
     encoding = tokenizer(given, return_tensors="pt", return_special_tokens_mask=True, verbose=False)
-    is_added, ids = encoding.pop("special_tokens_mask")[0].tolist(), encoding["input_ids"][0].tolist()
+    is_added = encoding.pop("special_tokens_mask")[0].tolist()
+    ids = encoding["input_ids"][0].tolist()
     framing = {tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id} - {tokenizer.unk_token_id}
     scored = [place for place, token in enumerate(ids) if not (is_added[place] or token in framing)]
     words = encoding.word_ids() if by_words else range(len(ids))
     word_ends = {words[place]: place + 1 for place in scored}
 
     def query(place: int) -> Query:
-        masked, end = encoding["input_ids"].clone(), place + 1 if words[place] is None else word_ends[words[place]]
+        end = place + 1 if words[place] is None else word_ends[words[place]]
+        masked = encoding["input_ids"].clone()
         masked[0, place:end] = tokenizer.mask_token_id
         # A window goes around the token, not its word, which in an unspaced script may be longer than the model takes.
         text = Text(position, given, {**encoding, "input_ids": masked}, ids, [place])
@@ -64,5 +69,6 @@ def _likelihood(reader: Reader, position: int, given: str, by_words: bool) -> Ta
 
     total = 0.0
     for places in windows(iter(scored), _TOKENS_AT_ONCE):
-        total += sum(torch.stack((yield list(map(query, places)))).tolist())
+        log_probs = yield list(map(query, places))
+        total += sum(torch.stack(log_probs).tolist())
     return total

@@ -35,7 +35,9 @@ def place_of(text: Text, mask: int, tokenizer: PreTrainedTokenizerBase) -> Place
     parts = text.given.split(tokenizer.mask_token) if isinstance(text.given, str) else []
     if len(parts) <= mask + 1:
         return Place.SPACE
-    before = parts[mask][-1:] or ("]" if mask else "\n")
+    before = parts[mask][-1:]
+    if not before:  # the mask begins the text, or follows another mask
+        return Place.SIGN if mask else Place.START
     if before.isspace():
         return Place.SPACE if before == " " else Place.START
     return Place.SIGN if _SIGN.match(before) else Place.WORD
@@ -43,7 +45,7 @@ def place_of(text: Text, mask: int, tokenizer: PreTrainedTokenizerBase) -> Place
 
 @dataclass(frozen=True)
 class WholeTargets:
-    """Targets of one length with a common prefix have the same `passes` up to the token after it."""
+    """The targets' tokens. Targets of equal length share a forward pass for as long as their tokens agree."""
 
     tokens: np.ndarray  # of all targets, in one array
     passes: np.ndarray  # for each token, the forward pass that scores it
@@ -100,10 +102,11 @@ class TargetsByPlace(dict[Place, WholeTargets]):
 
         waiting = set(range(len(words)))
         for anchor in _ANCHORS.get(place, ""):
-            if waiting and (own := encoded([anchor])[0]) and unwritable.isdisjoint(own):
+            if waiting and (anchor_ids := encoded([anchor])[0]) and unwritable.isdisjoint(anchor_ids):
                 indices = sorted(waiting)
                 for index, ids in zip(indices, encoded([anchor + words[index] for index in indices]), strict=True):
-                    if ids[: len(own)] == own != ids and unwritable.isdisjoint(ids):
-                        sequences[index] = ids[len(own) :]
+                    start, rest = ids[: len(anchor_ids)], ids[len(anchor_ids) :]
+                    if start == anchor_ids and rest and unwritable.isdisjoint(ids):
+                        sequences[index] = rest
                         waiting.remove(index)
         return sequences
