@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 import hf_fastgen
 from hf_fastgen.cli.workloads import fill_mask_workloads, generation_workloads
+from hf_fastgen.planning.model.facts import ModelFacts
 
 
 def _auto_class(config: transformers.PretrainedConfig) -> Any:
@@ -34,9 +35,8 @@ def _load(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedM
         raise SystemExit(f"Cannot use the device {device!r}: {error}") from None
     try:
         auto = _auto_class(AutoConfig.from_pretrained(name, trust_remote_code=False))
-        model = auto.from_pretrained(
-            name, trust_remote_code=False, **({"dtype": getattr(torch, dtype)} if dtype else {})
-        )
+        options = {"dtype": getattr(torch, dtype)} if dtype else {}
+        model = auto.from_pretrained(name, trust_remote_code=False, **options)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {name!r} as a language model: {str(error).strip().splitlines()[0]}") from None
@@ -44,7 +44,7 @@ def _load(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedM
 
 
 def _timed(work: Callable[[], list], is_fast: bool, exact: bool) -> tuple[list, float]:
-    """The answers are lists on the host, so the device has finished."""
+    """Returns the answers and the seconds. The answers are lists on the host, so the device has finished."""
     with hf_fastgen.install(exact=exact) if is_fast else contextlib.nullcontext():
         start = time.perf_counter()
         return work(), time.perf_counter() - start
@@ -58,21 +58,25 @@ def compare(
     max_new_tokens: int = 16,
     exact: bool = True,
 ) -> int:
-    """The exit code: 1 if an answer differs in float32."""
+    """Returns the exit code, which is 1 if an answer differs in float32."""
     transformers.logging.set_verbosity_error()
     model, tokenizer, is_masked = _load(name, device, dtype)
-    is_half = model.dtype.itemsize < 4
+    is_half = bool(ModelFacts(model).half_precision)
     print(f"{name} in {str(model.dtype).removeprefix('torch.')} on {model.device}", end=", ")
     print(f"hf_fastgen {hf_fastgen.__version__}, transformers {transformers.__version__}, torch {torch.__version__}\n")
     print(f"{'Job':<44}{'Stock':>9}{'hf_fastgen':>12}{'Speed-up':>10}  Answers", flush=True)
-    jobs = (
-        fill_mask_workloads(model, tokenizer) if is_masked else generation_workloads(model, tokenizer, max_new_tokens)
-    )
+    if is_masked:
+        jobs = fill_mask_workloads(model, tokenizer)
+    else:
+        jobs = generation_workloads(model, tokenizer, max_new_tokens)
     differences = 0
     for title, work in jobs.items():
-        expected, found = (_timed(work, is_fast, exact)[0] for is_fast in (False, True))  # also warms up
-        pairs = [[_timed(work, is_fast, exact)[1] for is_fast in (False, True)] for _ in range(runs)]
-        stock, fast = map(statistics.median, zip(*pairs, strict=True))
+        expected, _ = _timed(work, False, exact)  # these two runs also warm up
+        found, _ = _timed(work, True, exact)
+        seconds: dict[bool, list[float]] = {False: [], True: []}
+        for is_fast in [False, True] * runs:
+            seconds[is_fast].append(_timed(work, is_fast, exact)[1])
+        stock, fast = statistics.median(seconds[False]), statistics.median(seconds[True])
         unequal = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
         verdict = f"{unequal} of {len(expected)} differ" if unequal else "same"
         print(f"{title:<44}{stock:>7.2f} s{fast:>10.2f} s{stock / fast:>9.1f}x  {verdict}", flush=True)

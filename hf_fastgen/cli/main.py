@@ -1,4 +1,4 @@
-"""`python -m hf_fastgen`."""
+"""The arguments of `python -m hf_fastgen`."""
 
 import argparse
 import importlib

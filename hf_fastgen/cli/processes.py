@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +27,22 @@ class Plugin:
     def __init__(self, prefix_cache: str | None, exact: bool, has_summary: bool, folder: str | None = None) -> None:
         """Children save their summaries in `folder`, after each call, since they may be killed at any time."""
         hf_fastgen.install(prefix_cache=prefix_cache, exact=exact)
-        self._settings, self._folder = (prefix_cache, exact, has_summary), folder
+        self._prefix_cache, self._exact, self._has_summary = prefix_cache, exact, has_summary
+        self._folder = folder
         self._exits = contextlib.ExitStack()
         prepare = multiprocessing.spawn.get_preparation_data  # a child opens this before it imports the program
         multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "hf_fastgen": self}
         if has_summary:
             self._begin_summary(is_child=folder is not None)
-            self._exits.enter_context(observe(self._add_call))
-            self._exits.enter_context(observe_lists(self._add_paths))
+            self._exits.enter_context(observe(partial(self._add, Summary.add_call)))
+            self._exits.enter_context(observe_lists(partial(self._add, Summary.add_paths)))
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(before=self._shared_folder, after_in_child=self._begin_summary)
             atexit.register(self._show)
 
     def __reduce__(self) -> tuple:
-        return Plugin, (*self._settings, self._shared_folder() if self._settings[2] else None)
+        folder = self._shared_folder() if self._has_summary else None
+        return Plugin, (self._prefix_cache, self._exact, self._has_summary, folder)
 
     def _shared_folder(self) -> str:
         self._folder = self._folder or tempfile.mkdtemp(prefix="hf_fastgen-")
@@ -48,12 +51,6 @@ class Plugin:
     def _begin_summary(self, is_child: bool = True) -> None:
         self._summary, self._lock = Summary(), threading.Lock()
         self._file = Path(self._shared_folder(), uuid.uuid4().hex) if is_child else None
-
-    def _add_call(self, report: Report) -> None:
-        self._add(Summary.add_call, report)
-
-    def _add_paths(self, paths: Paths) -> None:
-        self._add(Summary.add_paths, paths)
 
     def _add(self, add: Any, news: Report | Paths) -> None:
         with self._lock:
@@ -64,7 +61,7 @@ class Plugin:
                     self._file.replace(self._file.with_suffix(".summary"))
 
     def _show(self) -> None:
-        """After the program's threads, processes and exit handlers, which may generate too."""
+        """Prints the summary, once the program's threads, processes and exit handlers, which may generate, are done."""
         if self._file is not None:
             return
         multiprocessing.util._exit_function()  # type: ignore[attr-defined]

@@ -8,26 +8,24 @@ from hf_fastgen.utils.reason import Paths, Reason
 
 _REASONS_SHOWN, _REASONS_KEPT = 3, 1000
 _NO_ADVICE = "Nothing in the call: it follows from the model or the job."
-# Read on import, which here comes before the program's first line.
+# Libraries read these variables when they are imported, which here comes before the program's first line.
 _EARLY = "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT", "TRANSFORMERS_OFFLINE", "OMP_NUM_THREADS"
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Summary:
     def __init__(self) -> None:
-        self._calls = self._fast_calls = self._tokens_fed = self._stock_tokens = 0
-        self._counts: Counter[Reason] = Counter()  # of the calls that gave each reason
-        self._paths: dict[Reason, dict[str, None]] = {}  # that it closed
+        self._totals: Counter[str] = Counter()
+        self._counts: Counter[Reason] = Counter()  # how many calls gave each reason
+        self._paths: dict[Reason, dict[str, None]] = {}  # the paths that each reason closed, in order
         self._environment = {name: os.environ.get(name) for name in _EARLY}
 
     def add_call(self, report: Report) -> None:
-        self._calls += 1
-        self._fast_calls += bool(report.stock_tokens)
-        self._tokens_fed += report.tokens_fed
-        self._stock_tokens += report.stock_tokens
+        self._totals.update(calls=1, fast_calls=int(report.stock_tokens > 0))
+        self._totals.update(tokens_fed=report.tokens_fed, stock_tokens=report.stock_tokens)
         self.add_paths(report.paths)
 
     def add_paths(self, paths: Paths) -> None:
@@ -35,11 +33,8 @@ class Summary:
             self._add_reason(reason, closed, 1)
 
     def merge(self, other: "Summary") -> None:
-        """Adds that of another process."""
-        self._calls += other._calls
-        self._fast_calls += other._fast_calls
-        self._tokens_fed += other._tokens_fed
-        self._stock_tokens += other._stock_tokens
+        """Adds the summary of another process."""
+        self._totals += other._totals
         for reason, count in other._counts.items():
             self._add_reason(reason, list(other._paths[reason]), count)
 
@@ -49,16 +44,14 @@ class Summary:
             self._paths.setdefault(reason, {}).update(dict.fromkeys(closed))
 
     def __str__(self) -> str:
-        lines = [f"hf_fastgen: {_counted(self._calls, 'generate call')}, {self._fast_calls:,} on its loops."]
-        if (saved := self._stock_tokens - self._tokens_fed) >= 0 and self._stock_tokens:
-            share = saved / self._stock_tokens
-            lines.append(
-                f"  Not computed: {saved:,} of the {self._stock_tokens:,} tokens that stock feeds ({share:.0%})."
-            )
+        calls = _counted(self._totals["calls"], "generate call")
+        lines = [f"hf_fastgen: {calls}, {self._totals['fast_calls']:,} on its loops."]
+        fed, stock = self._totals["tokens_fed"], self._totals["stock_tokens"]
+        saved = stock - fed
+        if saved >= 0 and stock:
+            lines.append(f"  Not computed: {saved:,} of the {stock:,} tokens that stock feeds ({saved / stock:.0%}).")
         elif saved:
-            lines.append(
-                f"  Computed: {self._tokens_fed:,} tokens with drafts, where stock feeds {self._stock_tokens:,}."
-            )
+            lines.append(f"  Computed: {fed:,} tokens with drafts, where stock feeds {stock:,}.")
         for reason, count in self._counts.most_common(_REASONS_SHOWN):
             lines.append(f"  Closed in {_counted(count, 'call')}: {', '.join(self._paths[reason])}")
             lines += [f"    Why: {reason}.", f"    To change: {reason.advice or _NO_ADVICE}"]
