@@ -26,11 +26,12 @@ _MARGIN = 128  # tokens that a sliding window can take back: a draft, and all by
 
 
 class AssistantRunner:
-    """It holds each row's text from some token on, and catches up only when it is asked for a draft."""
+    """Caches each row's text, or only its end. It catches up with the model only when it is asked for a draft."""
 
     def __init__(self, call: Call, plan: Plan, device: torch.device, vocabulary: int) -> None:
         """`call` is the assistant's own. `plan` and `vocabulary` are the model's."""
-        self._model, self._device, self._steps = call.model, device, plan.feeding.max_new_tokens
+        self._model, self._config, self._device = call.model, call.facts.text_config, device
+        self._steps = plan.feeding.max_new_tokens
         # Either embedding may have padding that the other lacks. It is never guessed, and never fed.
         self._vocabulary = min(vocabulary, call.facts.fed_vocabulary)
         replayer = None
@@ -43,7 +44,7 @@ class AssistantRunner:
         self._build: InputBuilder
 
     def products(self) -> contextlib.AbstractContextManager[Any]:
-        """The quickest ones, unless the call has to use torch's."""
+        """Switches to the quickest matrix products, unless the call has to use torch's."""
         return matmul.products(self._model, matmul.current() is not None, keeps_bits=False)
 
     @property
@@ -51,17 +52,19 @@ class AssistantRunner:
         return bool(self._held) and not any(self._skipped.values())
 
     def _lengths(self, rows: list[int], texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-        """Of each row's part of its text: the tokens that need no feeding, and all."""
+        """For each row, how many of the tokens that it has to read are cached, and how many there are in all."""
         parts = [np.array(text[self._skipped[row] :], np.int64) for row, text in zip(rows, texts, strict=True)]
         common = [common_length(part[:-1], self._held[row]) for row, part in zip(rows, parts, strict=True)]
         return np.array(common), np.array([len(part) for part in parts])
 
     def lag(self, rows: list[int], texts: list[list[int]], guesses: int) -> int | None:
-        """The width of the pass that would catch up. None if it has to `start`, to make so many guesses."""
+        """The width of the pass that would catch up, or None if only `start` leaves room for so many guesses."""
         if not self._held:
             return None
         kept, ends = self._lengths(rows, texts)
-        return int((ends - kept).max()) if ends.min() > 0 and ends.max() + guesses <= self.positions else None
+        if ends.min() <= 0 or ends.max() + guesses > self.positions:
+            return None
+        return int((ends - kept).max())
 
     def start(self, rows: list[int], texts: list[list[int]], context: int) -> torch.Tensor:
         """Reads so many last tokens of each text into a new cache. Gives the next logits [rows, vocabulary]."""
@@ -70,8 +73,9 @@ class AssistantRunner:
         self._held = dict(zip(rows, parts, strict=True))
         model, no_padding = self._model, np.zeros(len(rows), np.int64)
         prefill = plan_prefill(list(map(self._readable, parts)), [], device_costs(self._device), is_recurrent=False)
-        stock = DynamicCache(config=model.config.get_text_config(decoder=True))
-        longest, slots = max(map(len, parts)), slots_for(prefill) if len(rows) > 1 else None
+        stock = DynamicCache(config=self._config)
+        longest = max(map(len, parts))
+        slots = slots_for(prefill) if len(rows) > 1 else None
         cache = SharedCache(stock, self._device, no_padding, longest, self._steps, 1, can_attend_pools(model), slots)
         cache.margin = _MARGIN
         self._build = InputBuilder(model, cache, {compat.CACHE: stock, "use_cache": True}, no_padding)
@@ -81,10 +85,11 @@ class AssistantRunner:
 
     def catch_up(self, rows: list[int], texts: list[list[int]]) -> torch.Tensor:
         """Takes back the wrong guesses, and feeds what has come since."""
-        cache, places = self._build.cache, {row: place for place, row in enumerate(self._held)}
+        cache = self._build.cache
         cache.forget_uploads()
         kept, ends = self._lengths(rows, texts)
-        if len(rows) < len(places):
+        if len(rows) < len(self._held):
+            places = {row: place for place, row in enumerate(self._held)}
             indices = [places[row] for row in rows]
             self._build.filter(indices)
             cache.filter(indices)
@@ -94,11 +99,11 @@ class AssistantRunner:
         return self._feed(cache.upload(self._readable(tokens)), ends)
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Feeds a guess [rows, 1], which stays on the device. `note` has to name it later."""
+        """Feeds a guess [rows, 1] without reading it from the device, so `note_fed` has to follow."""
         return self._feed(tokens, self._build.cache.ends + 1)
 
-    def note(self, guesses: np.ndarray) -> None:
-        """[rows, steps] what those steps have fed."""
+    def note_fed(self, guesses: np.ndarray) -> None:
+        """Notes the tokens [rows, steps] that `step` has fed."""
         for row, tokens in zip(self._held, guesses, strict=True):
             self._held[row] = np.append(self._held[row], tokens)
 

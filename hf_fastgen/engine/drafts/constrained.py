@@ -10,29 +10,28 @@ from hf_fastgen.controls.constraints.grammar.processor import GrammarLogitsProce
 from hf_fastgen.controls.constraints.thinking import ThinkingBudgetLogitsProcessor
 from hf_fastgen.controls.processors.rows import is_fastgen
 from hf_fastgen.engine.drafts.lookahead import ChoicesLookahead, GrammarLookahead, Lookahead
-from hf_fastgen.engine.drafts.proposer import Draft, HitRate, Proposer
+from hf_fastgen.engine.drafts.proposer import Draft, Guess, HitRate, Proposer
 
 
 @dataclass
 class _Answer:
     """One row's way through its constraint."""
 
-    begin: Callable[[list[int]], Lookahead]  # after those tokens
-    closing: list[int]  # the tag after which it begins anew, if the row may still think
-    known: int  # the real tokens, with the prompt
-    lookahead: Lookahead | None
-    expected: list[int] = field(default_factory=list)  # after the real tokens
-    rates: list[HitRate | None] = field(default_factory=list)  # of each of those that is fixed text
+    begin: Callable[[list[int]], Lookahead]  # makes the lookahead for an answer that follows the given tokens
+    closing: list[int]  # the tag after which the answer begins anew, if the row may still think
+    known: int  # the number of real tokens, with the prompt
+    lookahead: Lookahead | None  # None once the row has left its constraint
+    expected: list[Guess] = field(default_factory=list)  # they follow the real tokens. Only fixed text has a rate
 
 
 class ConstrainedProposer(Proposer):
-    """The text is fixed, but not its tokens: the model may split it in any way, so these are guesses like any other."""
+    """A constraint fixes text, but the model may split that into any tokens. So these are guesses like any other."""
 
     def __init__(self, inner: Proposer, answers: dict[int, _Answer]) -> None:
         self._inner, self._answers = inner, answers
         # The last token of a fixed text often merges with what follows it.
         self._within, self._at_end = HitRate(0.92), HitRate(0.7)
-        self._habits: dict[tuple[int, int], int] = {}  # after a token and in place of a guess, what the model chose
+        self._habits: dict[tuple[int, int], int] = {}  # from a token and a wrong guess after it, to the model's choice
 
     def observe(self, row: int, text: list[int]) -> None:
         self._inner.observe(row, text)
@@ -40,11 +39,11 @@ class ConstrainedProposer(Proposer):
             return
         answer.known, token = len(text), text[-1]
         if answer.expected:
-            guess, rate = answer.expected.pop(0), answer.rates.pop(0)
+            guess, rate = answer.expected.pop(0)
             if rate is not None:
                 rate.add(guess == token)
             if guess != token:
-                answer.expected, answer.rates = [], []
+                answer.expected.clear()
                 if rate is self._within:
                     self._habits[text[-2], guess] = token
         if answer.closing and text[-len(answer.closing) :] == answer.closing:
@@ -67,22 +66,23 @@ class ConstrainedProposer(Proposer):
             allowed = drafts[i].cut(self.allowed_length(row, text + drafts[i].tokens) - len(text))
             starts = [allowed, allowed.cut(0)] if allowed.tokens else [allowed]
             options = [self._continued(answer, text, start, room) for start in starts]
-            drafts[i], rates = max(options, key=lambda option: option[0].gain)
-            answer.expected = text[answer.known :] + drafts[i].tokens
-            answer.rates = [None] * (len(answer.expected) - len(rates)) + [*rates]
+            drafts[i], fixed = max(options, key=lambda option: option[0].gain)
+            guesses = text[answer.known :] + drafts[i].tokens
+            answer.expected = [(token, None) for token in guesses[: len(guesses) - len(fixed)]]
+            answer.expected += fixed
         return drafts
 
-    def _continued(self, answer: _Answer, text: list[int], start: Draft, most: int) -> tuple[Draft, list[HitRate]]:
-        """`start` and the fixed text after it, with the rate for each token of that."""
-        tokens, chances, rates = list(start.tokens), list(start.chances), []
-        for token, rate in self._fixed(answer, text + start.tokens, most - len(tokens)):
+    def _continued(self, answer: _Answer, text: list[int], start: Draft, most: int) -> tuple[Draft, list[Guess]]:
+        """Extends `start` by the fixed text after it. Returns the whole draft, and the guesses that were added."""
+        tokens, chances = list(start.tokens), list(start.chances)
+        fixed = list(self._fixed(answer, text + start.tokens, most - len(tokens)))
+        for token, rate in fixed:
             tokens.append(token)
             chances.append(rate.value * (chances[-1] if chances else 1))
-            rates.append(rate)
-        return Draft(tokens, chances), rates
+        return Draft(tokens, chances), [*fixed]
 
     def _fixed(self, answer: _Answer, text: list[int], most: int) -> Iterator[tuple[int, HitRate]]:
-        """Where the model has split the text in its own way before, it is expected to again."""
+        """Yields the tokens of the fixed text. Where the model has split it in its own way before, so do we."""
         assert answer.lookahead is not None
         guesses, previous = text[answer.known :], text[-1]
         fixed = answer.lookahead.fixed(guesses, most + 1) if most else []
@@ -93,11 +93,12 @@ class ConstrainedProposer(Proposer):
                 yield from self._fixed(answer, [*text[: answer.known], *guesses, habit], most - count)
                 return
             yield token, self._within if count < len(fixed) else self._at_end
-            guesses.append(previous := token)
+            guesses.append(token)
+            previous = token
 
 
 def _constraints(processors: list) -> Iterator[tuple[Any, list[int]]]:
-    """Each with the closing tag of the thought that it waits for."""
+    """Yields each grammar and list of choices, with the closing tag of the thought that it waits for, if any."""
     for processor in filter(is_fastgen, processors):
         if isinstance(processor, ThinkingBudgetLogitsProcessor):
             yield from ((inner, processor._closing) for inner, _ in _constraints(processor.answer))
@@ -112,7 +113,7 @@ def _lookahead(constraint: Any, number: int, before: list[int]) -> Lookahead:
 
 
 def with_constraints(inner: Proposer, processors: list, prompts: list[list[int]]) -> Proposer:
-    """`prompts` has each row's."""
+    """Wraps `inner` if any row has a constraint. `prompts` has an entry for each row."""
     answers = {}
     for constraint, closing in _constraints(processors):
         numbers = [0] if constraint.numbers is None else constraint.numbers.flatten().tolist()

@@ -1,4 +1,4 @@
-"""What a pass of several tokens costs, in passes of one. Fixed tables, so that calls repeat."""
+"""What a pass of several tokens costs, relative to a pass of one. Nothing is timed, so equal calls draft alike."""
 
 import functools
 from collections.abc import Callable
@@ -19,8 +19,8 @@ _WITH_OUR_PRODUCT = 1, 1.15, 1.2, 1.25, 1.35, 1.5, 2.2, 3.8, 7, 26
 _TOKEN_BY_TOKEN = 1, 1.3, 1.55, 1.85, 2.4, 3.0, 5.3, 10, 20, 80  # attention runs for each token
 _WITH_TORCHS_PRODUCT = 1, 1.5, 1.8, 1.8, 1.9, 2.2, 3.0, 3.5, 4.2, 11
 _ON_AN_ACCELERATOR = 1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.15, 1.2, 1.4, 2.5  # an estimate: launches, and one mask
-_SHARE_OF_EXPERTS = 0.75  # an estimate of their share in the weights that one token reads
-LEAST_GAIN = 1.05
+_SHARE_OF_EXPERTS = 0.75  # an estimate of the experts' share in the weights that one token reads
+LEAST_GAIN = 1.05  # a draft has to promise this speed-up
 
 
 def draft_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool) -> Callable[[int], float]:
@@ -36,7 +36,8 @@ def draft_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool) 
     @functools.cache
     def cost(tokens: int) -> float:
         dense = float(np.interp(tokens, _TOKENS, costs)) * max(tokens / _TOKENS[-1], 1)
-        return max(dense, 1 + _SHARE_OF_EXPERTS * (tokens - 1)) if has_experts else dense  # each token reads its own
+        # Each token reads its own experts.
+        return max(dense, 1 + _SHARE_OF_EXPERTS * (tokens - 1)) if has_experts else dense
 
     return cost
 
@@ -45,12 +46,12 @@ def draft_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool) 
 class Pricing:
     """What drafts gain and cost in one call."""
 
-    cost_of: Callable[[int], float]  # a pass of so many tokens
-    widths: list[int]  # that a pass may have, from 1 up
-    runs_ahead: bool  # each row keeps its own right guesses. Rows that keep in step gain only what all of them do
+    cost_of: Callable[[int], float]  # gives the cost of a pass of so many tokens
+    widths: list[int]  # the tokens per row that a pass may have, from 1 up
+    runs_ahead: bool  # each row keeps its own right guesses. Otherwise a guess counts only if all rows are right
 
     def gains(self, chances: np.ndarray) -> np.ndarray:
-        """The steps that a pass is expected to serve with 0, 1, 2, ... guesses, of `chances` [rows, guesses]."""
+        """The steps that a pass is expected to serve with 0, 1, 2, ... guesses, given `chances` [rows, guesses]."""
         return np.append(1, chances.mean(0) if self.runs_ahead else chances.prod(0)).cumsum()
 
     def width_for(self, guesses: int) -> int:
@@ -61,7 +62,8 @@ class Pricing:
         chances = np.zeros((max(len(drafts), 1), self.widths[-1]))
         for line, draft in zip(chances, drafts, strict=False):
             line[: len(draft.chances)] = draft.chances
-        gains, widest = self.gains(chances), self.width_for(max((len(draft.tokens) for draft in drafts), default=0))
+        gains = self.gains(chances)
+        widest = self.width_for(max((len(draft.tokens) for draft in drafts), default=0))
 
         def worth(width: int) -> float:
             return gains[width - 1] / self.cost_of(rows * width) / (LEAST_GAIN if width > 1 else 1)

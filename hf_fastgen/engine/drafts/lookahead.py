@@ -16,33 +16,33 @@ from hf_fastgen.text.trie import NOWHERE, ROOT
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_BYTES_OF_A_TOKEN = 6  # which bounds the text that is read ahead
-_MOST_ALLOWED = 2048  # tokens. A fixed text has a few, and optional white space some hundreds
+_BYTES_OF_A_TOKEN = 6  # for each token that is wanted, at most so many bytes are read ahead
+_MOST_ALLOWED = 2048  # more tokens mean free text. A fixed text allows a few, and optional white space some hundreds
 _CONTEXT = 16  # bytes of a reply that are looked up in the template's sample of a call
 _WHITE_SPACE = b" ", b"\t", b"\r", b"\n"
 _GAP = re.compile(rb"([,:{[])(\s*)(?=[^\w\s])")  # as in JSON, and not in prose or a number
 
 
 class Lookahead(ABC):
-    """`guesses` are tokens after those that it has taken."""
+    """One row's state in its constraint. `guesses` follow the tokens that it has taken, and do not move it."""
 
     @abstractmethod
     def take(self, token: int) -> bool:
-        """False if the row has left its constraint."""
+        """Advances by a real token. Returns False if the row has left its constraint."""
 
     @abstractmethod
     def allowed(self, guesses: list[int]) -> int:
-        """How many of them may come."""
+        """The number of leading guesses that the constraint allows."""
 
     @abstractmethod
     def fixed(self, guesses: list[int], most: int) -> list[int]:
-        """The likely tokens of the text that has to follow them."""
+        """The likely tokens of the text that has to follow the guesses."""
 
 
 class ChoicesLookahead(Lookahead):
     def __init__(self, processor: ChoicesLogitsProcessor, number: int) -> None:
         self._edges = next(iter(processor._tries.values())).edges
-        # With a leading space or without. The first token tells.
+        # A choice may be written with a leading space or without. Both are followed until the first token tells.
         self._nodes = self._after([ROOT], [2 * number]) + self._after([ROOT], [2 * number + 1])
 
     def _after(self, nodes: list[int], tokens: list[int]) -> list[int]:
@@ -74,10 +74,10 @@ class ChoicesLookahead(Lookahead):
 
 
 class GrammarLookahead(Lookahead):
-    """It has a matcher of its own. Where only white space is in doubt, it expects what the reply has had so far.
-    Around a tool's arguments, it expects the chat template's own layout.
+    """Reads ahead with a matcher of its own, since llguidance's forcing never returns from a grammar with no end.
 
-    llguidance's own forcing knows no limit, and never returns from a grammar that has no end.
+    Where only white space is in doubt, it expects what the reply has had so far. Around a tool's arguments, it expects
+    the chat template's layout.
     """
 
     def __init__(self, processor: GrammarLogitsProcessor, number: int, before: list[int]) -> None:
@@ -88,7 +88,7 @@ class GrammarLookahead(Lookahead):
         self._vocabulary = vocabulary_of(self._token_text.tokenizer)
         self._letters = [self._vocabulary.greedy_tokenize(letter) for letter in "qz"]
         self._gaps = {b",": b" ", b":": b" "}  # the white space that last followed each mark
-        self._tail = b""  # of the reply
+        self._tail = b""  # the last bytes of the reply
 
     def take(self, token: int) -> bool:
         text = self._tail + self._token_text[token]
@@ -119,14 +119,15 @@ class GrammarLookahead(Lookahead):
         return tokens[: max(self.allowed(guesses + tokens) - len(guesses), 0)]
 
     def _next_piece(self, matcher: "LLMatcher", before: bytes) -> int | None:
-        """The shortest token of the only way on."""
+        """The shortest token that begins the only possible continuation, or None if there are several."""
         if matcher.is_accepting() or all(matcher.validate_tokens(letter) for letter in self._letters):
-            return None  # the mask of free text is the dearest
+            return None  # free text has the most expensive mask, so it is recognized without one
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         allowed = np.flatnonzero(bits.view(bool))
         if len(allowed) > _MOST_ALLOWED:
             return None
         texts, special_ids = self._token_text, self._token_text.special_ids
+        # By first byte, the shortest token that begins with it. Each special token is a way of its own.
         longest_first = sorted(allowed.tolist(), key=lambda token: -len(texts[token]))
         ways = {token if token in special_ids else texts[token][:1]: token for token in longest_first}
         if len(ways) > 1:
@@ -137,7 +138,7 @@ class GrammarLookahead(Lookahead):
         return next(iter(ways.values())) if len(ways) == 1 else None
 
     def _next_space(self, before: bytes) -> bytes:
-        """The next byte of the usual gap after that text, if it lacks any."""
+        """The next byte of the white space that usually follows this text, or nothing if all of that is written."""
         end = len(before.rstrip())
         gap, written = self._gaps.get(before[end - 1 : end], b""), before[end:]
         return gap[len(written) :][:1] if gap.startswith(written) else b""
@@ -150,11 +151,11 @@ class GrammarLookahead(Lookahead):
         return b""
 
     def _tokenized(self, fixed: bytes) -> list[int]:
-        """As the tokenizer has that text after other text. Some put a space before the first word of all."""
+        """The tokens of that text in the middle of a reply. Some tokenizers put a space before a text's first word."""
         text = fixed.decode(errors="ignore")
         for start in ("", "\n") if text else ():
             tokens, rest = self._encoded(start + text), text.encode()
-            for place in reversed(range(len(tokens))):
+            for place in reversed(range(len(tokens))):  # looks for last tokens that spell just the text
                 if not rest.endswith(piece := self._token_text[tokens[place]]):
                     break
                 if not (rest := rest.removesuffix(piece)):

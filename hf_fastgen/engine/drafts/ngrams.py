@@ -1,4 +1,4 @@
-"""Guesses the next tokens from the text so far, and learns how far to trust them. No clock is read, so calls repeat."""
+"""Guesses the next tokens from the n-grams of the text so far, and learns how far to trust such guesses."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -8,6 +8,7 @@ from hf_fastgen.engine.drafts.proposer import Draft, HitRate, Proposer
 # The length of a match, longest first, and how often the token that followed it before comes again.
 _PRIORS = {8: 0.85, 5: 0.7, 3: 0.5, 2: 0.35, 1: 0.2}
 _CONTEXT = max(_PRIORS)
+_LEAST_CHANCE = 0.1  # a draft ends once it is less likely than this
 
 
 class NgramIndex:
@@ -23,13 +24,14 @@ class NgramIndex:
             self._following.update(zip(ngrams, text[length:], strict=False))
 
     def add(self, context: Sequence[int], token: int) -> None:
-        """Note a real token. The guess that it would have had is judged, whether or not it was drafted."""
+        """Notes a real token, and whether the index would have guessed it, even if no draft was made."""
         if (found := self._guess(context)) is not None:
             guess, length = found
             self._rates[length].add(guess == token)
         self._following.update((tuple(context[-length:]), token) for length in _PRIORS)
 
     def _guess(self, context: Sequence[int]) -> tuple[int, int] | None:
+        """The token that followed the longest known end of `context`, and the length of that match."""
         for length in _PRIORS:
             if length <= len(context) and (token := self._following.get(tuple(context[-length:]))) is not None:
                 return token, length
@@ -37,7 +39,7 @@ class NgramIndex:
 
     def draft(self, context: Sequence[int], most: int) -> Draft:
         text, chances = list(context[-_CONTEXT:]), [1.0]
-        while len(chances) <= most and chances[-1] > 0.1 and (found := self._guess(text)) is not None:
+        while len(chances) <= most and chances[-1] > _LEAST_CHANCE and (found := self._guess(text)) is not None:
             token, length = found
             chances.append(chances[-1] * self._rates[length].value)
             text.append(token)
@@ -46,7 +48,7 @@ class NgramIndex:
 
 class NgramProposer(Proposer):
     def __init__(self, indexes: list[NgramIndex], vocabulary: int) -> None:
-        """An index for each row. The samples of a prompt share one."""
+        """`indexes` has an entry for each row. The samples of a prompt share one."""
         self._indexes, self._vocabulary = indexes, vocabulary
 
     def observe(self, row: int, text: list[int]) -> None:
@@ -55,7 +57,7 @@ class NgramProposer(Proposer):
     def propose(self, rows: list[int], texts: list[list[int]], most: list[int]) -> list[Draft]:
         drafts = []
         for row, text, room in zip(rows, texts, most, strict=True):
-            tokens, chances = self._indexes[row].draft(text, room)
-            valid = list(takewhile(lambda token: 0 <= token < self._vocabulary, tokens))
-            drafts.append(Draft(valid, chances[: len(valid)]))
+            draft = self._indexes[row].draft(text, room)
+            valid = list(takewhile(lambda token: 0 <= token < self._vocabulary, draft.tokens))
+            drafts.append(draft.cut(len(valid)))
         return drafts

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 class Draft(NamedTuple):
     tokens: list[int]
-    chances: list[float]  # that each token, and all before it, are right
+    chances: list[float]  # for each token, the probability that it and all before it are right
 
     @property
     def gain(self) -> float:
-        """The tokens that are expected to be right."""
+        """The expected number of right tokens."""
         return sum(self.chances)
 
     def cut(self, length: int) -> "Draft":
@@ -17,17 +17,17 @@ class Draft(NamedTuple):
 
 
 class Proposer:
-    """This one guesses nothing. A text is a row's prompt and reply so far, and may go on with earlier guesses."""
+    """The base class guesses nothing. A text is a row's prompt and reply so far, and may end in earlier guesses."""
 
     def observe(self, row: int, text: list[int]) -> None:
         """The loop has chosen the last token of `text`."""
 
     def propose(self, rows: list[int], texts: list[list[int]], most: list[int]) -> list[Draft]:
-        """For each of these rows of the batch, at most so many tokens to follow its text. Called once a pass."""
+        """Returns a draft for each of these rows, no longer than its entry in `most`. It is called once a pass."""
         return [Draft([], []) for _ in rows]
 
     def allowed_length(self, row: int, text: list[int]) -> int:
-        """Of `text`, up to the first guess that the row's constraint bans."""
+        """The length of `text` up to the first guess that the row's constraint bans."""
         return len(text)
 
 
@@ -37,7 +37,8 @@ class HitRate:
     _PRIOR_WEIGHT = 3.0
 
     def __init__(self, prior: float, decay: float = 0.9) -> None:
-        self._prior, self._decay, self._right, self._seen = prior, decay, 0.0, 0.0
+        self._prior, self._decay = prior, decay
+        self._right = self._seen = 0.0
 
     @property
     def value(self) -> float:
@@ -51,3 +52,6 @@ class HitRate:
     def fade(self, share: float) -> None:
         self._right *= share
         self._seen *= share
+
+
+Guess = tuple[int, HitRate | None]  # a drafted token, and the rate that has to learn whether it was right

@@ -1,4 +1,4 @@
-"""`speculate`: a draft is a prefetch of logits. The loop steps as always, and a guessed token's step is free."""
+"""`Verifier`: feeds drafts and keeps their logits. The loop steps as always, but a right guess needs no pass."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from hf_fastgen.runtime.runner.feeders import DirectFeeder
 from hf_fastgen.runtime.runner.inputs import last_tokens
 from hf_fastgen.runtime.runner.runner import Passes, Steps
 
-_MOST_AHEAD = 32  # tokens of a row whose logits wait for the loop
+_MOST_AHEAD = 32  # the most tokens by which a row may be ahead of the loop
 
 
 class _Prefetched(NamedTuple):
@@ -27,15 +27,15 @@ class _Prefetched(NamedTuple):
 @dataclass
 class DraftRow:
     tokens: list[int]  # the real ones, and then the guesses that were fed
-    limit: int  # of the tokens that are ever fed
-    known: int  # how many are real
-    # What follows the last real token, and each guess. Empty if that token has yet to be fed.
+    limit: int  # the most tokens that are ever fed
+    known: int  # the number of real tokens
+    # The logits after the last real token, and after each guess. Empty if that token has yet to be fed.
     ahead: deque[_Prefetched] = field(default_factory=deque)
     has_ended: bool = False
 
     @property
     def fed(self) -> int:
-        return self.known - 1 + len(self.ahead) if not self.has_ended else self.known
+        return self.known if self.has_ended else self.known - 1 + len(self.ahead)
 
     def accept(self, token: int) -> None:
         if self.tokens[self.known : self.known + 1] == [token]:
@@ -46,12 +46,12 @@ class DraftRow:
         self.known += 1
 
     def rewind(self) -> None:
-        """Forget the guesses, and feed the last real token again."""
+        """Forgets the guesses, so that the last real token is fed again."""
         del self.tokens[self.known :]
         self.ahead.clear()
 
     def run_ahead(self, is_live: bool, allowed_length: Callable[[list[int]], int]) -> None:
-        """Keep the guesses that are the model's best tokens, and take its next best token for one more.
+        """Keeps the guesses that are the model's best tokens, and adds its best token after them as a further guess.
 
         Where the row's constraint bans the best token, a guess that it allows stays.
         """
@@ -60,7 +60,8 @@ class DraftRow:
             best, end = self.ahead[guesses].best, self.known + guesses
             return best if best is not None and allowed_length([*self.tokens[:end], best]) > end else None
 
-        agreed, allowed = 0, min(len(self.ahead) - 1, allowed_length(self.tokens) - self.known)
+        allowed = min(len(self.ahead) - 1, allowed_length(self.tokens) - self.known)
+        agreed = 0
         while agreed < allowed:
             guess = self.tokens[self.known + agreed]
             if guess != self.ahead[agreed].best and best_after(agreed) is not None:
@@ -76,7 +77,7 @@ class DraftRow:
 class Verifier(DirectFeeder):
     """Feeds each row's new token together with a draft, whenever some row has no logits waiting.
 
-    Where rows may run ahead, the others use that pass to get further. Otherwise all are fed again, and keep in step.
+    If rows may run ahead, the others use that pass to get further. Otherwise all are fed again, and keep in step.
     """
 
     def __init__(
@@ -84,12 +85,12 @@ class Verifier(DirectFeeder):
     ) -> None:
         super().__init__(feeder.build, feeder.forward)
         self._proposer, self._rows, self._pricing = proposer, rows, pricing
-        self._runs_ahead, self._widths = pricing.runs_ahead, pricing.widths
         self._prompt_lengths = np.array([row.known for row in rows])
-        self._is_rowwise, self._steps = is_rowwise, 0
+        self._is_rowwise = is_rowwise
+        self._steps = 0
 
     def logits(self, batch: Batch, steps_left: int) -> Steps[torch.Tensor]:
-        """A row that has had its closing token gets the logits of any other."""
+        """A row that has ended borrows the logits of one that has not."""
         self._steps += 1
         rows = [self._rows[number] for number in batch.rows]
         for number, row in zip(batch.rows, rows, strict=True):
@@ -102,7 +103,8 @@ class Verifier(DirectFeeder):
                 row.has_ended = True
         if not all(row.ahead or row.has_ended for row in rows):
             yield from self._verify(batch, rows, steps_left)
-        return self._step_ahead(rows, 0)[1]
+        _, logits = self._step_ahead(rows, 0)
+        return logits
 
     def prefetched(self, batch: Batch) -> list[tuple[list[int], torch.Tensor]]:
         rows = [self._rows[number] for number in batch.rows]
@@ -111,41 +113,48 @@ class Verifier(DirectFeeder):
 
     def _step_ahead(self, rows: list[DraftRow], step: int) -> tuple[list[int], torch.Tensor]:
         """Each row's token before that step, and the step's logits."""
-        spare = next(row for row in rows if not row.has_ended)
-        rows = [spare if row.has_ended else row for row in rows]
+        stand_in = next(row for row in rows if not row.has_ended)
+        rows = [stand_in if row.has_ended else row for row in rows]
         logits = [row.ahead[step].logits for row in rows]
         tokens = [row.tokens[row.known + step - 1] for row in rows]
         return tokens, logits[0][None] if len(rows) == 1 else torch.stack(logits)
 
     def _verify(self, batch: Batch, rows: list[DraftRow], steps_left: int) -> Steps[None]:
         """Drafts for each row, and feeds the drafts in one pass."""
+        runs_ahead = self._pricing.runs_ahead
         is_live = [batch.requests[number].is_live for number in batch.rows]
         for number, row, live in zip(batch.rows, rows, is_live, strict=True):
-            if self._runs_ahead and row.ahead:
+            if runs_ahead and row.ahead:
                 row.run_ahead(live, partial(self._proposer.allowed_length, number))
             else:
                 row.rewind()
-        if self._runs_ahead:
+        if runs_ahead:
             starts = np.array([row.fed for row in rows])
         else:
             starts = self._prompt_lengths[batch.rows] + self._steps - 1
-        room = np.array([row.limit for row in rows]) - starts - 1
-        room = room if self._runs_ahead else room.min()
-        # Without a recording, steps of one token cannot share a pass.
-        can_widen = self.forward.is_replaying or not self._is_rowwise
-        most = self._widths[-1] - 1 if can_widen and not self.forward.is_crowded else 0
-        may_draft = [live and row.fed < len(row.tokens) for row, live in zip(rows, is_live, strict=True)]
-        room = np.where(may_draft, np.clip(room, 0, most), 0)
-        drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], room.tolist())
+
+        rooms = self._rooms(rows, starts, is_live)
+        drafts = self._proposer.propose(batch.rows, [row.tokens for row in rows], rooms.tolist())
         width = self._best_width([draft for draft, live in zip(drafts, is_live, strict=True) if live])
-        if width > room.max() + 1:
-            width = max(narrower for narrower in self._widths if narrower <= room.max() + 1)
-        for row, draft, start, spare in zip(rows, drafts, starts, room, strict=True):
+        if width > rooms.max() + 1:
+            width = max(narrower for narrower in self._pricing.widths if narrower <= rooms.max() + 1)
+        for row, draft, start, room in zip(rows, drafts, starts, rooms, strict=True):
             row.tokens += draft.tokens[: width - 1]
-            end = start + (min(width, spare + 1) if self._runs_ahead else width)
-            if spare or not self._runs_ahead:  # a draft that is too short for the pass is filled up
+            end = start + (min(width, room + 1) if runs_ahead else width)
+            if room or not runs_ahead:  # a draft that is too short for the pass is filled up
                 row.tokens += row.tokens[-1:] * (end - len(row.tokens))
         yield from self._feed(rows, starts, steps_left)
+
+    def _rooms(self, rows: list[DraftRow], starts: np.ndarray, is_live: list[bool]) -> np.ndarray:
+        """The most guesses for each row, in a pass that feeds it from its entry in `starts`."""
+        rooms = np.array([row.limit for row in rows]) - starts - 1
+        if not self._pricing.runs_ahead:
+            rooms = rooms.min()
+        # Without a recording, steps of one token cannot share a pass.
+        can_widen = self.forward.is_replaying or not self._is_rowwise
+        most = self._pricing.widths[-1] - 1 if can_widen and not self.forward.is_crowded else 0
+        may_draft = [live and row.fed < len(row.tokens) for row, live in zip(rows, is_live, strict=True)]
+        return np.where(may_draft, np.clip(rooms, 0, most), 0)
 
     def _feed(self, rows: list[DraftRow], starts: np.ndarray, steps_left: int) -> Steps[None]:
         cache, ends = self.cache, np.array([len(row.tokens) for row in rows])
@@ -154,10 +163,12 @@ class Verifier(DirectFeeder):
         cache.margin = 1 + max(len(row.ahead) for row in rows) + width
         tokens = last_tokens([row.tokens for row in rows], ends, width)
         logits = yield from self._logits_of(cache.upload(tokens), ends, steps_left)
-        best = logits.argmax(2).tolist() if self._runs_ahead and len(rows) > 1 else [[None] * width] * len(rows)
+        needs_best = self._pricing.runs_ahead and len(rows) > 1
+        best = logits.argmax(2).tolist() if needs_best else [[None] * width] * len(rows)
         for i, row in enumerate(rows):
-            columns = () if row.has_ended else range(width - ends[i] + starts[i], width)
-            row.ahead += [_Prefetched(logits[i, column], best[i][column]) for column in columns]
+            if not row.has_ended:
+                columns = range(width - ends[i] + starts[i], width)
+                row.ahead += [_Prefetched(logits[i, column], best[i][column]) for column in columns]
 
     def _logits_of(self, tokens: torch.Tensor, ends: np.ndarray, steps_left: int) -> Steps[torch.Tensor]:
         """The logits [rows, width, vocabulary] of those tokens."""
@@ -165,7 +176,7 @@ class Verifier(DirectFeeder):
         if width == 1 or not self._is_rowwise:
             (logits,) = yield Passes([self.build(tokens, ends, width)], steps_left)
             return logits
-        # Each token has the step that it would have alone, and so stock's bits.
+        # Each token gets the pass that it would have had without drafts, which keeps stock's bits.
         self.cache.reserve(width)
         inputs = [self.build(tokens[:, [i]], ends - width + i + 1, 1) for i in range(width)]
         return torch.cat((yield Passes(inputs, steps_left)), 1)
