@@ -16,7 +16,7 @@ from hf_fastgen.engine.job import Job
 
 
 def scorer_for(job: Job, mode: BeamMode, scores_so_far: Callable[[], tuple | None]) -> FastBeamScorer:
-    config, options, device = job.config, job.options, job.input_ids.device
+    config, options = job.config, job.options
     eos, pad = config._eos_token_tensor, config._pad_token_tensor
     if eos is not None and mode == BeamMode():
         pad = pad or eos[0]  # as in stock, which pads with EOS where the pad id is 0. Its other modes did not
@@ -24,13 +24,15 @@ def scorer_for(job: Job, mode: BeamMode, scores_so_far: Callable[[], tuple | Non
     if merger == "text":
         if job.tokenizer is None:
             raise ValueError('`beam_merge="text"` needs the model\'s tokenizer. Pass `tokenizer=`.')
-        merger = TextMerger(job.tokenizer, device)
+        merger = TextMerger(job.tokenizer, job.input_ids.device)
     generator = None
     if config.do_sample and (seed := job.seed()) is not None:
-        generator = torch.Generator(device).manual_seed(seed_at(seed, job.list_indices[0]))
-    own = set(map(id, job.custom_criteria))
-    others = [item for item in job.criteria_but_length() if type(item) is not FastEosTokenCriteria or id(item) in own]
-    criteria = StoppingCriteriaList(others)
+        generator = torch.Generator(job.input_ids.device).manual_seed(seed_at(seed, job.list_indices[0]))
+    # The scorer finds EOS by itself, unless the criterion is the caller's.
+    custom = set(map(id, job.custom_criteria))
+    criteria = StoppingCriteriaList(
+        item for item in job.criteria_but_length() if type(item) is not FastEosTokenCriteria or id(item) in custom
+    )
     scorer = _class_for(mode, options.get("beam_scorer", FastBeamScorer))(
         config.num_beams // mode.groups,
         job.input_ids.shape[1] + max(job.limits),
@@ -46,21 +48,21 @@ def scorer_for(job: Job, mode: BeamMode, scores_so_far: Callable[[], tuple | Non
         generator=generator,
     )
     if isinstance(scorer, ForcingScorer) and mode.words is not None:
-        last = config.forced_eos_token_id is not None or any(
-            isinstance(item, ForcedEOSTokenLogitsProcessor) for item in job.processors
-        )
-        first = config.forced_bos_token_id is not None and job.input_ids.shape[1] == 1
-        if min(job.limits) < (needed := first + mode.words.least_tokens + last):
+        has_eos_processor = any(isinstance(item, ForcedEOSTokenLogitsProcessor) for item in job.processors)
+        forces_eos = config.forced_eos_token_id is not None or has_eos_processor
+        forces_bos = config.forced_bos_token_id is not None and job.input_ids.shape[1] == 1
+        if min(job.limits) < (needed := forces_bos + mode.words.least_tokens + forces_eos):
             raise ValueError(
                 f"The words of `{mode.option}` take {needed} new tokens, but the call allows {min(job.limits)}. "
                 "Raise `max_new_tokens`."
             )
-        scorer.force(mode.words, reserved=int(last))
+        scorer.force(mode.words, reserved=int(forces_eos))
     return scorer
 
 
 def _class_for(mode: BeamMode, asked: type[FastBeamScorer]) -> type[FastBeamScorer]:
+    """Mixes the caller's class with the one that the mode needs."""
     if mode.groups == 1 and not (mode.words and mode.words.words):
         return asked
-    own = GroupScorer if mode.groups > 1 else ForcingScorer
-    return own if asked is FastBeamScorer else type(asked.__name__, (asked, own), {})
+    needed = GroupScorer if mode.groups > 1 else ForcingScorer
+    return needed if asked is FastBeamScorer else type(asked.__name__, (asked, needed), {})

@@ -3,7 +3,7 @@
 import reprlib
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -29,13 +29,14 @@ class ForcedWords:
     """A hypothesis has to hold one phrase of each word."""
 
     words: tuple[tuple[Phrase, ...], ...]
-    open_ended: frozenset[Phrase]  # given as text that ends in a letter, which the next token must not go on from
+    open_ended: frozenset[Phrase]  # given as text that ends in a letter, so the next token must not lengthen the word
     tokenizer: PreTrainedTokenizerBase | None
 
     @classmethod
     def of(cls, ids: Any, strings: Any, tokenizer: PreTrainedTokenizerBase | None) -> "ForcedWords":
-        """From `force_words_ids` and `force_words`."""
-        words, open_ended = [] if ids is None else _id_words(ids), set()
+        """Reads the options `force_words_ids` and `force_words`."""
+        words = [] if ids is None else _id_words(ids)
+        open_ended: set[Phrase] = set()
         for texts in [] if strings is None else _text_words(strings):
             require_tokenizer(tokenizer, "`force_words`")
             words.append(tuple(_encoded(text, tokenizer) for text in texts))
@@ -63,8 +64,9 @@ class ForcedWords:
 
 def _joins(text: bytes) -> bool:
     start = text[:4].decode(errors="replace")
-    # A piece of a character: those from U+00C0 to U+1FFF are nearly all letters.
-    return 0xC3 <= text[0] <= 0xE1 if start.startswith("\ufffd") else _LETTER.match(start) is not None
+    if start.startswith("\ufffd"):  # a piece of a character. Those from U+00C0 to U+1FFF are nearly all letters
+        return 0xC3 <= text[0] <= 0xE1
+    return _LETTER.match(start) is not None
 
 
 def _id_words(entries: Any) -> list[tuple[Phrase, ...]]:
@@ -87,12 +89,13 @@ def _text_words(entries: Any) -> list[list[str]]:
     """Blank entries, such as a file's last line, are left out."""
 
     def texts_of(entry: Any) -> Any:
-        return (
-            [entry] if isinstance(entry, str) else sorted(entry, key=repr) if isinstance(entry, set) else plain(entry)
-        )
+        if isinstance(entry, str):
+            return [entry]
+        return sorted(entry, key=repr) if isinstance(entry, set) else plain(entry)
 
     def is_valid(entry: Any) -> bool:
-        return isinstance(texts := texts_of(entry), list) and bool(texts) and all(isinstance(one, str) for one in texts)
+        texts = texts_of(entry)
+        return isinstance(texts, list) and bool(texts) and all(isinstance(text, str) for text in texts)
 
     entries = as_entries("force_words", sorted(entries, key=repr) if isinstance(entries, set) else entries)
     require_each("force_words", entries, is_valid, "a string, or a list of strings of which one has to appear")
@@ -108,11 +111,19 @@ def _encoded(text: str, tokenizer: PreTrainedTokenizerBase) -> Phrase:
         side = "text_target" if hasattr(tokenizer, "spm_target") else "text"
         return tokenizer(**{side: text}, add_special_tokens=False)["input_ids"]
 
-    anchor, ids = ids_of("a"), ids_of(("a" if _UNSPACED.match(text) else "a ") + text)
+    anchor = ids_of("a")
+    ids = ids_of(("a" if _UNSPACED.match(text) else "a ") + text)
     ids = ids[len(anchor) :] if ids[: len(anchor)] == anchor else ids_of(text)
     if not ids or (tokenizer.unk_token_id in ids and tokenizer.unk_token not in text):
         raise ValueError(f"The tokenizer cannot write {reprlib.repr(text)} of `force_words`. Respell it.")
     return tuple(ids)
+
+
+class _State(NamedTuple):
+    following: np.ndarray  # the next state, by the column of a token
+    depth: int = 0  # the number of tokens that are matched
+    shortest: int = 0  # the length of the word's shortest phrase
+    left: int = 0  # the fewest tokens that complete the word from here
 
 
 class WordAutomaton:
@@ -125,48 +136,53 @@ class WordAutomaton:
 
     def __init__(self, forced: ForcedWords, device: torch.device) -> None:
         tokens = sorted(set(chain(*chain(*forced.words))))
-        column_of = {token: column for column, token in enumerate(tokens)}  # any other token has the last column
-        rows = [np.zeros(len(tokens) + 1, np.int32)] * 2
-        depths, shortest, left, roots = [0, 0], [0, 0], [0, 0], []
-        for phrases in forced.words:
-            roots.append(root := len(rows))
-            # Each state's prefix, the phrases that begin with it, and the state of its longest proper suffix.
-            queue: list[tuple[int, list[Phrase], int | None]] = [(0, list(phrases), None)]
-            for depth, open_phrases, suffix in queue:
-                row = np.full(len(tokens) + 1, root, np.int32) if suffix is None else rows[suffix].copy()
-                by_token: dict[int, list[Phrase]] = {}
-                for phrase in open_phrases:
-                    by_token.setdefault(phrase[depth], []).append(phrase)
-                for token, going_on in by_token.items():
-                    column, nearest = column_of[token], min(going_on, key=len)
-                    if len(nearest) == depth + 1:
-                        row[column] = self.JUST_FOUND if nearest in forced.open_ended else self.FOUND
-                    elif row[column] > self.JUST_FOUND:  # no shorter phrase ends here
-                        queue.append((depth + 1, going_on, int(row[column])))
-                        row[column] = root + len(queue) - 1
-                own = min(map(len, open_phrases)) - depth
-                rows.append(row)
-                depths.append(depth)
-                shortest.append(min(map(len, phrases)))
-                left.append(own if suffix is None else min(own, left[suffix]))
-
-        columns = np.full(tokens[-1] + 2, len(tokens))
+        columns = np.full(tokens[-1] + 2, len(tokens))  # a token that no word has gets the last column
         columns[tokens] = range(len(tokens))
-        self.highest_token, self.depth_limit = tokens[-1], max(depths) + 1
+        states = [_State(np.full(len(tokens) + 1, self.FOUND, np.int32))] * 2
+        roots = [self._add_word(states, phrases, forced.open_ended, columns) for phrases in forced.words]
+
+        self.highest_token, self.depth_limit = tokens[-1], max(state.depth for state in states) + 1
         self.tokens, self.roots = torch.tensor(tokens).to(device), torch.tensor(roots).to(device)
-        self._columns, self._next = torch.from_numpy(columns).to(device), torch.from_numpy(np.stack(rows)).to(device)
-        self._facts = torch.tensor([depths, shortest, np.subtract(shortest, left).tolist()]).T.contiguous().to(device)
+        self._columns = torch.from_numpy(columns).to(device)
+        self._next = torch.from_numpy(np.stack([state.following for state in states])).to(device)
+        facts = [(state.depth, state.shortest, state.shortest - state.left) for state in states]
+        self._facts = torch.tensor(facts).to(device)
+
+    def _add_word(
+        self, states: list[_State], phrases: tuple[Phrase, ...], open_ended: frozenset[Phrase], columns: np.ndarray
+    ) -> int:
+        """Appends a state for each prefix of the word's phrases, breadth first. Returns that of the empty prefix."""
+        root = len(states)
+        # Each prefix has its length, the phrases that begin with it, and the state of its longest proper suffix.
+        queue: list[tuple[int, list[Phrase], int | None]] = [(0, list(phrases), None)]
+        for depth, begun, suffix in queue:
+            following = np.full_like(states[0].following, root) if suffix is None else states[suffix].following.copy()
+            by_token: dict[int, list[Phrase]] = {}
+            for phrase in begun:
+                by_token.setdefault(phrase[depth], []).append(phrase)
+            for token, going_on in by_token.items():
+                column, nearest = columns[token], min(going_on, key=len)
+                if len(nearest) == depth + 1:
+                    following[column] = self.JUST_FOUND if nearest in open_ended else self.FOUND
+                elif following[column] > self.JUST_FOUND:  # no shorter phrase ends here
+                    queue.append((depth + 1, going_on, int(following[column])))
+                    following[column] = root + len(queue) - 1
+            left = min(map(len, begun)) - depth
+            if suffix is not None:
+                left = min(left, states[suffix].left)
+            states.append(_State(following, depth, min(map(len, phrases)), left))
+        return root
 
     def column(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Each token's place in `self.tokens`, or the length of that."""
+        """Each token's index in `self.tokens`, or `len(self.tokens)` for a token that no word has."""
         return self._columns[tokens.clamp(max=len(self._columns) - 1)]
 
     def update(self, states: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """`states` [..., words] after `tokens` [...]."""
+        """The states that follow `states` [..., words] after `tokens` [...]."""
         return self._next[states, self.column(tokens)[..., None]].long()
 
     def progress(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """[...] a bank, which rises with each forced token, and a number of tokens in which the rest can be written."""
+        """Each beam's bank, which rises with each forced token, and a number of tokens that completes all its words."""
         depths, shortest, head_starts = self._facts[states].unbind(-1)
         banks = (shortest == 0).sum(-1) * self.depth_limit + depths.amax(-1)
         return banks, shortest.sum(-1) - head_starts.amax(-1)  # only one word that is begun can be counted on

@@ -16,7 +16,7 @@ class ForcingScorer(FastBeamScorer):
     """Candidates are put in banks by how far they are with the words, and the banks take turns, the furthest first."""
 
     def force(self, words: ForcedWords, reserved: int) -> None:
-        """The last `reserved` tokens are not the search's to choose."""
+        """The last `reserved` tokens of a hypothesis are fixed, as a forced EOS is, so no word can take them."""
         self._words, self._reserved = words, reserved
         self._joining: torch.Tensor | None = None
 
@@ -43,26 +43,27 @@ class ForcingScorer(FastBeamScorer):
         return replace(new, faults=found, word_states=self._after(state, new.parents, new.tokens))
 
     def _offers(self, state: BeamState, log_probs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Totals and tokens [inputs, beams, n]: each beam's best tokens, and every token of the words."""
+        """Total log-probabilities and tokens [inputs, beams, n] of each beam's best tokens and all forced ones."""
         forced, shape = self._automaton.tokens, state.tokens.shape
         best = largest(log_probs.flatten(0, 1), min(self._shortlist_length, log_probs.shape[2]))
         values, tokens = (part.unflatten(0, shape) for part in best)
-        values = values.masked_fill(self._automaton.column(tokens) < len(forced), -torch.inf)  # not twice
+        values = values.masked_fill(self._automaton.column(tokens) < len(forced), -torch.inf)  # those come below
         totals = torch.cat([values, log_probs[:, :, forced]], 2) + state.live.scores.clamp(min=LAST_RESORT)[:, :, None]
         return totals, torch.cat([tokens, forced.expand(*shape, -1)], 2)
 
     def _best_candidates(self, state: BeamState, log_probs: torch.Tensor, shortlist: torch.Tensor | None) -> Candidates:
-        automaton, (totals, tokens) = self._automaton, self._offers(state, log_probs)
-        states = automaton.update(cast(torch.Tensor, state.word_states)[:, :, None], tokens)
-        banks, needed = automaton.progress(states)
+        totals, tokens = self._offers(state, log_probs)
+        states = self._automaton.update(cast(torch.Tensor, state.word_states)[:, :, None], tokens)
+        banks, needed = self._automaton.progress(states)
         room = (state.max_lengths - (state.length + 1 + self._reserved)).clamp(min=0)[:, None, None]
-        is_lost = needed > room * ~self._is_eos(tokens)
+        is_lost = needed > room * ~self._is_eos(tokens)  # it can no longer complete its words
         ranks, order = totals.add(is_lost, alpha=LAST_RESORT).flatten(1).sort(descending=True)
 
-        count, size = len(automaton.roots) * automaton.depth_limit + 1, ranks.shape[1]
+        # The best offer of each bank has its turn before any bank's second best. Lost offers come last.
+        count, size = len(self._automaton.roots) * self._automaton.depth_limit + 1, ranks.shape[1]
         banks = banks.flatten(1).gather(1, order)
-        is_in = banks[:, None] == torch.arange(count, device=banks.device)[:, None]  # [inputs, banks, offers]
-        turns = is_in.cumsum(2).gather(1, banks[:, None])[:, 0] * count - banks
+        is_in_bank = banks[:, None] == torch.arange(count, device=banks.device)[:, None]  # [inputs, banks, offers]
+        turns = is_in_bank.cumsum(2).gather(1, banks[:, None])[:, 0] * count - banks
         last_turns = torch.arange(size * count + 1, size * (count + 1) + 1, device=banks.device)
         turns = torch.where(ranks <= LAST_RESORT / 2, last_turns, turns).float()
         places = turns.topk(min(self._candidates_per_input, size), largest=False).indices
@@ -74,5 +75,5 @@ class ForcingScorer(FastBeamScorer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         finishes, is_out = super()._endings(state, found, ends, is_at_limit)
         is_complete = (self._after(state, found.parents, found.tokens) <= self._automaton.JUST_FOUND).all(2)
-        # Those go on whose turn came first, and not those that score best.
+        # The candidates that go on are those whose turn came first, and not those that score best.
         return finishes & is_complete[:, : finishes.shape[1]], is_out | ((~is_out).cumsum(1) > self.num_beams)

@@ -1,5 +1,6 @@
 """`BeamSearchScorer`, for loops that were written against transformers 4."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -46,7 +47,7 @@ class BeamSearchScorer:
         )
         nothing = torch.full((batch_size, self.group_size), -torch.inf, device=device)
         no_tokens = torch.zeros(*nothing.shape, 0, dtype=torch.long, device=device)
-        # Their lengths are those of whole sequences, without the EOS.
+        # The `lengths` of these beams count whole sequences, without the EOS.
         self._finished = [Beams(nothing, no_tokens, no_tokens, lengths=no_tokens.sum(2))] * num_beam_groups
         self._done = torch.zeros(batch_size, num_beam_groups, dtype=torch.bool, device=device)
 
@@ -66,8 +67,9 @@ class BeamSearchScorer:
         group_index: int = 0,
         decoder_prompt_len: int = 0,
     ) -> dict[str, torch.Tensor]:
-        """One group's next beams, from its candidates [batch_size, n], best first."""
-        size, scorer, was_done = self.group_size, self._scorer, self._done[:, group_index, None].clone()
+        """Chooses one group's next beams from its candidates [batch_size, n], which come best first."""
+        size, scorer = self.group_size, self._scorer
+        was_done = self._done[:, group_index, None].clone()
         if len(input_ids) != len(was_done) * size:
             raise ValueError(f"`input_ids` has {len(input_ids)} rows, but there are {len(was_done)} × {size} beams.")
         rows = next_indices + torch.arange(0, len(input_ids), size, device=next_indices.device)[:, None]
@@ -75,7 +77,8 @@ class BeamSearchScorer:
         if (((~is_eos).sum(1, keepdim=True) < size) & ~was_done).any():
             raise ValueError(f"Fewer than {size} candidates of an input are not EOS. Pass more candidates.")
         paths = _paths(beam_indices, input_ids)[rows]
-        paths = paths if beam_indices is None else torch.cat([paths, rows[:, :, None]], 2)
+        if beam_indices is not None:
+            paths = torch.cat([paths, rows[:, :, None]], 2)
         generated = input_ids.shape[1] + 1 - decoder_prompt_len
         self._add(group_index, Beams(next_scores, input_ids[rows], paths), is_eos[:, :size] & ~was_done, generated)
 
@@ -85,10 +88,10 @@ class BeamSearchScorer:
         chosen = is_eos.int().argsort(dim=1, stable=True)[:, :size]
         if pad_token_id is None and was_done.any():
             raise ValueError("An input is done before the others. Pass `pad_token_id`.")
-        parts = {"scores": (next_scores, 0), "tokens": (next_tokens, int(pad_token_id or 0)), "indices": (rows, 0)}
         return {
-            f"next_beam_{name}": values.gather(1, chosen).masked_fill(was_done, filler).flatten()
-            for name, (values, filler) in parts.items()
+            "next_beam_scores": next_scores.gather(1, chosen).masked_fill(was_done, 0).flatten(),
+            "next_beam_tokens": next_tokens.gather(1, chosen).masked_fill(was_done, int(pad_token_id or 0)).flatten(),
+            "next_beam_indices": rows.gather(1, chosen).masked_fill(was_done, 0).flatten(),
         }
 
     def finalize(
@@ -103,15 +106,14 @@ class BeamSearchScorer:
         beam_indices: BeamIndices = None,
         decoder_prompt_len: int = 0,
     ) -> dict[str, Any]:
-        """Each input's best hypotheses, among them the live beams of groups that are not done."""
-        parts = final_beam_scores, input_ids, _paths(beam_indices, input_ids)
+        """Returns each input's best hypotheses. The live beams of groups that are not done compete too."""
+        by_row = final_beam_scores, input_ids, _paths(beam_indices, input_ids)
+        scores, sequences, paths = (part.unflatten(0, (*self._done.shape, -1)) for part in by_row)
         for group in range(self.num_beam_groups):
-            live = Beams._make([*(part.unflatten(0, (*self._done.shape, -1))[:, group] for part in parts), *[None] * 3])
+            live = Beams(scores[:, group], sequences[:, group], paths[:, group])
             is_open = ~self._done[:, group, None].expand_as(live.scores)
             self._add(group, live, is_open, input_ids.shape[1] - decoder_prompt_len)
-        pool, *others = self._finished
-        for other in others:
-            pool = pool.join(other)
+        pool = functools.reduce(Beams.join, self._finished)
         best = pool.take(pool.scores.topk(self.num_beam_hyps_to_keep).indices)
 
         lengths, eos = cast(torch.Tensor, best.lengths).view(-1, 1), _ids(eos_token_id, input_ids.device)
@@ -143,13 +145,13 @@ def _ids(ids: TokenIds, device: torch.device) -> torch.Tensor:
 
 
 def _paths(beam_indices: BeamIndices, input_ids: torch.Tensor) -> torch.Tensor:
-    """[rows, steps], from the tuples of integers or scalar tensors that such loops keep."""
+    """A tensor [rows, steps] of the tuples of integers or scalar tensors that old loops keep."""
     if beam_indices is None:
         return input_ids[:, :0]
     return torch.tensor([list(map(int, path)) for path in beam_indices], dtype=torch.long, device=input_ids.device)
 
 
 def _widened(beams: Beams, width: int) -> Beams:
-    """Cut or padded."""
+    """Cuts or pads the beams to that many tokens."""
     sequences, parents = (pad(part, (0, width - part.shape[2]), value=-1) for part in (beams.sequences, beams.parents))
     return beams._replace(sequences=sequences, parents=parents)

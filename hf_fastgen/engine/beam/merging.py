@@ -31,11 +31,12 @@ class PrefixMerger(ABC):
 
 
 def merged(log_probs: torch.Tensor, ranking: torch.Tensor, is_equivalent: torch.Tensor) -> torch.Tensor:
-    """`log_probs` [inputs, beams] with each class's total on its best beam by `ranking`, and -inf on its others."""
+    """Moves the total of each class of beams [inputs, beams] to its best beam by `ranking`. The others get -inf."""
     places = torch.arange(log_probs.shape[1], device=log_probs.device)
     is_equivalent = is_equivalent | (places[:, None] == places)
     mine, theirs = ranking[:, :, None], ranking[:, None]
-    is_beaten = (is_equivalent & ((theirs > mine) | ((theirs == mine) & (places < places[:, None])))).any(2)
+    is_better = (theirs > mine) | ((theirs == mine) & (places < places[:, None]))  # the earlier beam wins a tie
+    is_beaten = (is_equivalent & is_better).any(2)
     totals = torch.where(is_equivalent, log_probs[:, None], -torch.inf).logsumexp(2)
     return totals.masked_fill(is_beaten, -torch.inf)
 
@@ -48,20 +49,22 @@ _TABLES: BoundedCache[torch.Tensor] = BoundedCache(4)
 
 
 def _hash_table(token_text: TokenText) -> np.ndarray:
-    """[2, tokens + 1, 2, 9]: as a text's first token or a later one, what to multiply a state by and then add.
+    """What each token multiplies a state by, and then adds: [first or later in a text, tokens + 1, factor or term, 9].
 
-    The ninth number of a state says whether the text has begun. The last token stands for unknown ids.
+    A state has eight hashes, and a ninth number that says whether the text has begun. The last token is any unknown id.
     """
     ids = range(len(token_text.of_all_tokens()) + 1)
     texts = [token_text.shown(index, is_first) for is_first in (True, False) for index in ids]
     lengths = np.array([len(text or b"") for text in texts])
-    data, starts = np.frombuffer(b"".join(text or b"" for text in texts), np.uint8), np.cumsum(lengths) - lengths
+    data = np.frombuffer(b"".join(text or b"" for text in texts), np.uint8)
+    starts = np.cumsum(lengths) - lengths
     table = np.zeros((len(texts), 2, len(_PRIMES) + 1), np.int32)
     table[:, 0] = 1
+    factors, terms = table[:, 0, :-1], table[:, 1, :-1]
     for place in range(lengths.max()):
         rows = np.flatnonzero(lengths > place)
-        table[rows, 0, :-1] = table[rows, 0, :-1] * _BASES % _PRIMES
-        table[rows, 1, :-1] = (table[rows, 1, :-1] * _BASES + data[starts[rows] + place, None] + 1) % _PRIMES
+        factors[rows] = factors[rows] * _BASES % _PRIMES
+        terms[rows] = (terms[rows] * _BASES + data[starts[rows] + place, None] + 1) % _PRIMES
     table[[text is not None for text in texts], :, -1] = (0, 1)
     return table.reshape(2, len(ids), 2, -1)
 

@@ -22,7 +22,7 @@ _PENALTY = Values(
 
 @dataclass(frozen=True)
 class BeamMode:
-    option: str = "num_beams"  # the one that asks for it
+    option: str = "num_beams"  # the option that asks for this mode, as errors name it
     groups: int = 1
     diversity_penalty: float = 0.0
     words: ForcedWords | None = None
@@ -66,11 +66,12 @@ class BeamMode:
         return cls("num_beam_groups", int(groups), float(config.diversity_penalty))
 
 
-def _refuse(option: str, config: GenerationConfig, options: Mapping[str, Any], own: dict[str, bool]) -> None:
+def _refuse(option: str, config: GenerationConfig, options: Mapping[str, Any], conflicts: dict[str, bool]) -> None:
+    """Raises for the first conflict that the call has: one of the mode's own, or one that both modes share."""
     shared = {
         "it does not work with sampling. Pass `do_sample=False`": bool(config.do_sample),
         "it does not work with `beam_merge`": "beam_merge" in options,
     }
-    for conflict, is_met in {**own, **shared}.items():
+    for conflict, is_met in {**conflicts, **shared}.items():
         if is_met:
             raise ValueError(f"Cannot use `{option}`: {conflict}.")

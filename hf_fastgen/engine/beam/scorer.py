@@ -14,7 +14,7 @@ from hf_fastgen.engine.beam.state import BeamResult, Beams, BeamState
 from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.utils import compat
 
-# An empty place still has to hold a token. It ranks at this score, above -inf, so that it takes an allowed one:
+# An empty beam still has to hold a token. It ranks at this score, above -inf, so that it takes an allowed token:
 # a caller's constraint may fail on a sequence that it forbade. No such score is ever stored.
 LAST_RESORT = -1e30
 # Callers ban with -1e9 too. That is judged against the best candidate, since a low temperature lowers all of them.
@@ -24,7 +24,7 @@ _BANNED_BELOW_BEST = 1e9
 class Candidates(NamedTuple):
     """The continuations [inputs, n] that a step chooses from, in the order in which they may finish."""
 
-    ranks: torch.Tensor  # total log-probabilities, near `LAST_RESORT` for those of an empty place
+    ranks: torch.Tensor  # total log-probabilities, near `LAST_RESORT` for those of an empty beam
     parents: torch.Tensor
     tokens: torch.Tensor
 
@@ -70,7 +70,8 @@ class FastBeamScorer:
     def penalized(self, log_probs: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         """The scores of finished hypotheses, from their summed log-probabilities and generated lengths."""
         lengths = lengths.to(log_probs.dtype)
-        return log_probs / (lengths if self.brevity_penalty == "hf" else (5 + lengths) / 6) ** self.length_penalty
+        base = lengths if self.brevity_penalty == "hf" else (5 + lengths) / 6
+        return log_probs / base**self.length_penalty
 
     def start(
         self,
@@ -87,9 +88,8 @@ class FastBeamScorer:
             raise ValueError(f"`prefixes` has to have the shape [inputs, width], but has {list(prefixes.shape)}.")
         (inputs, width), beams, device = prefixes.shape, self.num_beams, prefixes.device
         starts = _per_input("start_positions", start_positions, inputs, width)
-        limits = [
-            min(limit, self.max_length) for limit in _per_input("max_lengths", max_lengths, inputs, self.max_length)
-        ]
+        limits = _per_input("max_lengths", max_lengths, inputs, self.max_length)
+        limits = [min(limit, self.max_length) for limit in limits]
         for row, (start, limit) in enumerate(zip(starts, limits, strict=True)):
             if not 0 <= start <= width:
                 raise ValueError(f"Row {row} starts at position {start}, but `prefixes` has {width} columns.")
@@ -104,7 +104,7 @@ class FastBeamScorer:
         nothing = torch.full((inputs, beams), -torch.inf, dtype=torch.float32, device=device)
         parents = torch.arange(beams, device=device).repeat(inputs, 1)
         merger_state = None if self.beam_merge is None else self.beam_merge.initial_state(sequences[..., :length])
-        first_only = nothing.masked_fill(parents == 0, 0)  # the others would find the same tokens
+        first_only = nothing.masked_fill(parents == 0, 0)  # the other beams start empty, or all would be the same
         live = Beams(first_only, sequences, torch.full_like(sequences, -1), merger_state)
         unpenalized = None if self.beam_merge is None else nothing
         return BeamState(
@@ -135,12 +135,12 @@ class FastBeamScorer:
 
     @property
     def _candidates_per_input(self) -> int:
-        """So many that `num_beams` are left if each beam's every EOS is one."""
+        """Enough that `num_beams` are left, even if every EOS of every beam is among them."""
         return max(2, 1 + len(self.eos_token_id)) * self.num_beams
 
     @property
     def _shortlist_length(self) -> int:
-        """No more of one beam's tokens can be chosen. Criteria and merging may strike out further ones."""
+        """The most tokens of one beam that can be chosen. Criteria and merging may strike some out, so need more."""
         is_plain = self.stopping_criteria is None and self.beam_merge is None
         return self.num_beams + len(self.eos_token_id) if is_plain else self._candidates_per_input
 
@@ -153,9 +153,8 @@ class FastBeamScorer:
         is_prefix = torch.arange(length, device=device) < state.start_positions[:, None, None]
 
         def shown(sequences: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            return torch.where(
-                is_prefix | (scores > -torch.inf)[:, :, None], sequences[..., :length], self.pad_token_id
-            )
+            is_shown = is_prefix | (scores > -torch.inf)[:, :, None]
+            return torch.where(is_shown, sequences[..., :length], self.pad_token_id)
 
         is_found, parents = finished.scores > -torch.inf, finished.parents[..., :length]
         rows = parents + torch.arange(len(parents), device=device)[:, None, None] * self.num_beams
@@ -169,15 +168,14 @@ class FastBeamScorer:
         )
 
     def _advance(self, state: BeamState, log_probs: torch.Tensor, shortlist: torch.Tensor | None = None) -> BeamState:
-        """`log_probs` may be those of a `shortlist` of each beam's best tokens, if no other token is looked up."""
+        """One step. With a `shortlist` [inputs, beams, n] of each beam's best tokens, `log_probs` has only theirs."""
         position, is_open = state.length, ~state.is_done
-        lengths = position + 1 - state.start_positions[:, None]  # generated, with this step's token
-        is_forced = lengths < 1 if position < state.forced_until else None
-        if is_forced is not None:
-            lengths = lengths.clamp(min=1)
-            is_next = (
-                torch.arange(log_probs.shape[2], device=lengths.device) == state.live.sequences[..., position, None]
-            )
+        lengths = position + 1 - state.start_positions[:, None]  # the generated tokens, with this step's
+        is_forced = None  # [inputs, 1] whether an input is still within its prefix
+        if position < state.forced_until:
+            is_forced, lengths = lengths < 1, lengths.clamp(min=1)
+            tokens = torch.arange(log_probs.shape[2], device=lengths.device)
+            is_next = tokens == state.live.sequences[..., position, None]
             log_probs = torch.where(is_forced[:, :, None], torch.where(is_next, 0.0, -torch.inf), log_probs)
         found = self._best_candidates(state, log_probs, shortlist)
         count = found.ranks.shape[1]
@@ -187,7 +185,8 @@ class FastBeamScorer:
         candidates = self._extended(state, found, best, is_forced)
 
         is_at_limit = state.max_lengths <= position + 1
-        finishes, is_out = self._endings(state, found, self._ends(state, candidates, count, is_forced), is_at_limit)
+        ends = self._ends(state, candidates, count, is_forced)
+        finishes, is_out = self._endings(state, found, ends, is_at_limit)
         finished = self._best_finished(state.finished, candidates, finishes & is_open[:, None], lengths)
         live = self._best_live(candidates, found.ranks, is_out)
         horizons = (state.max_lengths - state.start_positions)[:, None] if self._is_patient else lengths
@@ -219,7 +218,8 @@ class FastBeamScorer:
         else:
             # The largest after adding Gumbel noise are a draw without replacement. The noise is finite, so bans hold.
             uniforms = torch.rand(totals.shape, generator=self.generator, dtype=totals.dtype, device=totals.device)
-            _, columns = largest(uniforms.clamp_(1e-30, 1 - 2**-24).log_().neg_().log_().neg_().add_(totals), count)
+            noise = uniforms.clamp_(1e-30, 1 - 2**-24).log_().neg_().log_().neg_()
+            _, columns = largest(noise.add_(totals), count)
             ranks = totals.gather(1, columns)
             if compat.SORTS_BEAM_SAMPLES:
                 ranks, order = ranks.sort(descending=True)
@@ -228,6 +228,7 @@ class FastBeamScorer:
         return Candidates(ranks, columns // width, tokens)
 
     def _with_every_eos(self, state: BeamState, log_probs: torch.Tensor, found: Candidates) -> Candidates:
+        """Appends a candidate for each beam and each EOS id, however it ranks."""
         totals = state.live.scores[:, :, None] + log_probs[:, :, self.eos_token_id]
         parents = torch.arange(self.num_beams, device=totals.device)[:, None]
         more = (extra.expand(totals.shape).flatten(1) for extra in (totals, parents, self.eos_token_id))
@@ -252,7 +253,7 @@ class FastBeamScorer:
         return tokens == eos if len(eos) == 1 else (tokens[..., None] == eos).any(-1)
 
     def _ends(self, state: BeamState, candidates: Beams, count: int, is_forced: torch.Tensor | None) -> torch.Tensor:
-        """[inputs, candidates] by EOS, or for the first `count` by a criterion."""
+        """Whether each candidate [inputs, n] ends here. The criteria are asked only about the first `count`."""
         ends = self._is_eos(candidates.sequences[:, :, state.length])
         if self.stopping_criteria is not None:
             ranked = candidates.sequences[:, :count, : state.length + 1].flatten(0, 1)
@@ -262,7 +263,7 @@ class FastBeamScorer:
     def _endings(
         self, state: BeamState, found: Candidates, ends: torch.Tensor, is_at_limit: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Which of the first candidates finish, and which of all cannot go on."""
+        """Two masks: which of the first candidates become finished hypotheses, and which of all cannot stay live."""
         if self.beam_finish != "all":
             return ends[:, : self.num_beams] | is_at_limit[:, None], ends
         places = torch.arange(ends.shape[1], device=ends.device)
@@ -283,9 +284,8 @@ class FastBeamScorer:
     ) -> Beams:
         new = candidates.first(finishes.shape[1])
         log_probs, lengths = new.scores.masked_fill(~finishes, -torch.inf), lengths.expand_as(finishes)
-        pool = finished.join(
-            new._replace(scores=self._scored(log_probs, lengths), lengths=lengths, log_probs=log_probs)
-        )
+        new = new._replace(scores=self._scored(log_probs, lengths), lengths=lengths, log_probs=log_probs)
+        pool = finished.join(new)
         if self.beam_merge is not None:
             assert pool.merger_state is not None and pool.log_probs is not None and pool.lengths is not None
             log_probs = merged(pool.log_probs, pool.scores, self.beam_merge.equivalent(pool.merger_state))
@@ -294,7 +294,7 @@ class FastBeamScorer:
         return pool.take(places, scores)
 
     def _scored(self, log_probs: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        """An empty place stays empty, whatever a subclass makes of -inf."""
+        """Applies `penalized`, but an empty beam stays empty, whatever a subclass makes of -inf."""
         return self.penalized(log_probs, lengths).masked_fill(log_probs == -torch.inf, -torch.inf)
 
     def _best_in_reach(self, candidates: Beams, live: Beams) -> torch.Tensor:
@@ -307,7 +307,7 @@ class FastBeamScorer:
         return self.early_stopping == "never" and self.length_penalty > 0
 
     def _is_settled(self, best: torch.Tensor, finished: Beams, lengths: torch.Tensor) -> torch.Tensor:
-        """[inputs] by stock's rules for `early_stopping`."""
+        """Whether each input's search may stop, by stock's rules for `early_stopping`."""
         worst = finished.scores[:, -1]
         is_hopeless = ~(self.penalized(best, lengths)[:, 0] > worst)
         return is_hopeless | (worst > -torch.inf) if self.early_stopping is True else is_hopeless

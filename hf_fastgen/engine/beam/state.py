@@ -7,14 +7,14 @@ import torch
 
 
 def taken(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """Of `tensor` [inputs, beams, ...], each input's beams at `places` [inputs, n], in one launch."""
+    """Selects each input's beams at `places` [inputs, n] from `tensor` [inputs, beams, ...], in one launch."""
     if rest := tensor.shape[2:]:
         places = places.view(*places.shape, *[1] * len(rest)).expand(-1, -1, *rest)
     return tensor.gather(1, places)
 
 
 class Beams(NamedTuple):
-    """Some hypotheses for each input. One with a score of -inf is an empty place. Each field costs launches."""
+    """Some hypotheses for each input. One with a score of -inf is empty. Unused fields are None, to save launches."""
 
     scores: torch.Tensor  # [inputs, beams] summed log-probabilities, and once finished, after the length penalty
     sequences: torch.Tensor  # [inputs, beams, max_length], padded
