@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -11,45 +11,51 @@ from hf_fastgen.utils.device import needs_contiguous_attention
 from hf_fastgen.utils.rows import index_of, members_of, take
 
 
+class _CachedMask(NamedTuple):
+    key: tuple
+    mask: torch.Tensor | None
+    sources: tuple  # the key has their ids, which must not pass to other objects
+
+
 @dataclass
 class PoolLayout:
-    """Lays rows out as [pools, pool_rows]. A spare line repeats a row of its pool, and its result is dropped."""
+    """Lays rows out as lines [pools, pool_rows]. A spare line repeats a row of its pool, and its result is dropped."""
 
     pools: int
     pool_rows: int
-    row_order: list[int]  # [pools * pool_rows]
-    # The same on the device, and each row's line. None where that is every row in order.
-    indices: tuple[torch.Tensor, torch.Tensor] | None
-    # For self-attention: [pools, pool_rows, tokens, slots] what each query sees, and [pools, slots] their columns.
-    sees: torch.Tensor | None = None
-    columns: Any = None
-    # The layers of one pass ask for the same mask. Holds what it was made from, so that those ids stay theirs.
-    masks: dict[tuple, tuple] = field(default_factory=dict)
+    row_order: list[int]  # each line's row
+    # Indices on the device, or None if the lines are just the rows in order.
+    row_of_line: torch.Tensor | None = None
+    line_of_row: torch.Tensor | None = None
+    # These two are for self-attention.
+    sees: torch.Tensor | None = None  # [pools, pool_rows, tokens, slots] whether a query attends to a slot
+    columns: Any = None  # a function that gives each slot's column [pools, slots] in stock's layout
+    _last_mask: _CachedMask | None = field(default=None, init=False)  # the layers of a pass ask for the same one
 
     @classmethod
     def of(cls, pools: list[int], device: torch.device) -> "PoolLayout":
-        """Each row's pool. They are numbered from 0, with no gap."""
+        """`pools` has each row's pool. They are numbered from 0, with no gap."""
         members = sorted(members_of(pools), key=lambda rows: pools[rows[0]])
         pool_rows = max(map(len, members))
         row_order = [row for rows in members for row in rows + rows[:1] * (pool_rows - len(rows))]
         if row_order == list(range(len(pools))):
-            return cls(len(members), pool_rows, row_order, None)
+            return cls(len(members), pool_rows, row_order)
         line_of = {row: pool * pool_rows + line for pool, rows in enumerate(members) for line, row in enumerate(rows)}
         line_of_row = index_of([line_of[row] for row in range(len(pools))], device)
-        return cls(len(members), pool_rows, row_order, (index_of(row_order, device), line_of_row))
+        return cls(len(members), pool_rows, row_order, index_of(row_order, device), line_of_row)
 
     def to_pools(self, by_row: torch.Tensor) -> torch.Tensor:
-        return by_row if self.indices is None else take(by_row, self.indices[0])
+        return by_row if self.row_of_line is None else take(by_row, self.row_of_line)
 
     def to_rows(self, by_pool: torch.Tensor) -> torch.Tensor:
-        return by_pool if self.indices is None else take(by_pool, self.indices[1])
+        return by_pool if self.line_of_row is None else take(by_pool, self.line_of_row)
 
     def mask(self, given: Any, bias: Any, query: torch.Tensor, repeats: int) -> torch.Tensor | None:
-        """[pools, 1 or heads, 1 or repeats * pool_rows * tokens, slots]."""
+        """The mask [pools, 1 or heads, 1 or repeats * pool_rows * tokens, slots], from the model's mask and bias."""
         key = (id(given), id(bias), query.shape[2], query.dtype, query.device, repeats)
-        if key not in self.masks:
-            self.masks = {key: (self._build_mask(given, bias, query, repeats), given, bias)}
-        return self.masks[key][0]
+        if self._last_mask is None or self._last_mask.key != key:
+            self._last_mask = _CachedMask(key, self._build_mask(given, bias, query, repeats), (given, bias))
+        return self._last_mask.mask
 
     def _build_mask(self, given: Any, bias: Any, query: torch.Tensor, repeats: int) -> torch.Tensor | None:
         if self.sees is None:  # cross-attention: all queries of a pool have the same mask
@@ -58,12 +64,15 @@ class PoolLayout:
         else:  # the model's own mask holds nothing that `sees` lacks
             # A layer that reads another's entries may run the last tokens alone.
             mask = self.sees[:, :, -query.shape[2] :].flatten(1, 2)[:, None].to(query.device)
-            mask = mask.repeat(1, 1, repeats, 1) if repeats > 1 and mask.shape[2] > 1 else mask
+            if repeats > 1 and mask.shape[2] > 1:
+                mask = mask.repeat(1, 1, repeats, 1)
             if bias is not None:  # [1, heads, tokens, columns]
                 columns = torch.from_numpy(self.columns()).to(bias.device)
                 bias = bias[0][:, :, columns].permute(2, 0, 1, 3).repeat(1, 1, self.pool_rows, 1)
-        if mask is None or mask.dtype != torch.bool:
-            return mask if bias is None else bias if mask is None else mask + bias
+        if mask is None:
+            return bias
+        if mask.dtype != torch.bool:
+            return mask if bias is None else mask + bias
         if bias is None:  # mps's fused kernel wants a boolean mask. The others would convert it in each layer
             return mask if query.is_mps else torch.where(mask, 0.0, -torch.inf).to(query.dtype)
         return torch.where(mask, bias, torch.finfo(query.dtype).min)
@@ -88,7 +97,7 @@ class SharedKeys(torch.Tensor):
 
 
 class JoinedKeys(SharedKeys):
-    """Stands for the keys of several calls. Its layout has each one's rows, keys, values and mask."""
+    """Stands for the keys of several calls. Its `pool_layout` lists each call's rows, keys, values and mask."""
 
 
 def attention(stock: Callable, module: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -110,10 +119,11 @@ def _attend_each(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """For one token a row. The model's own mask knows nothing of the calls' lengths."""
+    """Attends call by call, with one token a row. The model's own mask knows nothing of the calls' lengths."""
     outputs, device = [], query.device
-    for rows, keys, values, mask in key.pool_layout:
-        mask = None if mask is None or isinstance(keys, SharedKeys) else mask[..., -keys.shape[2] :].to(device)
+    for rows, keys, values, padding in key.pool_layout:
+        needs_mask = padding is not None and not isinstance(keys, SharedKeys)
+        mask = padding[..., -keys.shape[2] :].to(device) if needs_mask else None
         output, _ = attention(stock, module, query[rows], keys.to(device), values.to(device), mask, *args, **kwargs)
         outputs.append(output)
     return torch.cat(outputs), None
@@ -130,15 +140,15 @@ def attend(
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes and returns what transformers' `sdpa` function does. Keys are never repeated for their query heads."""
-    (_, heads, tokens, features), (pools, key_heads) = query.shape, key.shape[:2]
+    _, heads, tokens, features = query.shape
+    pools, key_heads = key.shape[:2]
     layout, repeats = key.pool_layout, heads // key_heads
     queries = layout.to_pools(query.transpose(1, 2)).reshape(pools, -1, key_heads, repeats, features)
     queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
     if needs_contiguous_attention(query.device):  # as the cache gives its keys and values there
         queries = queries.contiguous()
     mask = layout.mask(attention_mask, position_bias, query, repeats)
-    output = functional.scaled_dot_product_attention(queries, key, value, mask, scale=scaling).unflatten(
-        2, (repeats, -1)
-    )
-    by_pool = output.permute(0, 3, 1, 2, 4).reshape(pools * layout.pool_rows, tokens, heads, -1)
-    return layout.to_rows(by_pool).contiguous(), None
+    output = functional.scaled_dot_product_attention(queries, key, value, mask, scale=scaling)
+    by_pool = output.unflatten(2, (repeats, -1)).permute(0, 3, 1, 2, 4)
+    by_line = by_pool.reshape(pools * layout.pool_rows, tokens, heads, -1)
+    return layout.to_rows(by_line).contiguous(), None

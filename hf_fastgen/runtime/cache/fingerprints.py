@@ -11,15 +11,15 @@ from hf_fastgen.utils.identity import identity_of
 from hf_fastgen.utils.namespaces import all_owners, namespace_of
 from hf_fastgen.utils.quantized import stored_tensors
 
-_SHORT_VECTOR = 2**14  # values. It is read whole
-_MOST_COPIED = 2**20  # values at a time, of a tensor that cannot be summed where it lies
+_SHORT_VECTOR = 2**14  # a vector of up to so many values is hashed whole
+_MOST_COPIED = 2**20  # a tensor that cannot be summed where it lies is copied so many values at a time
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN = {bool, int, float, str}
 _MODULE_STATE = frozenset(vars(torch.nn.Module()))
 
 
 def of_weights(modules: list[torch.nn.Module]) -> Hashable:
-    """An edit through `.data` moves no version, so this reads every weight."""
+    """Reads every weight, since an edit through `.data` does not change a tensor's version."""
     tensors = {id(tensor): tensor for module in modules for tensor in stored_tensors(module)}.values()
     kinds = tuple((tensor.dtype, tensor.device, tensor.shape) for tensor in tensors)
     readable = [tensor for tensor in tensors if not tensor.is_meta and tensor.numel()]
@@ -28,7 +28,7 @@ def of_weights(modules: list[torch.nn.Module]) -> Hashable:
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """Of each matrix, the sum of each column's bits and the product of each row with a fixed random vector.
+    """Hashes two summaries of each matrix: the sum of each column's bits, and its product with a fixed random vector.
 
     The sums are exact, so they change with any one value. But they wrap around, and ignore the order of rows. The
     products do neither. An exact hash of each value and its position would cost several tokens' time.
@@ -98,9 +98,8 @@ def _is_plain(value: Any) -> bool:
 def of_settings(modules: list[torch.nn.Module]) -> Hashable:
     """Autocast, the functions that a pass runs, and plain attributes such as a PEFT layer's adapters and scaling."""
     configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
-    settings: list[object] = [
-        (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in ("cpu", "cuda", "mps")
-    ]
+    devices = "cpu", "cuda", "mps"
+    settings: list[object] = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in devices]
     settings += [namespace_of(owner).identity for owner in all_owners(modules)]
     for owner in (*modules, *configs.values()):
         state = getattr(owner, "__dict__", {})

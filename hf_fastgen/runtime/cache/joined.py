@@ -27,11 +27,12 @@ class JoinedLayer(PooledLayer):
         return cache_hole(JoinedLayer.write_each, self, self.access, key_states, value_states)
 
     def write_each(self, access: JoinedAccess, key_states: torch.Tensor, value_states: torch.Tensor) -> tuple:
-        parts: list[tuple] = [
-            (rows, *layer.write_and_read(own, key_states[rows], value_states[rows]), mask)
-            for layer, (own, rows, mask) in zip(self.members, access.parts, strict=True)
-        ]
-        return JoinedKeys.of(parts[0][1], parts), parts[0][2]
+        parts: list[tuple] = []
+        for layer, (call_access, rows, mask) in zip(self.members, access.parts, strict=True):
+            keys, values = layer.write_and_read(call_access, key_states[rows], value_states[rows])
+            parts.append((rows, keys, values, mask))
+        _, keys, values, _ = parts[0]  # the model only hands these on to `attention`, which reads `parts`
+        return JoinedKeys.of(keys, parts), values
 
 
 class JoinedWindowLayer(JoinedLayer, PooledWindowLayer):
@@ -40,9 +41,11 @@ class JoinedWindowLayer(JoinedLayer, PooledWindowLayer):
 
 def joined_access(accesses: list[CacheAccess], rows: list[slice], masks: list[torch.Tensor | None]) -> CacheAccess:
     by_layer = zip(*(access.layers for access in accesses), strict=True)
-    layers: list[PooledLayer] = [(JoinedWindowLayer if same[0].is_sliding else JoinedLayer)(same) for same in by_layer]
-    by_window: dict[int | None, Any] = {
-        window: JoinedAccess(list(zip((access.by_window[window] for access in accesses), rows, masks, strict=True)))
-        for window in accesses[0].by_window
-    }
+    layers: list[PooledLayer] = [
+        JoinedWindowLayer(members) if members[0].is_sliding else JoinedLayer(members) for members in by_layer
+    ]
+    by_window: dict[int | None, Any] = {}
+    for window in accesses[0].by_window:
+        by_call = [access.by_window[window] for access in accesses]
+        by_window[window] = JoinedAccess(list(zip(by_call, rows, masks, strict=True)))
     return CacheAccess(layers, by_window, [], max(access.length for access in accesses), None)

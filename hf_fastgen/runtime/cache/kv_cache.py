@@ -20,24 +20,24 @@ class KVCache(ABC):
         self.cache, self.device = cache, device
 
     def fork(self, prompt_of_row: list[int]) -> None:
-        """So far there is a row for each distinct prompt. Give each row of the batch that of its group."""
+        """Goes from a row for each distinct prompt to the rows of the batch, each of which gets its prompt's."""
         self.filter(prompt_of_row)
 
     @abstractmethod
     def filter(self, indices: list[int]) -> None:
-        """Go on with these rows."""
+        """Goes on with these rows alone."""
 
     def reorder(self, parents: list[int]) -> None:
         """Each row takes the history of its parent, a beam of the same input."""
         self.filter(parents)
 
     def trim(self, length: int) -> None:
-        """Keep the first `length` columns of stock's rectangle."""
+        """Keeps the first `length` columns, counted as in stock's padded layout."""
         if (excess := self.cache.get_seq_length() - length) > 0:
             self.cache.crop(-excess)
 
     def entries(self, indices: list[int], length: int) -> Entries:
-        """A copy of these rows in stock's layout, where the rectangle has `length` columns."""
+        """A copy of these rows in stock's layout, padded to `length` columns."""
         index = index_of(indices, self.device)
         return [(take(keys, index), take(values, index)) for keys, values in entries_in(self.cache)]
 
@@ -60,7 +60,7 @@ class CrossCache(StockCache):
 
 
 class SharedCrossCache(CrossCache):
-    """One copy of them for each distinct input."""
+    """Keeps one copy of an encoder's keys and values for each distinct input."""
 
     def fork(self, prompt_of_row: list[int]) -> None:
         self._prompt_of_row = prompt_of_row
@@ -70,7 +70,8 @@ class SharedCrossCache(CrossCache):
 
     def filter(self, indices: list[int]) -> None:
         prompt_of_row = [self._prompt_of_row[i] for i in indices]
-        if (kept := list(dict.fromkeys(prompt_of_row))) != list(range(max(self._prompt_of_row) + 1)):
+        kept = list(dict.fromkeys(prompt_of_row))
+        if kept != list(range(max(self._prompt_of_row) + 1)):
             super().filter(kept)
         self.fork(renumbered(prompt_of_row))
 
@@ -107,7 +108,7 @@ class CacheSlice:
 
 
 def assemble(cache: Cache, slices: list[CacheSlice], batch_size: int, length: int) -> None:
-    """Give `cache`, in stock's layout, `length` columns of the whole batch. What no slice holds is 0."""
+    """Fills `cache` with `length` columns of the whole batch, in stock's layout. What no slice holds is 0."""
     for layer in reversed(filled_layers(cache)):
         held = min(length, layer.sliding_window - 1) if layer.is_sliding else length
         parts = [(piece, piece.entries.pop()) for piece in slices]  # popped, so that memory is freed layer by layer

@@ -15,39 +15,41 @@ from hf_fastgen.utils.holes import cache_hole
 
 @dataclass
 class Access:
-    """How one pass writes and reads the layers of one table."""
+    """How one pass writes and reads the layers that share a `SlotTable`."""
 
-    count: int  # of pools
-    size: int
-    write: slice | torch.Tensor  # the same slots in every pool, or [rows, tokens] among all
-    # Likewise, or None where the pass's own tokens are all that there is to attend to.
-    read: slice | torch.Tensor | None
+    count: int  # the number of pools
+    size: int  # the slots of one pool
+    # A slice names the same slots in every pool. A tensor [rows, tokens] counts slots through all pools.
+    write: slice | torch.Tensor
+    read: slice | torch.Tensor | None  # None if the pass attends to its own tokens alone
     layout: PoolLayout | None = None
 
 
 class PooledLayer(DynamicLayer):
+    """Keeps keys and values in pools of slots. One more slot, the trash, takes what is written for padding."""
+
     access: Access
 
     def __init__(self, stock: DynamicLayer) -> None:
         self.__dict__.update(vars(stock))
         self.stock, self.cumulative_length = stock, 0
         self.window: int | None = self.sliding_window if self.is_sliding else None
-        self.stores: list[torch.Tensor] = []  # keys and values [heads, slots and the trash, features]
+        self.stores: list[torch.Tensor] = []  # keys and values [heads, pools * slots + 1, features]
         self._pools: list[torch.Tensor] = []  # views of them [pools, heads, slots, features]
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
 
     def make_stores(self, count: int, size: int, like: list[torch.Tensor]) -> None:
-        """Of zeros, since a masked NaN would still spread."""
-        self.set_stores(count, size, [one.new_zeros(len(one), count * size + 1, one.shape[-1]) for one in like])
+        """The stores start as zeros, since a NaN would spread even from under the mask."""
+        self.set_stores(count, size, [part.new_zeros(len(part), count * size + 1, part.shape[-1]) for part in like])
 
     def set_stores(self, count: int, size: int, stores: list[torch.Tensor]) -> None:
         self.stores, self.is_initialized = stores, True
         self._pools = [store[:, :-1].unflatten(1, (count, size)).transpose(0, 1) for store in stores]
 
     def gather(self, slots: torch.Tensor) -> list[torch.Tensor]:
-        """Keys and values [heads, slots, features]. The trash stands for zeros."""
+        """Copies the keys and values [heads, slots, features] of these slots. The trash gives zeros."""
         for store in self.stores:
             store[:, -1] = 0
         return [store.index_select(1, slots.to(store.device)) for store in self.stores]
@@ -73,7 +75,8 @@ class PooledLayer(DynamicLayer):
             keys, values = (pools.narrow(2, start, read.stop - start) for pools in self._pools)
         else:
             flat = read.to(key_states.device).flatten()
-            keys, values = (one.index_select(1, flat).unflatten(1, read.shape).transpose(0, 1) for one in self.stores)
+            gathered = (store.index_select(1, flat) for store in self.stores)
+            keys, values = (part.unflatten(1, read.shape).transpose(0, 1) for part in gathered)
         if needs_contiguous_attention(keys.device):
             keys, values = keys.contiguous(), values.contiguous()
         return (keys if access.layout is None else SharedKeys.of(keys, access.layout)), values
@@ -93,11 +96,11 @@ class CacheAccess:
     layers: list[PooledLayer]
     by_window: dict[int | None, Access]
     state: State
-    length: int  # of stock's rectangle before the pass
+    length: int  # the columns that stock's cache would have before the pass
     mask: np.ndarray | None  # [rows, columns] false for padding, if there is any that the model has to hide
 
     def activate(self, length: Any = None) -> None:
-        """A recording gives a symbol for the length."""
+        """Points the layers at this pass. A recording passes a `Symbol` as the `length`."""
         for layer in self.layers:
             layer.access = self.by_window[layer.window]
             layer.cumulative_length = self.length if length is None else length

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 
 from hf_fastgen.runtime.cache import fingerprints
-from hf_fastgen.runtime.cache.prefix_tree import Path, PrefixTree, Run, Segment, common_length
+from hf_fastgen.runtime.cache.prefix_tree import Path, PrefixTree, Run, Segment, common_length, length_of
 from hf_fastgen.runtime.cache.states import State, state_bytes
 
+# A thread waits for another's prefix if that saves so many tokens, and they are this share of the other's work.
 _LEAST_GAIN, _LEAST_SHARE = 8, 0.2
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -24,7 +25,8 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 def _bytes_in(size: Any) -> int:
     number = size
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
-        number = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+        digits, prefix, is_binary = match.groups("")
+        number = float(digits) * (1024 if is_binary else 1000) ** ("", "k", "m", "g", "t").index(prefix.lower())
     if isinstance(number, bool) or not isinstance(number, Real) or not 1 <= float(number) < math.inf:
         raise ValueError(
             f'The size of a `prefix_cache` has to be a number of bytes above 0, or such as "2GiB", but is {size!r}.'
@@ -38,11 +40,11 @@ class Hit:
 
     segments: Path
     state: State | None
-    seen: int  # the tokens that matched, of which recurrent layers may reuse fewer
+    seen: int  # the number of tokens that matched. A recurrent model may reuse fewer
 
     @property
     def length(self) -> int:
-        return sum(count for _, count in self.segments)
+        return length_of(self.segments)
 
 
 MISS = Hit([], None, 0)
@@ -57,9 +59,10 @@ class _Claim:
     prompts: list[tuple[np.ndarray, int]]  # each with the length of its hit
 
     def is_worth_waiting_for(self, prompt: np.ndarray, cached: int) -> bool:
-        """Not if most of that thread's work is on other tokens."""
-        gain = max((common_length(prompt[:-1], other) for other, _ in self.prompts), default=0) - cached
-        return gain >= max(_LEAST_GAIN, _LEAST_SHARE * sum(len(other) - done for other, done in self.prompts))
+        """Whether enough of the claiming thread's work goes into a prefix that `prompt` lacks."""
+        gain = max((common_length(prompt[:-1], claimed) for claimed, _ in self.prompts), default=0) - cached
+        work = sum(len(claimed) - done for claimed, done in self.prompts)
+        return gain >= max(_LEAST_GAIN, _LEAST_SHARE * work)
 
 
 class PrefixCache:
@@ -97,7 +100,7 @@ class PrefixCache:
     def _look_up(
         self, modules: list[torch.nn.Module], prompts: list[np.ndarray], is_recurrent: bool
     ) -> tuple[Callable, list[Hit]]:
-        """A function that stores this call's entries, and each prompt's hit. The first of `modules` is the model.
+        """Returns a function that stores this call's entries, and each prompt's hit. `modules[0]` is the model.
 
         It waits for a prefix that another thread is computing. Others then wait for this one, until `_unclaim`.
         """
@@ -111,17 +114,17 @@ class PrefixCache:
             while True:
                 # The last token is always fed, for its logits.
                 hits = [_hit(tree.path(settings, prompt[:-1]), is_recurrent) for prompt in prompts]
-                own = _Claim(tree, settings, [(one, hit.seen) for one, hit in zip(prompts, hits, strict=True)])
-                if not self._is_coming(own):
+                claim = _Claim(tree, settings, [(prompt, hit.seen) for prompt, hit in zip(prompts, hits, strict=True)])
+                if not self._should_wait(claim):
                     break
                 self._news.wait()
-            self._claims[threading.current_thread()] = own
+            self._claims[threading.current_thread()] = claim
         return functools.partial(self._store, tree, settings), hits
 
-    def _is_coming(self, own: _Claim) -> bool:
-        claims = (claim for thread, claim in self._claims.items() if thread.is_alive())  # after a fork, few are
-        alike = [claim for claim in claims if claim.tree is own.tree and claim.settings == own.settings]
-        return any(claim.is_worth_waiting_for(*prompt) for claim in alike for prompt in own.prompts)
+    def _should_wait(self, wanted: _Claim) -> bool:
+        claims = (claim for thread, claim in self._claims.items() if thread.is_alive())  # a fork leaves dead ones
+        alike = [claim for claim in claims if claim.tree is wanted.tree and claim.settings == wanted.settings]
+        return any(claim.is_worth_waiting_for(prompt, cached) for claim in alike for prompt, cached in wanted.prompts)
 
     def _unclaim(self) -> None:
         with self._lock:
@@ -134,10 +137,10 @@ class PrefixCache:
         """`read(start)` copies the entries of `tokens[start:]`."""
         with self._lock:
             if claim := self._claims.get(threading.current_thread()):
-                claim.prompts[:] = [pair for pair in claim.prompts if not np.array_equal(pair[0], tokens)]
+                claim.prompts[:] = [(ids, done) for ids, done in claim.prompts if not np.array_equal(ids, tokens)]
             self._news.notify_all()
             path = tree.path(settings, tokens)
-            start = sum(count for _, count in path)
+            start = length_of(path)
             new = Segment(settings, tokens[start:].copy(), read(start)) if start < len(tokens) else None
             reused = sum(segment.nbytes * count // len(segment.tokens) for segment, count in path)
             if reused + (new.nbytes if new else 0) + state_bytes(state or []) > self.size:
@@ -157,8 +160,11 @@ class PrefixCache:
 
 
 def _hit(path: Path, is_recurrent: bool) -> Hit:
-    seen = sum(count for _, count in path)
-    # A state can be copied but not trimmed.
-    while is_recurrent and path and (path[-1][0].state is None or path[-1][1] < len(path[-1][0].tokens)):
-        path = path[:-1]
-    return Hit(path, path[-1][0].state if path and is_recurrent else None, seen)
+    seen = length_of(path)
+    if not is_recurrent:
+        return Hit(path, None, seen)
+    # A state can be copied but not trimmed, so the hit has to end with a whole segment that has one.
+    for depth, (segment, count) in reversed(list(enumerate(path, 1))):
+        if segment.state is not None and count == len(segment.tokens):
+            return Hit(path[:depth], segment.state, seen)
+    return Hit([], None, seen)

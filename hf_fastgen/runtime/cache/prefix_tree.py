@@ -18,9 +18,13 @@ Path = list[tuple["Segment", int]]  # segments from the root down, and how many 
 _clock, _serials = itertools.count(), itertools.count()
 
 
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def length_of(path: Path) -> int:
+    return sum(count for _, count in path)
 
 
 @dataclass(eq=False)
@@ -30,7 +34,7 @@ class Segment:
     settings: Hashable  # those that it was computed under, such as the active adapter
     tokens: np.ndarray
     run: Run
-    state: State | None = None  # of the recurrent layers, after its last token
+    state: State | None = None  # the recurrent layers after its last token
     children: Children = field(default_factory=dict)
     serial: int = field(default_factory=_serials.__next__)
     last_use: int = 0
@@ -48,7 +52,7 @@ class Segment:
         return self.run_bytes + state_bytes(self.state or [])
 
     def copy_of(self, part: slice) -> "Segment":
-        """No view, or dropping the other part would free nothing."""
+        """Copies the tensors, since a view would keep the rest of the segment in memory."""
         return Segment(self.settings, self.tokens[part].copy(), [tensor[:, part].clone() for tensor in self.run])
 
 
@@ -76,10 +80,12 @@ class PrefixTree:
         return found
 
     def extend(self, path: Path, new: Segment | None, state: State | None) -> None:
-        """Put `new` after `path`, and `state` at the end of both. All of them count as just used."""
+        """Puts `new` after `path`, and `state` at the end of both. All of them count as just used."""
         segments = [segment for segment, _ in path]
-        if path and (new or state) and path[-1][1] < len(segments[-1].tokens):
-            segments[-1] = self._split(*path[-1])
+        if path and (new or state):
+            last, count = path[-1]
+            if count < len(last.tokens):
+                segments[-1] = self._split(last, count)
         if new is not None:
             self._place(new, segments[-1].children if segments else self._roots)
             self.nbytes += new.nbytes

@@ -10,19 +10,19 @@ from transformers import Cache
 from hf_fastgen.runtime.cache.attention import PoolLayout
 from hf_fastgen.runtime.cache.kv_cache import Entries, KVCache
 from hf_fastgen.runtime.cache.layers import POOLED_KINDS, Access, CacheAccess, PooledLayer
-from hf_fastgen.runtime.cache.prefix_cache import Run, Segment
+from hf_fastgen.runtime.cache.prefix_tree import Path, Run, Segment
 from hf_fastgen.runtime.cache.slots import PADDING, ROWS_PER_READ, SlotTable
 from hf_fastgen.runtime.cache.states import State
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.rows import index_of
 
-_RESERVE = 32  # tokens for each row. Making room copies the cache, which stock does at every step
-_ROUND_SLOTS = 128  # an accelerator wants few shapes
-_FEW_TOKENS = 16
+_RESERVE = 32  # free slots for each row. Making more room copies the cache, which stock does at every step
+_ROUND_SLOTS = 128  # an accelerator reads a multiple of so many slots, since it wants few shapes
+_FEW_TOKENS = 16  # a pass with more tokens in a row is treated as a prompt
 
 
 class SharedCache(KVCache):
-    """Moving rows moves lines of a `SlotTable`. Recurrent layers stay stock's, with a state for each row."""
+    """Forks, reorders and trims rows by editing a `SlotTable`. Recurrent layers stay stock's, with a state per row."""
 
     def __init__(
         self,
@@ -36,23 +36,26 @@ class SharedCache(KVCache):
         prompt_slots: int | None = None,
         keeps_windows: bool = False,
     ) -> None:
-        """`pads` [rows] are the columns at the left of stock's rectangle that the tables leave out.
+        """`pads` [rows] counts the columns at the left of stock's padded layout that the tables leave out.
 
-        With `prompt_slots`, the prompts start in one pool of that size.
+        With `prompt_slots`, the prompts start in one pool of that size. Otherwise each has a pool of its own.
         """
         super().__init__(cache, device)
         self.pads, self.ends = pads, np.zeros_like(pads)  # `ends` counts each row's columns
-        self.margin = 1  # the tokens that `trim` may take back
-        self._last_length, self._beams, self._is_folded = length + new_tokens, beams, attends_pools
-        self._keeps_windows, self._has_forked = keeps_windows, False
-        cache.layers = [POOLED_KINDS[type(one)](one) if type(one) in POOLED_KINDS else one for one in cache.layers]
+        self.margin = 1  # the most tokens that `trim` may take back
+        self._last_length, self._beams = length + new_tokens, beams
+        self._attends_pools, self._keeps_windows = attends_pools, keeps_windows
+        self._has_forked = False
+        cache.layers = [
+            POOLED_KINDS[type(layer)](layer) if type(layer) in POOLED_KINDS else layer for layer in cache.layers
+        ]
         self._layers = [layer for layer in cache.layers if isinstance(layer, PooledLayer)]
         size = length + min(_RESERVE, new_tokens) if prompt_slots is None else prompt_slots
         windows = dict.fromkeys(layer.window for layer in self._layers) or [None]
         self._tables = {
             window: SlotTable(window, len(pads), size, prompt_slots is None, is_host(device)) for window in windows
         }
-        self._layouts: dict[tuple, PoolLayout] = {}
+        self._layouts: dict[tuple, PoolLayout] = {}  # the last four, by each row's pool
         self._uploads: list[torch.Tensor] = []
         self._old_uploads = 0
 
@@ -66,21 +69,21 @@ class SharedCache(KVCache):
         self.cache.layers = [next(new) if hasattr(layer, "conv_states") else layer for layer in self.cache.layers]
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        """Without waiting for the device's queue. The device reads the host's copy later, so that has to stay."""
+        """Copies without waiting for the device. It reads the host's tensor later, so that is kept for a while."""
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if not is_host(self.device):
             self._uploads.append(tensor)
         return tensor.to(self.device, non_blocking=True)
 
     def forget_uploads(self) -> None:
-        """At the start of a step. The loop has read from the device since the step before last."""
+        """Call it as a step begins. The uploads of the step before last are done, since the loop has read since."""
         del self._uploads[: self._old_uploads]
         self._old_uploads = len(self._uploads)
 
     def prepare(
         self, ends: np.ndarray, width: int, rows: np.ndarray | None = None, mask: np.ndarray | None = None
     ) -> CacheAccess:
-        """Find slots for a pass of the `width` columns before `ends`.
+        """Finds slots for a pass of the `width` columns before `ends`.
 
         Columns that a row has already are fed only to fill the rectangle. `mask` [rows, width] is false for padding.
         """
@@ -89,76 +92,68 @@ class SharedCache(KVCache):
         is_new = columns >= self.ends[rows, None]
         # Padding may be written like any token, where that saves an index.
         is_block = len(rows) == len(self.ends) and bool(is_new.all())
-        is_new = is_new if mask is None else is_new & mask
-        tokens = rows[np.nonzero(is_new)[0]], columns[is_new]
-        needs_mask, accesses = False, {}
+        if mask is not None:
+            is_new &= mask
+        new_rows, new_columns = rows[np.nonzero(is_new)[0]], columns[is_new]
+        accesses, needs_mask = {}, False
         for window, table in self._tables.items():
             table.widen(span)
-            if (slots := table.allocate(*tokens)) is None:
+            if (slots := table.allocate(new_rows, new_columns)) is None:
                 self._rearrange(table, 2 * width)
-                slots = table.allocate(*tokens)
-            edge = _common_edge(table, rows, ends)
+                slots = table.allocate(new_rows, new_columns)
+            edge = table.common_edge(rows, ends)
             if is_block and edge is not None:
                 write: slice | torch.Tensor = slice(edge - width, edge)
             else:
                 writes = np.full(columns.shape, table.trash)
                 writes[is_new] = slots
                 write = self.upload(writes)
-            seen = span if window is None else min(span - width, window - 1) + width
-            access = Access(table.count, table.size, write, None)
+            read, layout = None, None
             if span > width or self.ends[rows].any():
-                access = self._reading(access, table, rows, ends, width, seen, edge)
-            accesses[window], needs_mask = access, needs_mask or access.layout is None
+                seen = span if window is None else min(span - width, window - 1) + width
+                read, layout = self._reading(table, rows, table.last_columns(rows, ends, seen), width, edge)
+            accesses[window] = Access(table.count, table.size, write, read, layout)
+            needs_mask |= layout is None
         self.ends[rows] = ends
-        is_real = table.last_columns(rows, ends, span) != PADDING if needs_mask else None
+        is_real = table.last_columns(rows, ends, span) != PADDING if needs_mask else None  # any table would tell
         mask = None if is_real is None or is_real.all() else is_real
         return CacheAccess(self._layers, accesses, self.state, span - width, mask)
 
     def reserve(self, tokens: int) -> None:
-        """So that passes of so many tokens in all can be prepared before any of them runs. For a single row."""
+        """Makes room in a cache of one row, so that passes of so many tokens can be prepared before any runs."""
         for table in self._tables.values():
             if table.base is None or (table.base + self.ends).max() + tokens > table.size:
                 self._rearrange(table, tokens + 1)
 
     def _reading(
-        self,
-        access: Access,
-        table: SlotTable,
-        rows: np.ndarray,
-        ends: np.ndarray,
-        width: int,
-        seen: int,
-        edge: int | None,
-    ) -> Access:
-        """A view of each row's pool where that will do, else whole pools under a mask, else a copy for each row."""
-        slots = table.last_columns(rows, ends, seen)
-        is_view = edge is not None and edge >= seen
-        if not (is_view and width == 1 and (slots >= 0).all()) and self._is_folded and self._layers:
+        self, table: SlotTable, rows: np.ndarray, slots: np.ndarray, width: int, edge: int | None
+    ) -> tuple[slice | torch.Tensor, PoolLayout | None]:
+        """How a pass reads `slots` [rows, seen]: as a view of each row's pool, as masked pools, or as a copy."""
+        seen = slots.shape[1]
+        view = slice(edge - seen, edge) if edge is not None and edge >= seen else None
+        is_plain_step = view is not None and width == 1 and (slots >= 0).all()
+        if not is_plain_step and self._attends_pools and self._layers:
             local = slots - table.pools[rows, None] * table.size
             extent = int(local.max()) + 1
-            extent = extent if is_host(self.device) else min(-(-extent // _ROUND_SLOTS) * _ROUND_SLOTS, table.size)
+            if not is_host(self.device):
+                extent = min(-(-extent // _ROUND_SLOTS) * _ROUND_SLOTS, table.size)
             # A step's pools were laid out for it. For a prompt, the masked work must not outweigh a copy.
             is_narrow = width <= _FEW_TOKENS and (self._has_forked or width * extent <= (ROWS_PER_READ + width) * seen)
             if is_narrow or (len(rows) > 1 and extent <= 2 * seen):
-                return replace(
-                    access, read=slice(extent), layout=self._layout(table, rows, slots, local, extent, width)
-                )
-        if edge is not None and is_view:
-            return replace(access, read=slice(edge - seen, edge))
-        return replace(access, read=self.upload(np.where(slots >= 0, slots, slots[:, -1:])))
+                return slice(extent), self._layout(table, rows, np.where(slots >= 0, local, extent), extent, width)
+        if view is not None:
+            return view, None
+        return self.upload(np.where(slots >= 0, slots, slots[:, -1:])), None
 
-    def _layout(
-        self, table: SlotTable, rows: np.ndarray, slots: np.ndarray, local: np.ndarray, extent: int, width: int
-    ) -> PoolLayout:
+    def _layout(self, table: SlotTable, rows: np.ndarray, local: np.ndarray, extent: int, width: int) -> PoolLayout:
+        """`local` [rows, seen] has each column's slot within its row's pool, or `extent` if it has none."""
         pools = tuple(table.pools[rows].tolist())
         if pools not in self._layouts:
-            self._layouts = {
-                **dict(list(self._layouts.items())[-3:]),
-                pools: PoolLayout.of(list(pools), self.device),
-            }
-        layout, seen = self._layouts[pools], slots.shape[1]
-        columns = np.full((len(rows), extent + 1), seen, np.int32)  # of each slot in each row's rectangle
-        np.put_along_axis(columns, np.where(slots >= 0, local, extent), np.arange(seen), 1)
+            self._layouts = dict(list(self._layouts.items())[-3:])
+            self._layouts[pools] = PoolLayout.of(list(pools), self.device)
+        layout, seen = self._layouts[pools], local.shape[1]
+        columns = np.full((len(rows), extent + 1), seen, np.int32)  # for each row, the column that each slot holds
+        np.put_along_axis(columns, local, np.arange(seen), 1)
         columns = columns[layout.row_order, None, :-1]
         queries = np.arange(seen - width, seen, dtype=np.int32)[:, None]
         sees = columns <= queries
@@ -168,27 +163,27 @@ class SharedCache(KVCache):
             layout,
             sees=self.upload(sees.reshape(layout.pools, layout.pool_rows, width, extent)),
             columns=lambda: columns.reshape(layout.pools, -1, extent).min(1).clip(max=seen - 1).astype(np.int64),
-            masks={},
         )
 
     def _rearrange(self, table: SlotTable, least_reserve: int = 2) -> None:
-        left = self._last_length - int((self.ends + self.pads).min())
-        reserve = max(min(_RESERVE if table.window else max(_RESERVE, int(self.ends.max()) // 16), left), least_reserve)
+        tokens_left = self._last_length - int((self.ends + self.pads).min())
+        wanted = _RESERVE if table.window else max(_RESERVE, int(self.ends.max()) // 16)
+        reserve = max(min(wanted, tokens_left), least_reserve)
         margin = 2**31 if self._keeps_windows else self.margin
         beams = self._beams if self._has_forked else 1
-        sources = self.upload(table.rearrange(self.ends, beams, reserve, margin, self._is_folded))
+        sources = self.upload(table.rearrange(self.ends, beams, reserve, margin, self._attends_pools))
         for layer in self._layers:
             if layer.stores and layer.window == table.window:
                 layer.set_stores(table.count, table.size, layer.gather(sources))
 
     def share(self, source: int, rows: list[int]) -> None:
-        """These rows begin with all that row `source` has."""
+        """Lets these rows begin with all that row `source` has."""
         self.ends[rows] = self.ends[source]
         for table in self._tables.values():
             table.slots[rows] = table.slots[source]
 
-    def load(self, hits: list[list[tuple[Segment, int]]]) -> None:
-        """Begin each row with these segments' first tokens, before the first pass. Rows share common ones."""
+    def load(self, hits: list[Path]) -> None:
+        """Begins each row with its hit in a `PrefixCache`, before the first pass. Rows share common segments."""
         counts: dict[Segment, int] = {}
         for segment, count in (pair for segments in hits for pair in segments):
             counts[segment] = max(count, counts.get(segment, 0))
@@ -201,7 +196,7 @@ class SharedCache(KVCache):
                 table.slots[row, : len(slots)] = slots
         for segment, count in counts.items():
             for layer, *pair in zip(self._layers, segment.run[::2], segment.run[1::2], strict=True):
-                if not layer.stores and len(pair[0]):
+                if not layer.stores and len(pair[0]):  # a layer that reads another's entries has no heads
                     layer.make_stores(1, table.size, pair)
                 for store, part in zip(layer.stores, pair, strict=False):
                     store[:, starts[segment] : starts[segment] + count] = part[:, :count]
@@ -218,7 +213,8 @@ class SharedCache(KVCache):
         if prompt_of_row != list(range(len(self.ends))):
             self.reorder(prompt_of_row)
         for table in self._tables.values():
-            if table.base is None or (table.window or np.inf) < self.ends.max():
+            has_outgrown_window = table.window and table.window < self.ends.max()
+            if table.base is None or has_outgrown_window:
                 self._rearrange(table)
 
     def filter(self, indices: list[int]) -> None:
@@ -246,7 +242,8 @@ class SharedCache(KVCache):
     def _stock_entries(self, layer: PooledLayer, rows: np.ndarray, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         table = self._tables[layer.window]
         table.widen(length)
-        slots = table.last_columns(rows, length - self.pads[rows], min(length, (table.window or length + 1) - 1))
+        held = min(length, table.window - 1) if table.window else length
+        slots = table.last_columns(rows, length - self.pads[rows], held)
         parts = layer.gather(torch.from_numpy(np.where(slots >= 0, slots, table.trash).ravel()))
         keys, values = (part.unflatten(1, slots.shape).transpose(0, 1).contiguous() for part in parts)
         return keys, values
@@ -273,11 +270,3 @@ class SharedCache(KVCache):
         for layer in self.state:
             if hasattr(layer, "cumulative_length_linear"):
                 layer.cumulative_length_linear.fill_(length)
-
-
-def _common_edge(table: SlotTable, rows: np.ndarray, ends: np.ndarray) -> int | None:
-    """The slot at which each row ends in a pool of its own, if that is the same for all."""
-    if table.base is None or len(rows) < table.count:
-        return None
-    edges = table.base + ends - table.pools * table.size
-    return int(edges[0]) if (edges == edges[0]).all() else None

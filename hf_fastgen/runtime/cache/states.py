@@ -30,7 +30,7 @@ def row_of(state: State, row: int) -> State:
 
 
 def joined(states: list[State]) -> State:
-    """A copy, so that a model may update it in place."""
+    """Concatenates the states' rows. The result is a copy, so a model may update it in place."""
     return _state_of(states, torch.cat)
 
 

@@ -7,10 +7,11 @@ from hf_fastgen.utils.rows import index_of, spread
 
 
 class Batch:
-    """Stock's rectangle, which other people's code sees, and the rows of it that the model is still fed."""
+    """The whole padded batch, which other people's code sees as under stock, and the rows of it that are still fed."""
 
     def __init__(self, input_ids: torch.Tensor, requests: list[Request]) -> None:
-        self.input_ids, self.requests = input_ids, requests  # [size, length], and one for each row
+        self.input_ids = input_ids  # [size, length]
+        self.requests = requests  # one for each row
         self.size, self.device = len(input_ids), input_ids.device
         self.rows = list(range(self.size))  # those that are fed
         self.index = torch.arange(self.size, device=self.device)  # the same, on the device
@@ -19,11 +20,11 @@ class Batch:
         self.input_ids = torch.cat([self.input_ids, tokens[:, None]], 1)
 
     def reorder(self, sequences: torch.Tensor) -> None:
-        """Take the beams [inputs, beams, length] that a search goes on with."""
+        """Takes the beams [inputs, beams, length] that a search goes on with."""
         self.input_ids = sequences.flatten(0, 1)
 
     def filter(self, indices: list[int]) -> None:
-        """Go on with these indices of `rows`."""
+        """Goes on with these indices of `rows`."""
         self.rows = [self.rows[i] for i in indices]
         self.index = index_of(self.rows, self.device)
 

@@ -22,12 +22,12 @@ def keeps_logits(model: PreTrainedModel) -> bool:
 
 @dataclass(frozen=True)
 class StepInputs:
-    """It stands alone, so those of several passes can be prepared before any of them runs."""
+    """It depends on no later state of the cache, so several passes can be prepared before any of them runs."""
 
-    kwargs: dict[str, Any]  # of the model's `forward`: tokens, positions, masks, the cache
+    kwargs: dict[str, Any]  # for the model's `forward`: tokens, positions, masks, the cache
     access: CacheAccess
     shape: tuple[int, int]  # rows, and tokens of each
-    kept: int  # the last tokens, whose logits are wanted
+    kept: int  # the number of last tokens whose logits are wanted
 
     @property
     def tokens(self) -> int:
@@ -36,11 +36,11 @@ class StepInputs:
     @property
     def flags(self) -> tuple:
         """The plain values among the keywords."""
-        return tuple(item for item in self.kwargs.items() if isinstance(item[1], int | float | str))
+        return tuple((name, value) for name, value in self.kwargs.items() if isinstance(value, int | float | str))
 
 
 def joined(passes: list[StepInputs]) -> StepInputs:
-    """One pass for the rows of all these, which have one token each."""
+    """Makes one pass of all these passes' rows, which have one token each."""
     edges = [0, *accumulate(inputs.shape[0] for inputs in passes)]
     masks = [inputs.kwargs.get("attention_mask") for inputs in passes]
     access = joined_access(
@@ -66,8 +66,9 @@ class InputBuilder:
         self._keeps_logits = keeps_logits(model)
 
     def __call__(self, tokens: torch.Tensor, ends: np.ndarray, kept: int, rows: np.ndarray | None = None) -> StepInputs:
-        """For `tokens` [rows, width], which end at the columns `ends`."""
-        cache, (count, width) = self.cache, tokens.shape
+        """The inputs that feed `tokens` [rows, width], which end at the columns `ends`."""
+        cache = self.cache
+        count, width = tokens.shape
         access = cache.prepare(ends, width, rows)
         kwargs = {**self._constant, f"{self._side}input_ids": tokens.contiguous(), "return_dict": True}
         if access.mask is not None:
@@ -88,6 +89,6 @@ class InputBuilder:
 
 
 def last_tokens(rows: list[Any], ends: np.ndarray, width: int) -> np.ndarray:
-    """[rows, width] the tokens before `ends`. A row that has too few repeats its first, under the mask."""
+    """The tokens [rows, width] before `ends`. A row that has too few repeats its first, which the mask hides."""
     windows = [list(row[max(end - width, 0) : end]) for row, end in zip(rows, ends, strict=True)]
     return np.array([window[:1] * (width - len(window)) + window for window in windows], np.int64)

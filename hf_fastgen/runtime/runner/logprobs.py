@@ -2,11 +2,11 @@
 
 import torch
 
-_MOST_LOGITS = 2**23  # that are looked at together
+_MOST_LOGITS = 2**23  # the most logits whose softmax is held at one time
 
 
 def logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """[positions, n] for `logits` [positions, vocabulary] and `tokens` [positions, n]."""
+    """The log-probabilities of `tokens` [positions, n] under `logits` [positions, vocabulary]."""
     step = max(_MOST_LOGITS // logits.shape[1], 1)
     pieces = zip(logits.split(step), tokens.to(logits.device).split(step), strict=True)
     return torch.cat([piece.log_softmax(1, dtype=torch.float32).gather(1, ids) for piece, ids in pieces])

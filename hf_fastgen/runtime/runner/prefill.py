@@ -13,6 +13,7 @@ from hf_fastgen.runtime.runner.logprobs import logprobs_of
 
 
 def slots_for(prefill: Prefill) -> int:
+    """Enough slots for one pool to hold all the prompts."""
     loaded = {segment: len(segment.tokens) for hit in prefill.hits for segment, _ in hit.segments}
     longest = max(map(len, prefill.prompts))
     fed = sum(node.end - node.start for nodes in prefill.passes for node in nodes)
@@ -23,13 +24,15 @@ def run_prefill(feeder: DirectFeeder, prefill: Prefill, logprobs: torch.Tensor |
     """Each prompt's next logits [prompts, vocabulary]. Fills `logprobs` [prompts, length], padded at the left."""
     cache, prompts = feeder.cache, prefill.prompts
     cache.load([hit.segments for hit in prefill.hits])
-    empty = cache.state
-    states = [hit.state or empty for hit in prefill.hits] or [empty] * len(prompts)
+    empty_state = cache.state
+    is_recurrent = bool(empty_state)
+    states = [hit.state or empty_state for hit in prefill.hits] or [empty_state] * len(prompts)
     results: dict[int, torch.Tensor] = {}
     for nodes in prefill.passes:
-        rows, ends = np.array([node.prompts[0] for node in nodes]), np.array([node.end for node in nodes])
+        rows = np.array([node.prompts[0] for node in nodes])  # a node's first prompt is fed for all of them
+        ends = np.array([node.end for node in nodes])
         width = max(node.end - node.start for node in nodes)
-        if empty:
+        if is_recurrent:
             cache.state = joined([states[row] for row in rows])
             cache.count_state(nodes[0].start)
         tokens = torch.from_numpy(last_tokens([prompts[row] for row in rows], ends, width)).to(cache.device)
@@ -49,17 +52,17 @@ def run_prefill(feeder: DirectFeeder, prefill: Prefill, logprobs: torch.Tensor |
                 prefix = prefill.adapters.salted(first, prompts[first][: node.end])
                 prefill.store(prefix, functools.partial(cache.run, first, end=node.end), state)
         del logits
-    if empty:
+    if is_recurrent:
         cache.state = joined(states)
         cache.count_state(int(cache.ends.max()))
     return torch.stack([results[row] for row in range(len(prompts))])
 
 
 def _score(logprobs: torch.Tensor, logits: torch.Tensor, node: Node, prompts: list[np.ndarray]) -> None:
-    """The token after a node differs by prompt."""
+    """Fills in the log-probabilities that a node's logits give. Its last logits score another token for each prompt."""
     following = [prompts[row][node.start + 1 : node.end + 1] for row in node.prompts]
     tokens = np.stack([np.pad(ids, (0, len(logits) - len(ids))) for ids in following], 1)
     values = logprobs_of(logits, torch.from_numpy(tokens))
-    for row, ids, own in zip(node.prompts, following, values.T, strict=True):
+    for row, ids, scores in zip(node.prompts, following, values.T, strict=True):
         start = logprobs.shape[1] - len(prompts[row]) + node.start + 1
-        logprobs[row, start : start + len(ids)] = own[: len(ids)]
+        logprobs[row, start : start + len(ids)] = scores[: len(ids)]

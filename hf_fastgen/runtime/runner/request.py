@@ -9,14 +9,16 @@ from typing import Any
 class Request:
     """What the host knows of a row. The device may be a step or a draft ahead. Beam search reads only the limit."""
 
-    limit: int  # of generated tokens
+    limit: int  # the most tokens that it may generate
     is_sampled: bool = False
     seed: Any = None  # if the row has one for itself
     options: Mapping[str, Any] = field(default_factory=dict)  # its entry in `per_row`
     generated: list[int] = field(default_factory=list)
     is_live: bool = True
     was_live: bool = True  # before the last step
-    finish_reason: str | None = None  # worked out at its end for a stream, and otherwise when the output is asked
+    finish_reason: str | None = (
+        None  # set when the row ends if it is streamed, and else when the output is asked for it
+    )
 
     def add(self, token: int, goes_on: bool) -> None:
         if self.is_live:

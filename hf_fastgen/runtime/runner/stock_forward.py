@@ -11,6 +11,7 @@ from hf_fastgen.runtime.runner.logprobs import logprobs_of
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.rows import index_of, is_empty, take
 
+# The keys of the output that get an entry at each step, and the options that ask for them.
 _DECODER_TRACES = {"attentions": "output_attentions", "hidden_states": "output_hidden_states"}
 _SEQ2SEQ_TRACES = {
     "decoder_attentions": "output_attentions",
@@ -24,8 +25,9 @@ class StockForward:
         self._model, self._config, self.kwargs = model, config, dict(model_kwargs)
         self._is_seq2seq = model.config.is_encoder_decoder
         self.is_compiled = config.num_beams == 1 and model._valid_auto_compile_criteria(self.kwargs, config)
-        traces = (_SEQ2SEQ_TRACES if self._is_seq2seq else _DECODER_TRACES) if config.return_dict_in_generate else {}
-        self._traces: dict[str, tuple] = {key: () for key, flag in traces.items() if getattr(config, flag)}
+        flags = _SEQ2SEQ_TRACES if self._is_seq2seq else _DECODER_TRACES
+        wanted = [key for key, flag in flags.items() if config.return_dict_in_generate and getattr(config, flag)]
+        self._traces: dict[str, tuple] = dict.fromkeys(wanted, ())
 
     def length_after(self, input_ids: torch.Tensor) -> int:
         """The columns of the cache after the first pass."""
@@ -39,30 +41,36 @@ class StockForward:
         return {name: value for name, value in inputs.items() if name in kept or isinstance(value, int | float | str)}
 
     def first(
-        self, input_ids: torch.Tensor, firsts: list[int], feeding: Feeding
+        self, input_ids: torch.Tensor, rows: list[int], feeding: Feeding
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Runs the rows `firsts`. Gives their next logits, and their tokens' log-probabilities if those are wanted."""
-        model, self._device, wants_logprobs = self._model, input_ids.device, feeding.wants_prompt_logprobs
-        self._forward = model.get_compiled_call(self._config.compile_config) if self.is_compiled else model
-        given = self.kwargs = {name: value for name, value in self.kwargs.items() if name not in feeding.media}
-        has_repeats = len(firsts) < len(input_ids)
+        """Runs one row of each distinct prompt. Gives their next logits, and if wanted their tokens' logprobs."""
+        self._device = input_ids.device
+        self._forward = self._model.get_compiled_call(self._config.compile_config) if self.is_compiled else self._model
+        self.kwargs = {name: value for name, value in self.kwargs.items() if name not in feeding.media}
+        encoded = {name: value for name, value in self.kwargs.items() if name == "encoder_outputs"}
+        has_repeats = len(rows) < len(input_ids)
         if has_repeats:
-            index = index_of(firsts, self._device)
+            index = index_of(rows, self._device)
             input_ids, self.kwargs = input_ids[index], take(self.kwargs, index)
         mask = self.kwargs.get("decoder_attention_mask" if self._is_seq2seq else "attention_mask")
-        extra = {**feeding.media, **({"logits_to_keep": 0} if wants_logprobs and keeps_logits(model) else {})}
-        replaced = {name: self.kwargs[name] for name in extra.keys() & self.kwargs.keys()}
-        self.kwargs = {**self.kwargs, **extra}
-        outputs = compat.first_forward(model, input_ids, self._config, self.kwargs)
-        self.kwargs = {name: value for name, value in self.kwargs.items() if name not in extra} | replaced
-        logprobs = _prompt_logprobs(outputs.logits, input_ids, mask) if wants_logprobs else None
+        outputs = self._first_forward(input_ids, feeding)
+        logprobs = _prompt_logprobs(outputs.logits, input_ids, mask) if feeding.wants_prompt_logprobs else None
         logits = self._absorb(outputs)
-        if has_repeats:
-            encoded = {name: given[name] for name in ("encoder_outputs",) if name in given}
-            self.kwargs = (
-                take(self.kwargs | dict.fromkeys(encoded), index_of(feeding.prompt_of_row, self._device)) | encoded
-            )
+        if has_repeats:  # back to all rows. The encoder's outputs for those are at hand, and need no copy
+            index = index_of(feeding.prompt_of_row, self._device)
+            self.kwargs = take(self.kwargs | dict.fromkeys(encoded), index) | encoded
         return logits, logprobs
+
+    def _first_forward(self, input_ids: torch.Tensor, feeding: Feeding) -> Any:
+        """Adds the inputs that only the first pass gets, and takes them out again."""
+        extra = dict(feeding.media)
+        if feeding.wants_prompt_logprobs and keeps_logits(self._model):
+            extra["logits_to_keep"] = 0
+        replaced = {name: self.kwargs[name] for name in extra.keys() & self.kwargs.keys()}
+        kwargs = self.kwargs | extra
+        outputs = compat.first_forward(self._model, input_ids, self._config, kwargs)
+        self.kwargs = {name: value for name, value in kwargs.items() if name not in extra} | replaced
+        return outputs
 
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self._absorb(compat.next_forward(self._model, self._forward, input_ids, self.kwargs))
@@ -81,7 +89,7 @@ class StockForward:
         return next((name for name in names if self.kwargs.get(name) is not None), None)
 
     def reorder(self, parents: list[int]) -> None:
-        """For a cache that no `KVCache` owns."""
+        """Reorders a cache that no `KVCache` owns."""
         if (name := self._cache_name(compat.REORDERED_CACHES)) is None:
             return
         if hasattr(self._model, "_reorder_cache"):
@@ -97,7 +105,8 @@ class StockForward:
             self.kwargs[compat.CACHE].crop(-steps)
 
     def outputs(self) -> dict[str, Any]:
-        outputs = {**self._traces, compat.CACHE: self.kwargs.get(self._cache_name(compat.RETURNED_CACHES) or "")}
+        name = self._cache_name(compat.RETURNED_CACHES)
+        outputs = {**self._traces, compat.CACHE: None if name is None else self.kwargs[name]}
         for key, flag in _DECODER_TRACES.items():
             if self._is_seq2seq and getattr(self._config, flag):
                 outputs[f"encoder_{key}"] = self.kwargs["encoder_outputs"].get(key)
