@@ -8,7 +8,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,20 +16,27 @@ from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.runtime.kernels.program import Operand
 from hf_fastgen.runtime.replay.in_place import in_place
 from hf_fastgen.runtime.replay.lean import LeanTape, last_uses
-from hf_fastgen.runtime.replay.native import Instruction, lowered
+from hf_fastgen.runtime.replay.native import Instruction, encoded, lowered
 from hf_fastgen.runtime.replay.tape import Buffer, GuardFailed, Op, Value, View, Weight, leaves, mapped
 
-Values = list[Any]  # of one lane: the step's inputs, what eager ops have made, and the views of its buffers
+Values = list[Any]  # what one lane holds: the step's inputs, the results of eager ops, and the views of its buffers
 Call = Callable[[Values], Any]
-Stage = Callable[[list[Values]], Any]
+Stage = Callable[[list[Values]], Any]  # runs some ops in all lanes
 Capture = Callable[[list[Call]], Call]  # makes one call of a run of ops with fixed shapes
-_BYTES_OF_AN_OP = 2048  # in Python's objects, on the tape and here
+_BYTES_OF_AN_OP = 2048  # an estimate of its Python objects, on the tape and here
 _BYTES_OF_A_POOL = 2**21  # the least that CUDA graphs take for their temporaries
 _ALIGNMENT = 64  # as torch's own allocations have, since some kernels' order of summation depends on it
 
 
+class _PlannedOp(NamedTuple):
+    op: Op
+    last_used: list[Buffer | Value]  # what can be freed after it
+    instructions: list[Instruction]  # for the C kernels. Empty if torch runs it
+    allocations: int  # the number of ops up to this one that write a transient buffer
+
+
 class Executable:
-    """It keeps no part of the model alive. `bind` gives the references that a call holds.
+    """It keeps no part of the model alive. A call gets its own references from `bind`.
 
     The C code reads `weights` by their addresses, so it serves only while a `Snapshot` finds them there.
     """
@@ -37,11 +44,11 @@ class Executable:
     def __init__(self, tape: LeanTape, weights: list[torch.Tensor], lanes: int, capture: Capture | None = None):
         self._tape, self._count, self.lanes = tape, tape.values, lanes
         self.is_checked = False
-        self.nbytes = lanes * tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops) + _BYTES_OF_A_POOL * bool(capture)
+        self.nbytes = lanes * tape.nbytes + _BYTES_OF_AN_OP * len(tape.ops) + (_BYTES_OF_A_POOL if capture else 0)
         self._borrowed: dict[View | Weight | weakref.ref, Value] = {}  # weights, modules and functions
         self._views: dict[View, Value] = {}
         self._transient: dict[Buffer, Value] = {}
-        self._instructions: list[Instruction] = []  # which hold their constants
+        self._instructions: list[Instruction] = []  # kept alive for their constants, which the C code reads by address
         with torch.inference_mode(False):
             self._buffers = {home: _allocate(home, lanes) for home in set(tape.homes.values())}
         self._setup = [self._call_of(op, []) for op in tape.setup]
@@ -61,7 +68,7 @@ class Executable:
         return bound
 
     def run(self, bound: list[Values], inputs: list[list[Any]]) -> list[torch.Tensor]:
-        lanes = [own + values[len(own) :] for own, values in zip(inputs, bound, strict=False)]
+        lanes = [given + values[len(given) :] for given, values in zip(inputs, bound, strict=False)]
         for stage in self._stages:
             stage(lanes)
         return [self._result(values) for values in lanes]
@@ -75,18 +82,18 @@ class Executable:
         self._lanes.append(values)
 
     def _compile(self, weights: list[torch.Tensor], capture: Capture | None) -> list[Stage]:
+        """Groups the ops into stages. One ends where C and torch take turns, or a transient buffer is allocated."""
         tape = self._tape
-        stages: list[Stage] = []
         result = tape.result.buffer if isinstance(tape.result, View) else tape.result
-        endings = [[one for one in ending if one is not result] for ending in last_uses(tape.ops)]
-        programs = [lowered(op) if library() else None for op in tape.ops]
-        steps = zip(tape.ops, endings, programs, strict=True)
-        # A transient buffer is allocated between two stages.
-        allocations = itertools.accumulate(not tape.transient.isdisjoint(op.writes) for op in tape.ops)
-        kinds = [(bool(program), count) for program, count in zip(programs, allocations, strict=True)]
-        for (is_native, _), group in itertools.groupby(zip(kinds, steps, strict=True), operator.itemgetter(0)):
-            run = [step for _, step in group]
-            new = tape.transient.intersection(run[0][0].writes) - self._transient.keys()
+        planned, allocations = [], 0
+        for op, last_used in zip(tape.ops, last_uses(tape.ops), strict=True):
+            allocations += not tape.transient.isdisjoint(op.writes)
+            freed = [item for item in last_used if item is not result]
+            planned.append(_PlannedOp(op, freed, lowered(op) if library() else [], allocations))
+        stages: list[Stage] = []
+        for (is_native, _), group in itertools.groupby(planned, lambda op: (bool(op.instructions), op.allocations)):
+            run = list(group)
+            new = tape.transient.intersection(run[0].op.writes) - self._transient.keys()
             stages += map(self._allocation, new)
             stages.append(self._native_stage(run, weights) if is_native else self._torch_stage(run, capture))
         return stages
@@ -99,17 +106,18 @@ class Executable:
         index = self._transient.setdefault(buffer, self._new_value()).index
 
         def stage(lanes: list[Values]) -> None:
-            for values, own in zip(lanes, _allocate(buffer, len(lanes)), strict=True):
-                values[index] = own
+            for values, memory in zip(lanes, _allocate(buffer, len(lanes)), strict=True):
+                values[index] = memory
 
         return stage
 
-    def _dead(self, ending: list[Buffer | Value]) -> list[int]:
-        values = (self._transient.get(one) if isinstance(one, Buffer) else one for one in ending)
+    def _dead(self, last_used: list[Buffer | Value]) -> list[int]:
+        """The indices of the values to clear, so that their memory is freed."""
+        values = (self._transient.get(item) if isinstance(item, Buffer) else item for item in last_used)
         return [value.index for value in values if value is not None]
 
-    def _native_stage(self, run: list[tuple], weights: list[torch.Tensor]) -> Stage:
-        bases: dict[int, int] = {}  # the transient buffers' values, numbered from 1
+    def _native_stage(self, run: list[_PlannedOp], weights: list[torch.Tensor]) -> Stage:
+        bases: dict[int, int] = {}  # from a transient buffer's value to its number in the program, counted from 1
 
         def operand(view: View) -> Operand:
             buffer, offset = view.buffer, view.offset * view.dtype.itemsize
@@ -122,10 +130,11 @@ class Executable:
             address = self._buffers[self._tape.homes[buffer]].data_ptr() + offset
             return Operand(address, view.dtype, view.stride, _lane_bytes(buffer))
 
-        instructions = [one for _, _, program in run for one in program]
-        self._instructions += [one for one in instructions if torch.Tensor in map(type, one.operands)]
-        program, count = b"".join(one.encoded(operand) for one in instructions), len(instructions)
-        dead, execute = self._dead([one for _, ending, _ in run for one in ending]), library().run  # type: ignore[union-attr]
+        instructions = [instruction for planned in run for instruction in planned.instructions]
+        self._instructions += [instruction for instruction in instructions if instruction.has_constant]
+        program, count = encoded(instructions, operand), len(instructions)
+        dead = self._dead([item for planned in run for item in planned.last_used])
+        execute = library().run  # type: ignore[union-attr]
 
         def stage(lanes: list[Values]) -> None:
             execute(program, count, len(lanes), [lanes[0][index].data_ptr() for index in bases])
@@ -135,11 +144,11 @@ class Executable:
 
         return stage
 
-    def _torch_stage(self, run: list[tuple], capture: Capture | None) -> Stage:
+    def _torch_stage(self, run: list[_PlannedOp], capture: Capture | None) -> Stage:
         calls: list[Call] = []
-        for is_fixed, group in itertools.groupby(run, lambda step: self._is_fixed(step[0])):
-            own = [self._call_of(op, ending) for op, ending, _ in group]
-            calls += [capture(own)] if capture and is_fixed else own
+        for is_fixed, group in itertools.groupby(run, lambda planned: self._is_fixed(planned.op)):
+            group_calls = [self._call_of(planned.op, planned.last_used) for planned in group]
+            calls += [capture(group_calls)] if capture and is_fixed else group_calls
 
         def stage(lanes: list[Values]) -> None:
             for lane, values in enumerate(lanes):
@@ -156,7 +165,7 @@ class Executable:
         return not op.is_eager and self._tape.transient.isdisjoint((*op.reads, *op.writes))
 
     def _argument(self, leaf: Any) -> Any:
-        """A value in place of each view, but for those of transient buffers, and of each part of the model."""
+        """Gives a `Value` to each part of the model, and to each view of a buffer that is kept. Other leaves stay."""
         table: dict
         if isinstance(leaf, Weight | weakref.ref) or (isinstance(leaf, View) and leaf.buffer.weight is not None):
             table = self._borrowed
@@ -169,7 +178,7 @@ class Executable:
         return table[leaf]
 
     def _getter(self, tree: Any) -> Any:
-        """A function from the values to an argument. None if it is the same in every replay."""
+        """A function that builds this argument from a lane's values, or None if it is the same in every replay."""
         if isinstance(tree, Value):
             return operator.itemgetter(tree.index)
         if isinstance(tree, View):
@@ -180,12 +189,13 @@ class Executable:
             return None
         return lambda values: mapped(tree, lambda leaf: getters[leaf](values) if type(leaf) in (Value, View) else leaf)
 
-    def _call_of(self, op: Op, ending: list[Buffer | Value]) -> Call:
+    def _call_of(self, op: Op, last_used: list[Buffer | Value]) -> Call:
         function, *arguments = in_place(op)
         args, kwargs = mapped(arguments, self._argument)
         by_place = [(place, getter) for place, getter in enumerate(map(self._getter, args)) if getter]
         by_name = [(name, getter) for name in kwargs if (getter := self._getter(kwargs[name]))]
-        target, dead = op.value and op.value.index, self._dead(ending)
+        target = None if op.value is None else op.value.index
+        dead = self._dead(last_used)
 
         def call(values: Values) -> None:
             given, named = list(args), dict(kwargs)
@@ -194,7 +204,7 @@ class Executable:
             for name, getter in by_name:
                 named[name] = getter(values)
             result = function(*given, **named)
-            if target:
+            if target is not None:
                 values[target] = result
             for index in dead:
                 values[index] = None
@@ -220,6 +230,8 @@ def _resolved(borrowed: View | Weight | weakref.ref, weights: list[torch.Tensor]
 
 
 def _view_of(weight: torch.Tensor, view: View) -> torch.Tensor:
-    is_whole = (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == view[1:]
+    layout = view.dtype, view.size, view.stride, view.offset
+    if (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == layout:
+        return weight
     typed = weight if weight.dtype == view.dtype else weight.view(view.dtype)
-    return weight if is_whole else typed.as_strided(view.size, view.stride, view.offset)
+    return typed.as_strided(view.size, view.stride, view.offset)

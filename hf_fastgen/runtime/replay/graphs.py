@@ -24,7 +24,9 @@ def graphs_on(device: torch.device) -> "Graphs | None":
     (pytorch#193402). The stream has a high priority only because other code seldom takes one from that pool.
     """
     with _capturing:
-        for _ in range(_POOLED_STREAMS if len(_streams_in_use) < _MOST_STREAMS else 0):
+        if len(_streams_in_use) >= _MOST_STREAMS:
+            return None
+        for _ in range(_POOLED_STREAMS):
             stream = torch.cuda.Stream(device, priority=-1)
             if stream not in _streams_in_use:
                 _streams_in_use.add(stream)

@@ -50,7 +50,7 @@ def _nothing() -> None:
 
 
 def in_place(op: Op) -> tuple[Callable, tuple, dict[str, Any]]:
-    """A function and its arguments."""
+    """Returns that call as a function, its arguments and its keywords."""
     function: Any = op.function
     if op.is_eager or not op.results:
         return function, op.args, op.kwargs

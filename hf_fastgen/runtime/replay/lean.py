@@ -1,11 +1,11 @@
-"""Makes a tape lean: no op whose result is unused or constant, and few buffers, which stay in the CPU's cache."""
+"""Optimizes a tape: drops unused ops, runs constant ones once, and reuses buffers, so they stay in the CPU's cache."""
 
 from collections import Counter
 from dataclasses import dataclass
 
 from hf_fastgen.runtime.replay.tape import Buffer, Op, Tape, Value, View
 
-_LARGEST_KEPT, _ALWAYS_KEPT = 2**22, 2**16  # bytes
+_LARGEST_KEPT, _ALWAYS_KEPT = 2**22, 2**16  # in bytes, bounds on the buffers that stay allocated between replays
 
 
 @dataclass
@@ -37,12 +37,14 @@ def lean(tape: Tape) -> LeanTape:
 
 def _needed(ops: list[Op], result: Buffer | Value) -> list[Op]:
     wanted, kept = {result}, []
+
+    def is_wanted(item: Buffer | Value) -> bool:
+        return item in wanted or (isinstance(item, Buffer) and item.escapes)
+
     for op in reversed(ops):
-        if op.has_effect or any(one in wanted or getattr(one, "escapes", False) for one in op.writes):
+        if op.has_effect or any(map(is_wanted, op.writes)):
             if len(op.results) > 1:  # such as a norm's statistics, which only a backward pass reads
-                op.results = [
-                    view if view and (view.buffer in wanted or view.buffer.escapes) else None for view in op.results
-                ]
+                op.results = [view if view and is_wanted(view.buffer) else None for view in op.results]
                 op.writes = [view.buffer for view in op.results if view]
             wanted.update(op.reads)
             kept.append(op)
@@ -50,7 +52,7 @@ def _needed(ops: list[Op], result: Buffer | Value) -> list[Op]:
 
 
 def _split_constants(ops: list[Op], transient: set[Buffer]) -> tuple[list[Op], list[Op]]:
-    """A weight is no constant, since a trainer changes it in place."""
+    """Returns the ops that need to run only once, and the rest. A weight is no constant: a trainer changes it."""
     writers = Counter(buffer for op in ops for buffer in op.writes)
     constants: set[Buffer | Value] = set()
     setup, rest = [], []
@@ -65,23 +67,24 @@ def _split_constants(ops: list[Op], transient: set[Buffer]) -> tuple[list[Op], l
 
 
 def last_uses(ops: list[Op]) -> list[list[Buffer | Value]]:
-    """For each op, what no later op touches."""
-    last = {one: place for place, op in enumerate(ops) for one in (*op.reads, *op.writes)}
-    ending: list[list[Buffer | Value]] = [[] for _ in ops]
-    for one, place in last.items():
-        ending[place].append(one)
-    return ending
+    """For each op, the buffers and values that no later op touches."""
+    last = {item: place for place, op in enumerate(ops) for item in (*op.reads, *op.writes)}
+    by_op: list[list[Buffer | Value]] = [[] for _ in ops]
+    for item, place in last.items():
+        by_op[place].append(item)
+    return by_op
 
 
-def _homes(ops: list[Op], others: set[Buffer]) -> dict[Buffer, Buffer]:
+def _homes(ops: list[Op], excluded: set[Buffer]) -> dict[Buffer, Buffer]:
+    """Lets each buffer take the memory of one of the same size whose last use is over."""
     homes: dict[Buffer, Buffer] = {}
     free: dict[tuple, list[Buffer]] = {}
-    for op, ending in zip(ops, last_uses(ops), strict=True):
+    for op, last_used in zip(ops, last_uses(ops), strict=True):
         for buffer in op.writes:
-            if isinstance(buffer, Buffer) and buffer not in homes and buffer not in others:
+            if isinstance(buffer, Buffer) and buffer not in homes and buffer not in excluded:
                 spare = free.get((buffer.nbytes, buffer.device))
                 homes[buffer] = spare.pop() if spare else buffer
-        for buffer in ending:
+        for buffer in last_used:
             if isinstance(buffer, Buffer) and buffer in homes and not buffer.escapes:
                 free.setdefault((buffer.nbytes, buffer.device), []).append(homes[buffer])
     return homes

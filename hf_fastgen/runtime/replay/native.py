@@ -6,6 +6,7 @@ Each kind of op is tried against torch, in its own shapes, before it serves. An 
 import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,10 @@ _UNARY = {
     ("pow", 2): Code.SQUARE,
     ("pow", 3): Code.CUBE,
 }
-_MOST_VALUES = 2**17  # beyond it, torch's threads are quicker than our one
-_GRAIN, _LONGEST_VECTOR = 2**15, 64  # up to the first, and in multiples of the second, torch runs no scalar code
-Argument = View | torch.Tensor  # a tensor is a constant of ours
+_MOST_VALUES = 2**17  # beyond it, torch's threads are quicker than our single one
+# torch runs no scalar code on a tensor of up to `_GRAIN` values, if its lines are multiples of `_LONGEST_VECTOR`.
+_GRAIN, _LONGEST_VECTOR = 2**15, 64
+Argument = View | torch.Tensor  # a tensor is a constant that we made
 
 
 class Instruction(NamedTuple):
@@ -35,22 +37,30 @@ class Instruction(NamedTuple):
     sizes: tuple[int, ...]
     operands: tuple[Argument | None, ...]  # each with strides for those sizes; the result first
 
-    def encoded(self, operand_of: Callable[[View], Operand]) -> bytes:
-        def operand(one: Argument | None) -> Operand | None:
-            return Operand(one.data_ptr(), one.dtype, ()) if isinstance(one, torch.Tensor) else one and operand_of(one)
-
-        return instruction(self.code, self.sizes, *map(operand, self.operands))
+    @property
+    def has_constant(self) -> bool:
+        return any(isinstance(operand, torch.Tensor) for operand in self.operands)
 
 
-def lowered(op: Op) -> list[Instruction] | None:
+def encoded(instructions: list[Instruction], operand_of: Callable[[View], Operand]) -> bytes:
+    def operand(argument: Argument | None) -> Operand | None:
+        if isinstance(argument, torch.Tensor):
+            return Operand(argument.data_ptr(), argument.dtype, ())
+        return None if argument is None else operand_of(argument)
+
+    return b"".join(instruction(code, sizes, *map(operand, operands)) for code, sizes, operands in instructions)
+
+
+def lowered(op: Op) -> list[Instruction]:
+    """The instructions that do this op, or none if it has to stay torch's."""
     views = [leaf for leaf in leaves((op.args, op.results)) if isinstance(leaf, View)]
     if op.is_eager or not views or not all(view.dtype in DTYPES and view.buffer.device.type == "cpu" for view in views):
-        return None
+        return []
     if op.function is product.LINEAR:
         return _product(op.results[0], *op.args)
     if len(op.results) > 1 or not all(0 < math.prod(view.size) <= _MOST_VALUES for view in views):
-        return None
-    # The same op on buffers that are numbered, which is all that its bits can depend on.
+        return []
+    # The bits do not depend on where the buffers are. With numbers in their place, equal ops share one check.
     numbers: dict[View, Any] = {}
 
     def numbered(leaf: Any) -> Any:
@@ -60,17 +70,17 @@ def lowered(op: Op) -> list[Instruction] | None:
 
     args, results = mapped((op.args, op.results), numbered)
     choice = _checked_choice(op.function, _hashable(args), tuple(op.kwargs.items()), tuple(results))
-    return None if choice is None else _candidates(op.function, op.args, op.kwargs, op.results)[choice]()
+    return [] if choice is None else _candidates(op.function, op.args, op.kwargs, op.results)[choice]()
 
 
 def _hashable(args: tuple) -> tuple:
     return tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
 
 
-def _product(out: Any, inputs: View, weight: View, bias: View | None, is_transposed: bool) -> list[Instruction] | None:
+def _product(out: Any, inputs: View, weight: View, bias: View | None, is_transposed: bool) -> list[Instruction]:
     sizes, (strides,) = _merged(inputs.size[:-1], [inputs.stride[:-1]])
     if len(sizes) > 1:
-        return None
+        return []
     order = -1 if is_transposed else 1
     outputs, features = weight.size[::order]
     operands = (
@@ -83,36 +93,38 @@ def _product(out: Any, inputs: View, weight: View, bias: View | None, is_transpo
 
 
 def _merged(sizes: tuple[int, ...], strides: list[tuple[int, ...]]) -> tuple[list[int], list[list[int]]]:
-    """The same tensors in as few dimensions as possible."""
-    merged: list[int] = []
-    new: list[list[int]] = [[] for _ in strides]
-    for size, *own in zip(sizes, *strides, strict=True):
+    """The sizes, and each tensor's strides, of the same tensors in as few dimensions as possible."""
+    new_sizes: list[int] = []
+    new_strides: list[list[int]] = [[] for _ in strides]
+    for size, *steps in zip(sizes, *strides, strict=True):
         if size == 1:
             continue
-        if merged and all(before[-1] == size * stride for before, stride in zip(new, own, strict=True)):
-            size *= merged.pop()
-            for before in new:
-                before.pop()
-        merged.append(size)
-        for before, stride in zip(new, own, strict=True):
-            before.append(stride)
-    return merged, new
+        pairs = list(zip(new_strides, steps, strict=True))
+        if new_sizes and all(outer[-1] == size * step for outer, step in pairs):
+            size *= new_sizes.pop()
+            for outer in new_strides:
+                outer.pop()
+        new_sizes.append(size)
+        for outer, step in pairs:
+            outer.append(step)
+    return new_sizes, new_strides
+
+
+def _broadcast_strides(view: View, dims: int) -> tuple[int, ...]:
+    strides = (stride if size > 1 else 0 for size, stride in zip(view.size, view.stride, strict=True))
+    return (0,) * (dims - len(view.size)) + tuple(strides)
 
 
 def _elementwise(code: int, out: View, *arguments: Argument) -> list[Instruction]:
-    """Empty if it has too many dimensions."""
-    views = [one for one in (out, *arguments) if isinstance(one, View)]
-    broadcast = [
-        (0,) * (len(out.size) - len(view.size))
-        + tuple(stride * (size > 1) for size, stride in zip(view.size, view.stride, strict=True))
-        for view in views
-    ]
-    sizes, strides = _merged(out.size, broadcast)
+    """Returns no instruction if the op has more dimensions than the kernels take."""
+    operands = out, *arguments
+    views = [operand for operand in operands if isinstance(operand, View)]
+    sizes, strides = _merged(out.size, [_broadcast_strides(view, len(out.size)) for view in views])
     if (missing := DIMS - len(sizes)) < 0:
         return []
-    padded = iter((0,) * missing + tuple(own) for own in strides)
-    operands = tuple(one._replace(stride=next(padded)) if isinstance(one, View) else one for one in (out, *arguments))
-    return [Instruction(code, (1,) * missing + tuple(sizes), operands)]
+    padded = ((0,) * missing + tuple(merged) for merged in strides)
+    restrided = tuple(item._replace(stride=next(padded)) if isinstance(item, View) else item for item in operands)
+    return [Instruction(code, (1,) * missing + tuple(sizes), restrided)]
 
 
 def _concatenation(out: View, parts: list[View], dim: int = 0) -> list[Instruction]:
@@ -144,8 +156,9 @@ def _table(function: Callable, dtype: torch.dtype, args: tuple, kwargs: tuple) -
 def _lookup(function: Callable, out: View, args: tuple, kwargs: dict[str, Any]) -> list[Instruction]:
     with unobserved():
         table, is_uniform = _table(function, out.dtype, args[1:], tuple(kwargs.items()))
-    count, line = math.prod(out.size), _merged(out.size, [out.stride, args[0].stride])
-    has_no_tail = count <= _GRAIN and line[0] and line[0][-1] % _LONGEST_VECTOR == 0 and line[1][1][-1] == 1
+    sizes, (_, input_strides) = _merged(out.size, [out.stride, args[0].stride])
+    has_whole_vectors = bool(sizes) and sizes[-1] % _LONGEST_VECTOR == 0 and input_strides[-1] == 1
+    has_no_tail = has_whole_vectors and math.prod(out.size) <= _GRAIN
     return _elementwise(Code.LOOKUP, out, args[0], table) if is_uniform or has_no_tail else []
 
 
@@ -156,13 +169,13 @@ def _with_number(code: int, out: View, tensor: View, number: float, dtype: torch
 
 
 def _candidates(function: Any, args: tuple, kwargs: dict, results: Any) -> list[Callable[[], list[Instruction]]]:
-    """Ways in which torch may be computing the op."""
-    name, out = function.overloadpacket.__name__.removesuffix("_"), results[0] if results else args[0]
-    partial, first = functools.partial, args[0]
+    """The ways in which torch may be computing the op. Each is a function that gives the instructions."""
+    name, first = function.overloadpacket.__name__.removesuffix("_"), args[0]
+    out = results[0] if results else first  # an op with no result works in place
     if function.namespace != "aten" or not isinstance(out, View):
         return []
     if name in ("_to_copy", "clone", "copy"):
-        source = args[name == "copy"]
+        source = args[1] if name == "copy" else first
         return [partial(_elementwise, Code.COPY, out, source)] if isinstance(source, View) else []
     if name == "cat":
         return [partial(_concatenation, out, *args)]
@@ -174,9 +187,8 @@ def _candidates(function: Any, args: tuple, kwargs: dict, results: Any) -> list[
     is_unary = not any(isinstance(leaf, View | torch.Tensor) for leaf in leaves((args[1:], kwargs)))
     if name in _BINARY and len(args) == 2 and not kwargs:
         if is_unary:  # torch keeps the number in float32 for some ops, and rounds it to the tensor's type for others
-            candidates += [
-                partial(_with_number, _BINARY[name], out, *args, kind) for kind in (torch.float32, out.dtype)
-            ]
+            for dtype in (torch.float32, out.dtype):
+                candidates.append(partial(_with_number, _BINARY[name], out, args[0], args[1], dtype))
         elif isinstance(args[1], View):
             candidates.append(partial(_elementwise, _BINARY[name], out, *args))
     elif is_unary and (key := (name, *_hashable(args[1:]))) in _UNARY:
@@ -198,7 +210,9 @@ def _checked_choice(function: Any, args: tuple, kwargs: tuple, results: tuple) -
 
 
 def _agrees(instructions: list[Instruction], function: Any, args: tuple, kwargs: dict, results: tuple) -> bool:
-    out, generator = results[0] if results else args[0], torch.Generator().manual_seed(0)
+    """Runs the instructions and torch on the same random values, and compares the bits."""
+    out = results[0] if results else args[0]
+    generator = torch.Generator().manual_seed(0)
     trials = min(max(2048 // math.prod(out.size), 1), 48)
     stores: dict[Any, torch.Tensor] = {}  # [trials, values]
     for view in (leaf for leaf in leaves((args, results)) if isinstance(leaf, View)):
@@ -213,8 +227,7 @@ def _agrees(instructions: list[Instruction], function: Any, args: tuple, kwargs:
         return Operand(store.data_ptr() + view.offset * store.itemsize, view.dtype, view.stride, store[0].nbytes)
 
     before = stores[out.buffer].clone()  # for an op that works in place
-    calls = (mapped(args, functools.partial(tensor, trial=trial)) for trial in range(trials))
-    expected = torch.stack([function(*own, **kwargs) for own in calls])
+    expected = torch.stack([function(*mapped(args, partial(tensor, trial=i)), **kwargs) for i in range(trials)])
     stores[out.buffer] = before
-    library().run(b"".join(one.encoded(operand) for one in instructions), len(instructions), trials)  # type: ignore[union-attr]
+    library().run(encoded(instructions, operand), len(instructions), trials)  # type: ignore[union-attr]
     return is_same(torch.stack([tensor(out, trial) for trial in range(trials)]), expected)

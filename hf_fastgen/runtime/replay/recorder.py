@@ -23,8 +23,8 @@ from hf_fastgen.utils.quantized import is_wrapper
 from hf_fastgen.utils.reason import Reason
 
 _PLAIN = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
-_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}  # which the dispatcher does not see
-# The same at every step of one tape.
+_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}  # host reads that bypass the dispatcher
+# These give the same at every step of one tape.
 _PROPERTIES = {getattr(torch.Tensor, name).__get__ for name in ("dtype", "device", "ndim", "is_cuda", "is_mps")}
 _PROPERTIES |= {torch.Tensor.dim, torch.Tensor.is_floating_point}
 _DEVICE_TYPES = "cpu", "cuda", "mps"
@@ -34,7 +34,7 @@ _DEVICE_TYPES = "cpu", "cuda", "mps"
 class Step:
     """One pass, as a replay needs it."""
 
-    run: Callable[[Any], torch.Tensor]  # the model itself. It takes the length of the cache
+    run: Callable[[Any], torch.Tensor]  # runs the model itself, given the length of the cache
     length: int
     inputs: list[Any]  # all tensors and objects of the call that `run` uses
     varying: list[tuple[int, ...]]  # for each input, the dimensions whose size may change
@@ -44,7 +44,7 @@ class Step:
 
 
 def checkpoint(state: list[torch.Tensor]) -> Callable[[], None]:
-    """A function after which steps on that state can run again. Keys and values go to the same slots each time."""
+    """Returns a function that restores the recurrent state. Keys and values go to the same slots in a rerun."""
     saved = [tensor.clone() for tensor in state]
 
     def restore() -> None:
@@ -60,7 +60,7 @@ class _Eager:
 
     tensor: weakref.ref
     value: Value
-    varies: tuple[bool, ...]
+    varies: tuple[bool, ...]  # for each dimension, whether its size may change
 
 
 class Recorder(TorchFunctionMode):
@@ -71,7 +71,7 @@ class Recorder(TorchFunctionMode):
         self._eager: dict[int, _Eager] = {}  # by the tensor's id
         self._objects: dict[int, Value] = {}
         self._input_storages: set[int] = set()
-        self._usual_sizes = {1, step.tokens}
+        self._usual_sizes = {1, step.tokens}  # sizes that are taken for fixed wherever they turn up
         for index, (given, dims) in enumerate(zip(step.inputs, step.varying, strict=True), 1):
             if isinstance(given, torch.Tensor):
                 self._track(given, Value(index), tuple(dim in dims for dim in range(given.dim())))
@@ -99,7 +99,8 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._has_eager(args) or (kwargs and self._has_eager(kwargs.values())):
             if func is torch.Tensor.size and len(args) + len(kwargs) > 1:
-                return self.eager(func, args[:1], {})[args[1] if len(args) > 1 else kwargs["dim"]]
+                dim = args[1] if len(args) > 1 else kwargs["dim"]
+                return self.eager(func, args[:1], {})[dim]
             return self.eager(func, args, kwargs)
         if func in _READS:
             self._static.fail(HOST_READ)
@@ -122,12 +123,19 @@ class Recorder(TorchFunctionMode):
     def _track(self, tensor: torch.Tensor, value: Value, varies: tuple[bool, ...]) -> None:
         self._eager[id(tensor)] = _Eager(weakref.ref(tensor), value, varies)
 
+    def _value_of(self, leaf: Any) -> Value | None:
+        if type(leaf) is Value:
+            return leaf
+        if type(leaf) is Symbol:
+            return leaf.value
+        eager = self._eager_of(leaf)
+        return eager.value if eager else self._objects.get(id(leaf))
+
     def _frozen(self, leaf: Any, reads: list[Buffer | Value]) -> Any:
-        """What stands for an eager op's argument on the tape."""
+        """What stands for an eager op's argument on the tape. What that reads is added to `reads`."""
         if type(leaf) in _PLAIN:
             return leaf
-        owner: Any = leaf if type(leaf) in (Symbol, Value) else self._eager_of(leaf)
-        if value := getattr(owner, "value", owner) or self._objects.get(id(leaf)):
+        if value := self._value_of(leaf):
             reads.append(value)
             return value
         if is_wrapper(type(leaf)):  # such as a quantized embedding. It has no memory of which to take a view
@@ -145,7 +153,8 @@ class Recorder(TorchFunctionMode):
     def _add(self, function: Callable, args: tuple, kwargs: dict, has_effect: bool = False) -> Op:
         reads: list[Buffer | Value] = []
         args, kwargs = mapped((args, kwargs), lambda leaf: self._frozen(leaf, reads))
-        value, self._values = Value(self._values), self._values + 1
+        value = Value(self._values)
+        self._values += 1
         op = Op(function, args, kwargs, reads, [value], value=value, is_eager=True, has_effect=has_effect)
         self._static.ops.append(op)
         return op
@@ -194,12 +203,13 @@ class Recorder(TorchFunctionMode):
         static = self._static
         storages = {storage_of(leaf) for leaf in arguments if isinstance(leaf, torch.Tensor)}
         for storage in storages.intersection(static.written):
-            buffer, op.has_effect = static.buffers.get(storage), True
-            op.writes += [buffer] if buffer else []
+            op.has_effect = True
+            if buffer := static.buffers.get(storage):
+                op.writes.append(buffer)
             if storage in self._input_storages or (buffer and buffer.weight):
                 static.fail("the model changes its own tensors in a step")
         if isinstance(result, torch.Size):
-            return self._shape(op.value, result, arguments[0])
+            return self._shape(op.value, arguments[0])
         if isinstance(result, tuple | list) and any(isinstance(part, torch.Tensor) for part in result):
             self.guard(self._add(len, (op.value,), {}).value, len(result))
             for place, part in enumerate(result):
@@ -212,25 +222,28 @@ class Recorder(TorchFunctionMode):
             self.guard(op.value, result)
         return result
 
-    def _shape(self, value: Value | None, shape: torch.Size, tensor: torch.Tensor) -> torch.Size:
+    def _shape(self, value: Value | None, tensor: torch.Tensor) -> torch.Size:
         sizes = self._sizes_of(tensor)
         self.guard(value, tuple(None if varies else size for size, varies in sizes), expect_sizes)
-        parts = [
-            Symbol(self, self._item(value, dim), size) if varies else size for dim, (size, varies) in enumerate(sizes)
-        ]
-        return torch.Size(parts)  # type: ignore[arg-type]
+        parts: list[Any] = [size for size, _ in sizes]
+        for dim, (size, varies) in enumerate(sizes):
+            if varies:
+                parts[dim] = Symbol(self, self._item(value, dim), size)
+        return torch.Size(parts)
 
     def _sizes_of(self, tensor: torch.Tensor) -> Sizes:
         eager = self._eager_of(tensor)
         return tuple(zip(tensor.shape, eager.varies if eager else [False] * tensor.dim(), strict=False))
 
     def _follow_tensor(self, op: Op, tensor: torch.Tensor, value: Any, arguments: list, storages: set[int]) -> None:
+        """Puts an eager op's result into a buffer if its shape is fixed, and otherwise tracks it as eager."""
         if any(tensor is leaf for leaf in arguments) and not self._eager_of(tensor):
             return  # it stays in its buffer
         operands = [self._sizes_of(leaf) for leaf in arguments if isinstance(leaf, torch.Tensor)]
         varying = {size for sizes in operands for size, varies in sizes if varies}
         varying |= {leaf.number for leaf in arguments if type(leaf) is Symbol}
-        varying |= {-1} if self._static.has_read else set()  # the data may decide any size
+        if self._static.has_read:
+            varying.add(-1)  # the data may decide any size, even where no operand varies
         fixed = {size for sizes in operands for size, varies in sizes if not varies} | self._usual_sizes
         fixed |= {leaf for leaf in arguments if type(leaf) is int}
         varies = varying_dims(tensor.shape, operands, varying, fixed)
@@ -247,6 +260,7 @@ class Recorder(TorchFunctionMode):
                 read.escapes = True
 
     def _pin(self, tensor: torch.Tensor, value: Value) -> None:
+        """Copies an eager result into a buffer, so that the ops after it have fixed shapes again."""
         view = self._static.new_view(tensor)
         self._static.ops.append(Op(pin, (view, value), {}, [value], [view.buffer], is_eager=True))
 

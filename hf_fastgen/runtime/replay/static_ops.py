@@ -16,7 +16,7 @@ HOST_READ = "the model reads a tensor's values on the host"
 
 
 class _Traits(NamedTuple):
-    is_composite: bool  # made of other ops, on the backends that have no kernel for it
+    is_composite: bool  # it is made of other ops, on the backends that have no kernel for it
     is_view: bool
     is_random: bool
     depends_on_data: bool
@@ -28,11 +28,11 @@ def _traits_of(op: Any) -> _Traits:
     arguments = enumerate(op._schema.arguments)
     is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
     return _Traits(
-        has_kernel(op, "CompositeImplicitAutograd"),
-        is_view and op.overloadpacket not in (aten.resize_, aten.set_, aten.lift_fresh),
-        torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name(),
-        torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags,
-        tuple((place, one.name) for place, one in arguments if one.alias_info and one.alias_info.is_write),
+        is_composite=has_kernel(op, "CompositeImplicitAutograd"),
+        is_view=is_view and op.overloadpacket not in (aten.resize_, aten.set_, aten.lift_fresh),
+        is_random=torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name(),
+        depends_on_data=torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags,
+        mutated=tuple((place, arg.name) for place, arg in arguments if arg.alias_info and arg.alias_info.is_write),
     )
 
 

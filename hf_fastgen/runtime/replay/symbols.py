@@ -10,7 +10,7 @@ from hf_fastgen.runtime.replay.tape import Value
 
 
 class Symbol(torch.SymInt):
-    """torch's functions take a `SymInt` for an integer. No `int` would do: Python reads one without telling it."""
+    """A `SymInt`, which torch accepts as an integer. Python would read a subclass of `int` without telling it."""
 
     def __init__(self, recorder: Any, value: Value, number: int) -> None:
         self.recorder, self.value, self.number = recorder, value, number
@@ -53,7 +53,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Symbol, f"__{_name}__", _method(getattr(operator, _name), False))
 
 
-Sizes = tuple[tuple[int, bool], ...]  # of each dimension, with whether it varies
+Sizes = tuple[tuple[int, bool], ...]  # each dimension's size, and whether that varies
 
 
 def varying_dims(shape: torch.Size, operands: list[Sizes], varying: set[int], fixed: set[int]) -> tuple[bool, ...]:
@@ -63,7 +63,9 @@ def varying_dims(shape: torch.Size, operands: list[Sizes], varying: set[int], fi
     """
     flags = []
     for dim, size in enumerate(shape, -len(shape)):
-        aligned = [own[dim][1] for own in operands if len(own) >= -dim and own[dim][0] == size]
+        # Operands that have this size in the same dimension, counted from the end, decide.
+        sizes_here = [sizes[dim] for sizes in operands if len(sizes) >= -dim]
+        aligned = [varies for operand_size, varies in sizes_here if operand_size == size]
         if aligned:
             flags.append(all(aligned))
         else:

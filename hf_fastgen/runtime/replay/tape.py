@@ -42,7 +42,7 @@ class View(NamedTuple):
     offset: int
 
     def of(self, base: torch.Tensor) -> torch.Tensor:
-        """With `base`, which has one dimension, for its buffer."""
+        """Makes the tensor, with the one-dimensional `base` as its buffer."""
         base = base.view(self.dtype)
         return base.as_strided(self.size, self.stride, base.storage_offset() + self.offset)
 
@@ -59,7 +59,7 @@ class Op:
     kwargs: dict[str, Any]
     reads: list[Buffer | Value]
     writes: list[Buffer | Value]
-    results: list[View | None] = field(default_factory=list)  # of an op that is not eager
+    results: list[View | None] = field(default_factory=list)  # where an op of fixed shape writes its results
     value: Value | None = None  # an eager op's result
     is_eager: bool = False
     has_effect: bool = False  # it runs even if nothing reads what it writes
@@ -68,7 +68,7 @@ class Op:
 @dataclass
 class Tape:
     ops: list[Op]
-    values: int  # how many. The step's inputs come first
+    values: int  # the number of values. The length of the cache and the step's inputs come first
     result: Any  # a view or a value
 
 
@@ -99,21 +99,18 @@ def expect(found: Any, recorded: Any) -> None:
 
 def expect_sizes(shape: torch.Size, recorded: tuple[int | None, ...]) -> None:
     """None stands for any size."""
-    if len(shape) != len(recorded) or any(own not in (None, size) for size, own in zip(shape, recorded, strict=True)):
+    if len(shape) != len(recorded) or any(old not in (None, new) for new, old in zip(shape, recorded, strict=True)):
         raise GuardFailed
 
 
 def pin(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
     """Hands an eager result to the ops that follow. Other strides could have led them to other kernels."""
-    if tensor.shape != buffer.shape or not (tensor.stride() == buffer.stride() or _are_dense(tensor, buffer)):
+    has_same_strides = tensor.stride() == buffer.stride() or (tensor.is_contiguous() and buffer.is_contiguous())
+    if tensor.shape != buffer.shape or not has_same_strides:
         raise GuardFailed
     buffer.copy_(tensor)
 
 
-def _are_dense(*tensors: torch.Tensor) -> bool:
-    return all(tensor.is_contiguous() for tensor in tensors)
-
-
-def is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Bit for bit, but any NaN stands for any other."""
-    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+def is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether all values are exactly equal, where any NaN equals any other."""
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
