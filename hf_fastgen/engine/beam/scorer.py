@@ -140,7 +140,7 @@ class FastBeamScorer:
 
     @property
     def _shortlist_length(self) -> int:
-        """The most tokens of one beam that can be chosen. Criteria and merging may strike some out, so need more."""
+        """The most tokens of one beam that can be chosen. It is more where criteria or merging strike some out."""
         is_plain = self.stopping_criteria is None and self.beam_merge is None
         return self.num_beams + len(self.eos_token_id) if is_plain else self._candidates_per_input
 

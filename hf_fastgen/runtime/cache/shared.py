@@ -76,7 +76,7 @@ class SharedCache(KVCache):
         return tensor.to(self.device, non_blocking=True)
 
     def forget_uploads(self) -> None:
-        """Call it as a step begins. The uploads of the step before last are done, since the loop has read since."""
+        """As a step begins, frees the uploads of the step before last. The loop has read from the device since."""
         del self._uploads[: self._old_uploads]
         self._old_uploads = len(self._uploads)
 
