@@ -66,7 +66,7 @@ def by_part(ids):
 
 
 BUILDERS |= {
-    "ByPart": lambda n, ids: by_part(ids),
+    "ByBucket": lambda n, ids: by_part(ids),
     "RowForcedEos": lambda n, ids: (column(ids, 13), torch.arange(n, device=ids.device)),
     "RowLogitBias": lambda n, ids: ([dict.fromkeys(range(n), 1.0)] * len(ids), ids.device),
     "RowMaxLength": lambda n, ids: (column(ids, 13)[:, 0],),

@@ -66,7 +66,7 @@ def make_job(
 
     if parts:
         rebuild = functools.partial(_processors_for_part, call, config, row_limits or limits)
-        processors = buckets.processors_by_part(processors, custom + warpers, parts, rebuild)
+        processors = buckets.processors_by_bucket(processors, custom + warpers, parts, rebuild)
     else:
         processors = _with_limits(processors, custom, length, row_limits, input_ids.device)
     if call.mode.listener is not None:

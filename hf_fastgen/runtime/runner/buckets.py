@@ -54,7 +54,7 @@ def split(
     return torch.tensor(moved).to(device), buckets
 
 
-class ByPart(LogitsProcessor):
+class ByBucket(LogitsProcessor):
     """Runs one processor for each bucket, on that bucket's rows without their padding."""
 
     def __init__(self, buckets: list[LengthBucket], processors: list) -> None:
@@ -67,7 +67,7 @@ class ByPart(LogitsProcessor):
         return result
 
 
-def processors_by_part(
+def processors_by_bucket(
     processors: list, untouched: list, buckets: list[LengthBucket], rebuild: Callable[[LengthBucket], list]
 ) -> list:
     """`rebuild` gives the whole batch's processors as they would be if every prefix had a bucket's length."""
@@ -77,7 +77,7 @@ def processors_by_part(
     for processor, versions in zip(processors, rebuilt, strict=True):
         if is_row_wise(processor) and not any(processor is kept for kept in untouched):
             pairs = zip(versions, buckets, strict=True)
-            processor = ByPart(buckets, [for_rows(version, bucket.index, size) for version, bucket in pairs])
+            processor = ByBucket(buckets, [for_rows(version, bucket.index, size) for version, bucket in pairs])
         result.append(processor)
     return result
 
