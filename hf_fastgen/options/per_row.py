@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_fastgen.options.declarations import GRAMMARS, TOOL_OPTIONS
 from hf_fastgen.options.settings import Settings
@@ -21,8 +21,10 @@ class PerRow:
         if entries is None:
             return cls([])
         cls.require_prompts(entries, prompts, "batch")
-        greedy = {"do_sample": False, "temperature": None}
-        rows = [{**entry, **greedy} if entry and entry.get("temperature") == 0 else entry or {} for entry in entries]
+        rows = [entry or {} for entry in entries]
+        rows = [
+            {**row, "do_sample": False, "temperature": None} if row.get("temperature") == 0 else row for row in rows
+        ]
         return cls([row for row in rows for _ in range(samples)])
 
     @staticmethod
@@ -44,8 +46,15 @@ def thinking_rows(options: Mapping[str, Any], per_row: PerRow) -> list[bool]:
     return [is_common or row.get("thinking_budget") is not None for row in per_row.rows] or [is_common]
 
 
-def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[tuple[str, Any] | None]:
-    """For each row, or once for all: the name and value of its `choices`, grammar or `tools`, or else the call's."""
+class Form(NamedTuple):
+    """What an answer has to look like: one of `choices`, a match of a grammar, or a reply with tool calls."""
+
+    option: str  # "choices", "tools" or one of GRAMMARS
+    value: Any  # the option's value, which for "tools" is a ToolUse
+
+
+def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[Form | None]:
+    """For each row, or once for all: the form that the row sets, or else the call's. None for a free answer."""
     uses: dict[tuple, ToolUse] = {}  # rows with the same options share one, which is then compiled once
 
     def tools_of(entries: Mapping[str, Any], owner: str) -> ToolUse | None:
@@ -57,22 +66,24 @@ def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[tuple[str,
             raise ValueError(f"Cannot use `tool_choice`: it asks for a call, but {owner} has no `tools`.")
         return uses.setdefault((id(tools), id(choice), is_parallel), use) if tools else None
 
-    def form_of(entries: Mapping[str, Any], owner: str) -> tuple[str, Any] | None:
-        forms = [(name, entries[name]) for name in ("choices", *GRAMMARS) if entries.get(name) is not None]
+    def choices_or_grammar(entries: Mapping[str, Any], owner: str) -> Form | None:
+        names = [name for name in ("choices", *GRAMMARS) if entries.get(name) is not None]
+        if not names:
+            return None
         has_tools = entries.get("tools") or entries.get("tool_choice") is not None
-        if forms and has_tools and (use := tools_of(entries, owner)) and use.choice != "none":
-            forms.insert(0, ("tools", use))
-        if len(forms) > 1:
-            raise ValueError(
-                f"Cannot use `{forms[0][0]}`: {owner} also has `{forms[1][0]}`, and an answer has one form."
-            )
-        return forms[0] if forms else None
+        if has_tools and (use := tools_of(entries, owner)) and use.choice != "none":
+            names.insert(0, "tools")
+        if len(names) > 1:
+            raise ValueError(f"Cannot use `{names[0]}`: {owner} also has `{names[1]}`, and an answer has one form.")
+        return Form(names[0], entries[names[0]])
 
-    def of_row(row: Mapping[str, Any], owner: str) -> tuple[str, Any] | None:
-        if own := form_of(row, owner):
-            return own
+    def form_of(row: Mapping[str, Any], owner: str) -> Form | None:
+        if form := choices_or_grammar(row, owner):
+            return form
         use = tools_of(row, owner)
-        return common if use is None or (common and use.choice == "none") else ("tools", use)
+        if use is None or (common and use.choice == "none"):
+            return common
+        return Form("tools", use)
 
-    common = form_of(options, "the call")
-    return [of_row(row, "that entry of `per_row`") for row in per_row.rows] or [of_row({}, "the call")]
+    common = choices_or_grammar(options, "the call")
+    return [form_of(row, "that entry of `per_row`") for row in per_row.rows] or [form_of({}, "the call")]

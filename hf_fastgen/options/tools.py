@@ -14,7 +14,7 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 MODES = ("auto", "required", "none")
 # Where OpenAI, Anthropic, MCP and Google keep the schema of a tool's arguments.
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
-# What they keep beside it, other than plain words and flags.
+# The other keys of their tools whose values may be lists or objects, and so look like a schema.
 _OTHER_KEYS = {"function", "description", "return", "response", "responses", "outputSchema", "output_schema"}
 _OTHER_KEYS |= {"annotations", "_meta", "meta", "metadata", "icons", "execution", "cache_control", "tags"}
 _OTHER_KEYS |= {"examples", "input_examples", "allowed_callers"}
@@ -61,7 +61,7 @@ def _parameters_of(name: str, tool: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class ToolUse:
-    """A row's options, as they were given."""
+    """A row's `tools`, `tool_choice` and `parallel_tool_calls`, as they were given."""
 
     tools: Any
     choice: str | Mapping[str, Any]
@@ -79,7 +79,7 @@ class ToolUse:
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        """The schema of the arguments, or None, for each tool that the choice leaves."""
+        """By name, the schema of the arguments of each tool that may be called. None for a tool that takes none."""
         found: dict[str, Any] = {}
         for place, schema in enumerate(schemas_of(self.tools)):
             function = schema.get("function", schema)

@@ -13,7 +13,7 @@ BYTE_COUNTS: BoundedCache[torch.Tensor] = BoundedCache(4)
 
 
 def _counts(text: bytes) -> tuple[int, int]:
-    """How many bytes a token has if all of them continue a character, and else how many its last character lacks."""
+    """(n, 0) for a token of n bytes that only continue a character. Else (0, the bytes its last character lacks)."""
     head = text.rstrip(_CONTINUATIONS)
     if not head:
         return len(text), 0
@@ -22,7 +22,7 @@ def _counts(text: bytes) -> tuple[int, int]:
 
 
 def byte_counts(tokenizer: PreTrainedTokenizerBase, device: torch.device) -> torch.Tensor:
-    """[2, tokens + 1]. The last stands for all unknown tokens."""
+    """[2, tokens + 1] the two `_counts` of each token. The last column stands for all unknown tokens."""
 
     def build() -> torch.Tensor:
         counts = [*map(_counts, TokenText(tokenizer).of_all_tokens()), (0, 0)]

@@ -1,5 +1,6 @@
 """Checks and cleans a user's list of words or token sequences."""
 
+import marshal
 import re
 import reprlib
 from collections.abc import Callable, Collection, Sequence
@@ -28,9 +29,8 @@ def check_size(name: str, entries: Collection[Any]) -> None:
 def can_spell(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether it can say what a single token reads as. The tokenizers of mistral-common cannot."""
     method = getattr(tokenizer, "convert_tokens_to_string", None)
-    return (
-        method is not None and getattr(method, "__func__", None) is not PreTrainedTokenizerBase.convert_tokens_to_string
-    )
+    is_missing = method is None or getattr(method, "__func__", None) is PreTrainedTokenizerBase.convert_tokens_to_string
+    return not is_missing
 
 
 def require_tokenizer(tokenizer: PreTrainedTokenizerBase, user: str = "An option or output") -> None:
@@ -47,11 +47,13 @@ def require_tokenizer(tokenizer: PreTrainedTokenizerBase, user: str = "An option
 
 def plain(value: Any) -> Any:
     """An array, a tensor or a tuple as Python's own list or number."""
-    return list(value) if isinstance(value, tuple) else value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, tuple):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def listed(name: str, entries: Any) -> Any:
-    """As `plain`, and a table's one column. Iterating over a DataFrame would give the names of its columns."""
+    """Like `plain`, but a table gives its only column. Iterating over a DataFrame would give the columns' names."""
     columns = getattr(entries, "column_names", None) or getattr(entries, "columns", None)
     if columns is not None and hasattr(entries, "shape") and len(entries.shape) == 2:
         if len(columns) != 1:
@@ -63,11 +65,19 @@ def listed(name: str, entries: Any) -> Any:
 
 
 def as_entries(name: str, entries: str | Collection[Any]) -> tuple[Any, ...]:
-    """A bare string has an entry on each line, unless it is all white space."""
+    """The entries as a tuple. A bare string has an entry on each line, unless it is all white space."""
     if isinstance(entries, str):
         entries = [line for line in entries.splitlines() if line.strip()] or [entries]
     check_size(name, entries)
     return tuple(entries if isinstance(entries, tuple) else listed(name, entries))
+
+
+def snapshot(entries: Any) -> bytes | None:
+    """A cache key for nested lists that tells 1 from 1.0 and a list from a tuple. None if a type is not built in."""
+    try:
+        return marshal.dumps(entries, 2)  # the quickest exact way. It is never read back
+    except ValueError:
+        return None
 
 
 def cleaned(name: str, entry: str) -> str:

@@ -14,12 +14,13 @@ from hf_fastgen.utils.device import is_host
 
 
 class Finder:
-    """Matches on the tokens' own bytes, special tokens included. It is made for a few short strings."""
+    """Finds a few short strings in the tokens' own bytes, those of special tokens included."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, strings: tuple[bytes, ...]) -> None:
-        self._token_text, self._strings = TokenText(tokenizer), strings
+        self._token_text = TokenText(tokenizer)
+        self._strings = strings
         self.longest = max(map(len, strings))
-        # Each way to spread a string over the text before a token and that token.
+        # A split is one way to cut a string in two: a head in the text before a token, and a rest in that token.
         self._splits = [(string[:cut], string[cut:]) for string in strings for cut in range(1, len(string))]
         self._tables: dict[tuple[str, torch.device], torch.Tensor] = {}
         self._pieces: dict[torch.device, Pieces] = {}
@@ -36,15 +37,16 @@ class Finder:
     def _joined(self, input_ids: torch.Tensor) -> Joined:
         if input_ids.device not in self._pieces:
             self._pieces[input_ids.device] = self._token_text.on(input_ids.device)
-        return Joined(pieces := self._pieces[input_ids.device], pieces.known(input_ids))
+        pieces = self._pieces[input_ids.device]
+        return Joined(pieces, pieces.known(input_ids))
 
-    def _holders(self, margin: int) -> np.ndarray:
-        """[tokens] which hold a string, and `margin` bytes after it."""
+    def _holds_string(self, margin: int) -> np.ndarray:
+        """[tokens] whether each token holds a whole string, and at least `margin` bytes after it."""
         cropped = [text[: len(text) - margin] for text in self._texts]
         return np.any([[string in text for text in cropped] for string in self._strings], 0)
 
-    def _enders(self, margin: int) -> np.ndarray:
-        """[tokens, splits] which begin with the split's second part, and have `margin` bytes after it."""
+    def _begins_with_rest(self, margin: int) -> np.ndarray:
+        """[tokens, splits] whether each token begins with each split's rest, and at least `margin` more bytes."""
         table = np.zeros((len(self._texts), len(self._splits)), bool)
         rests = tuple(rest for _, rest in self._splits)
         for token, text in enumerate(self._texts):
@@ -53,11 +55,11 @@ class Finder:
         return table
 
     def _heads(self) -> np.ndarray:
-        """[splits, longest - 1] the first parts, aligned at the right after -1."""
+        """[splits, longest - 1] the bytes of each split's head, padded on the left with -1."""
         return np.array([[-1] * (self.longest - 1 - len(head)) + list(head) for head, _ in self._splits], np.int32)
 
     def _is_begun(self, text: Joined, bounds: torch.Tensor) -> torch.Tensor:
-        """[rows, bounds, splits] whether the text before each place ends with the split's first part."""
+        """[rows, bounds, splits] whether the text before each of `bounds` ends with each split's head."""
         heads = self._table("heads", bounds.device, self._heads)
         places = bounds[:, :, None] + torch.arange(1 - self.longest, 0, device=bounds.device)
         before = text.at(places.flatten(1)).view_as(places)
@@ -65,8 +67,8 @@ class Finder:
 
     def held_by(self, ids: torch.Tensor) -> torch.Tensor:
         """Whether each token holds a whole string."""
-        holders = self._table("holders 0", ids.device, lambda: self._holders(0))
-        return holders[ids.clamp(-1, len(holders) - 1)]
+        holds = self._table("holds 0", ids.device, lambda: self._holds_string(0))
+        return holds[ids.clamp(-1, len(holds) - 1)]
 
     def ends(self, input_ids: torch.Tensor) -> torch.Tensor:
         """[rows, length] whether a string ends inside each token."""
@@ -75,17 +77,20 @@ class Finder:
             return self.held_by(input_ids)
         if is_host(device):
             return torch.from_numpy(np.stack([self._ends_of(ids) for ids in input_ids.tolist()]))
-        text, enders = self._joined(input_ids), self._table("enders 0", device, lambda: self._enders(0))
-        ids = input_ids.clamp(-1, len(enders) - 1)
-        return self.held_by(ids) | (self._is_begun(text, text.reaches - text.lengths) & enders[ids]).any(2)
+        text = self._joined(input_ids)
+        has_rest = self._table("rests 0", device, lambda: self._begins_with_rest(0))
+        ids = input_ids.clamp(-1, len(has_rest) - 1)
+        return self.held_by(ids) | (self._is_begun(text, text.reaches - text.lengths) & has_rest[ids]).any(2)
 
     def _ends_of(self, ids: list[int]) -> np.ndarray:
-        parts, found = list(map(self._token_text.__getitem__, ids)), np.zeros(len(ids), bool)
-        text, ends = b"".join(parts), []
+        parts = list(map(self._token_text.__getitem__, ids))
+        text = b"".join(parts)
+        ends = []
         for string in self._strings:
             start = -1
             while (start := text.find(string, start + 1)) >= 0:
                 ends.append(start + len(string))
+        found = np.zeros(len(ids), bool)
         if ends:
             found[np.searchsorted(np.cumsum(list(map(len, parts))), ends)] = True
         return found
@@ -100,20 +105,20 @@ class Finder:
 
     def _next_ends(self, input_ids: torch.Tensor, margin: int) -> torch.Tensor:
         device = input_ids.device
-        holders = self._table(f"holders {margin}", device, lambda: self._holders(margin))
+        holds = self._table(f"holds {margin}", device, lambda: self._holds_string(margin))
         if not self._splits or not input_ids.shape[1]:
-            return holders.expand(len(input_ids), -1)
+            return holds.expand(len(input_ids), -1)
         text = self._joined(input_ids[:, -self.longest :])
-        if (f"factors {margin}", device) not in self._tables:
-            enders = self._table(f"enders {margin}", device, lambda: self._enders(margin))
-            self._tables[f"factors {margin}", device] = enders.T.float()
+        key = f"rests as floats {margin}", device
+        if key not in self._tables:
+            self._tables[key] = self._table(f"rests {margin}", device, lambda: self._begins_with_rest(margin)).T.float()
         is_begun = self._is_begun(text, text.reaches[:, -1:])[:, 0]
-        return holders | (is_begun.float() @ self._tables[f"factors {margin}", device] > 0)
+        return holds | (is_begun.float() @ self._tables[key] > 0)
 
     def advances(self, device: torch.device) -> torch.Tensor:
-        """[bytes + 2, tokens] how many of its only string's bytes a text begins with, after that many and a token.
+        """[bytes + 2, tokens] the next state of a machine that checks whether a text begins with the only string.
 
-        A text that has the whole string keeps that count. One that has gone another way has one more.
+        State n has matched n bytes. The last two are never left: one has the whole string, and one has failed.
         """
 
         def build() -> np.ndarray:

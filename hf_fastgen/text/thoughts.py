@@ -25,8 +25,9 @@ def through_first(is_end: torch.Tensor) -> torch.Tensor:
 
 
 def spelled(tag: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens of a tag."""
     ids = tokenizer.encode(tag, add_special_tokens=False)
-    if not b"".join(map(TokenText(tokenizer).__getitem__, ids)).endswith(tag.encode()):
+    if not TokenText(tokenizer).join(ids).endswith(tag.encode()):
         raise ValueError(f"The tokenizer cannot write the tag {tag!r}. Set `thinking_tags` to the model's own.")
     return ids
 
@@ -39,12 +40,12 @@ class Opening:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tag: str) -> None:
         self._ids = spelled(tag, tokenizer)
-        text = b"".join(map(TokenText(tokenizer).__getitem__, self._ids))  # it may have a space before the tag
+        text = TokenText(tokenizer).join(self._ids)  # it may have a space before the tag
         self._finder = finder_of(tokenizer, [text.decode()])
         self.most_tokens = 1 if len(self._ids) == 1 else len(text)
 
     def _progress(self, generated: torch.Tensor) -> torch.Tensor:
-        """[rows, 1] the row of `Finder.advances` that each has reached."""
+        """[rows, 1] the state of `Finder.advances` that each row has reached."""
         advances = self._finder.advances(generated.device)
         progress = generated.new_zeros(len(generated), 1)
         for token in generated[:, : self.most_tokens].clamp(-1, advances.shape[1] - 1).unbind(1):
@@ -67,30 +68,35 @@ class Opening:
 
 
 class Thoughts:
-    """An opening tag in the prompt counts only in the reply's own turn: after the last special token or header."""
+    """Finds the tags of thoughts in a batch.
+
+    An opening tag in the prompt counts only in the reply's own turn: after the last special token or header.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: Sequence[str], prompt_length: int) -> None:
-        self.tags, self.prompt_length, self.token_text = tuple(tags), prompt_length, TokenText(tokenizer)
+        self.tags = tuple(tags)
+        self.prompt_length = prompt_length
+        self.token_text = TokenText(tokenizer)
         self.opener, self.closer = (finder_of(tokenizer, [tag]) for tag in tags)
         header = reply_header(tokenizer, tags[0])
         self._header = finder_of(tokenizer, [header]) if header else None
         in_tags = {token for tag in tags for token in tokenizer.encode(tag, add_special_tokens=False)}
         unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}  # GPT-2 has one token for both
-        marks = list(self.token_text.special_ids - in_tags - unknown)
-        self._is_mark = np.zeros(max(marks, default=0) + 2, bool)  # the last stands for all other ids
-        self._is_mark[marks] = True
+        turn_ends = list(self.token_text.special_ids - in_tags - unknown)
+        self._ends_turn = np.zeros(max(turn_ends, default=0) + 2, bool)  # the last stands for all other ids
+        self._ends_turn[turn_ends] = True
         self._on_device: dict[torch.device, torch.Tensor] = {}
 
     def ends(self, input_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """[rows, length] whether an opening tag ends inside each token, and whether a closing one does."""
         device, prompts = input_ids.device, input_ids[:, : self.prompt_length]
         if device not in self._on_device:
-            self._on_device[device] = torch.from_numpy(self._is_mark).to(device)
-        ends_turn = self._on_device[device][prompts.clamp(-1, len(self._is_mark) - 1)]
+            self._on_device[device] = torch.from_numpy(self._ends_turn).to(device)
+        ends_turn = self._on_device[device][prompts.clamp(-1, len(self._ends_turn) - 1)]
         if self._header is not None:
             ends_turn = ends_turn | self._header.ends(prompts)
-        is_own = torch.arange(1, input_ids.shape[1] + 1, device=device) >= through_last(ends_turn)
-        return self.opener.ends(input_ids) & is_own, self.closer.ends(input_ids)
+        is_in_reply = torch.arange(1, input_ids.shape[1] + 1, device=device) >= through_last(ends_turn)
+        return self.opener.ends(input_ids) & is_in_reply, self.closer.ends(input_ids)
 
     def is_left_open(self, prompts: torch.Tensor) -> torch.Tensor:
         """[rows, 1] whether each prompt ends inside a thought."""
@@ -104,15 +110,16 @@ class Thoughts:
 
 
 class RowThoughts:
-    """The same for one row on the host, token by token."""
+    """Follows the thoughts of one row on the host, token by token."""
 
     def __init__(self, thoughts: Thoughts, prompt: list[int]) -> None:
-        self._token_text, self._tags = thoughts.token_text, [tag.encode() for tag in thoughts.tags]
+        self._token_text = thoughts.token_text
+        self._tags = [tag.encode() for tag in thoughts.tags]
         opened, closed = map(through_last, thoughts.ends(torch.tensor([prompt], dtype=torch.long, device="cpu")))
         self._is_open = bool(opened > closed)
         self.hidden_prompt = len(prompt) if self._is_open else int(closed)
         self._reach = max(map(len, self._tags))
-        self._text = b"".join(map(self._token_text.__getitem__, prompt[-self._reach :]))
+        self._text = self._token_text.join(prompt[-self._reach :])
 
     def hides(self, token: int) -> bool:
         """Whether the row's next token belongs to a thought."""

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -23,12 +23,12 @@ UNKNOWN = b"\xff\xfe\xff"
 
 
 def fingerprint(tokenizer: PreTrainedTokenizerBase) -> Hashable:
-    """Changes when the tokenizer is edited, and takes no pass over a fast tokenizer's vocabulary."""
+    """A key for tables made from a tokenizer. It changes with any edit, and takes no pass over a fast vocabulary."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
-        attributes = vars(tokenizer).items()
-        settings = tuple(item for item in attributes if isinstance(item[1], bool | str))
-        tables = [value for _, value in attributes if isinstance(value, dict) or hasattr(type(value), "id_to_piece")]
+        attributes = vars(tokenizer)
+        settings = tuple((name, value) for name, value in attributes.items() if isinstance(value, bool | str))
+        tables = [item for item in attributes.values() if isinstance(item, dict) or hasattr(type(item), "id_to_piece")]
         added = tuple(tokenizer.get_added_vocab().items()), tuple(tokenizer.all_special_tokens)
         return _Identity(tokenizer), len(tokenizer), added, settings, tuple(map(_Identity, tables))
     size, model = backend.get_vocab_size(with_added_tokens=False), backend.model
@@ -71,7 +71,8 @@ class TokenText(dict[int, bytes]):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, skips_special: bool = True) -> None:
         require_tokenizer(tokenizer)
         self._skips_special = skips_special
-        self.tokenizer, self._joined = tokenizer, tokenizer.convert_tokens_to_string
+        self.tokenizer = tokenizer
+        self._decode = tokenizer.convert_tokens_to_string
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._anchor = tokenizer.tokenize(_ANCHOR)
         # In BPE as GPT-1 and fairseq have it, a token says whether a space follows it.
@@ -79,8 +80,8 @@ class TokenText(dict[int, bytes]):
         self.trims = self._marks_ends  # whether decoding drops all white space around a text
         self._is_bytes = False  # as in ByT5
         if self._backend is None:
-            has_two = getattr(tokenizer, "separate_vocabs", False)
-            vocabulary = tokenizer.target_encoder if has_two else tokenizer.get_vocab()
+            has_target_vocabulary = getattr(tokenizer, "separate_vocabs", False)
+            vocabulary = tokenizer.target_encoder if has_target_vocabulary else tokenizer.get_vocab()
             self._tokens = {index: token for token, index in vocabulary.items()}
             self._added_ids = set(tokenizer.get_added_vocab().values())
             self._byte_fallback = hasattr(tokenizer, "sp_model") or hasattr(tokenizer, "spm_target")
@@ -88,7 +89,7 @@ class TokenText(dict[int, bytes]):
             self._is_bytes = not self._byte_level and tokenizer.tokenize("é") == list("é".encode().decode("latin-1"))
             self.spaces_all_words = hasattr(tokenizer, "wordpiece_tokenizer")
             if "▁" in vocabulary and not self._byte_level:
-                self.trims |= self._joined([*self._anchor, "▁"]) == self._joined(self._anchor)
+                self.trims |= self._decode([*self._anchor, "▁"]) == self._decode(self._anchor)
         else:
             decoder = _settings_of(self._backend.decoder)
             self._byte_fallback = b'"ByteFallback"' in decoder
@@ -96,7 +97,7 @@ class TokenText(dict[int, bytes]):
             self.spaces_all_words = b'"WordPiece"' in decoder
         self.spaces_all_words |= self._marks_ends
         # What decoding does with bytes that are no UTF-8.
-        self.errors = "ignore" if self._is_bytes and not self._joined(["\xff"]) else "replace"
+        self.errors = "ignore" if self._is_bytes and not self._decode(["\xff"]) else "replace"
 
     @property
     def splits_characters(self) -> bool:
@@ -118,11 +119,15 @@ class TokenText(dict[int, bytes]):
         # Most decoders drop the space that opens a text.
         if self.trims:
             return self[index].lstrip() or None
-        return self._bytes_of(index, lambda token: self._joined([token]))
+        return self._bytes_of(index, lambda token: self._decode([token]))
 
     def __missing__(self, index: int) -> bytes:
         self[index] = self._bytes_of(index, self._decode_within_text)
         return self[index]
+
+    def join(self, ids: Iterable[int]) -> bytes:
+        """The bytes of these tokens, one after the other. Special tokens are not skipped."""
+        return b"".join(map(self.__getitem__, ids))
 
     def knows(self, index: int) -> bool:
         return self[index] != UNKNOWN
@@ -144,11 +149,11 @@ class TokenText(dict[int, bytes]):
 
     def _decode_within_text(self, token: str) -> str:
         if self._marks_ends:
-            return self._joined([token, *self._anchor]).removesuffix(self._joined(self._anchor))
-        # A word after the token keeps its white space from being trimmed.
-        text = self._joined([*self._anchor, token, *self._anchor * self.trims])
-        text = text.partition(_ANCHOR)[2] if _ANCHOR in text else text.removeprefix(self._joined(self._anchor))
-        return text.removesuffix(self._joined(self._anchor)).removesuffix(" ") if self.trims else text
+            return self._decode([token, *self._anchor]).removesuffix(self._decode(self._anchor))
+        after = self._anchor if self.trims else []  # a word after the token keeps its white space from being trimmed
+        text = self._decode([*self._anchor, token, *after])
+        text = text.partition(_ANCHOR)[2] if _ANCHOR in text else text.removeprefix(self._decode(self._anchor))
+        return text.removesuffix(self._decode(self._anchor)).removesuffix(" ") if self.trims else text
 
     def of_all_tokens(self) -> list[bytes]:
         ids = self._tokens if self._backend is None else self.tokenizer.get_vocab().values()

@@ -36,7 +36,8 @@ class SuffixTrie:
         span = int(tokens.max(initial=0)) + 1
         nodes = np.full(len(ends), ROOT)
         active = np.flatnonzero(lengths > 0)
-        levels, count = [np.zeros(2, np.int64)], 2
+        levels = [np.zeros(2, np.int64)]  # the edges at each depth. NOWHERE and ROOT take the first two nodes
+        count = 2
         while len(active):
             depth = len(levels)
             edges, edge_of = np.unique(nodes[active] * span + tokens[ends[active] - depth], return_inverse=True)

@@ -13,7 +13,7 @@ _MESSAGE = "Zq7message"
 def mentions_thoughts(template: Any, tags: Sequence[str]) -> bool:
     """Whether a chat template, or one of a dict of them, has a tag of a thought."""
     templates = template.values() if isinstance(template, dict) else [template or ""]
-    return any(tag in one for one in templates for tag in tags)
+    return any(tag in text for text in templates for tag in tags)
 
 
 def reply_header(tokenizer: PreTrainedTokenizerBase, opening_tag: str) -> str:
@@ -32,13 +32,14 @@ def reply_header(tokenizer: PreTrainedTokenizerBase, opening_tag: str) -> str:
 
 def begun_answers(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], header: str, tags: tuple) -> list[str]:
     """For each prompt, what it holds of the reply's answer, as after `continue_final_message`."""
-    token_text, answers = TokenText(tokenizer), []
+    opening_tag, closing_tag = tags
+    token_text = TokenText(tokenizer)
+    answers = []
     for prompt in prompts:
-        text = b"".join(map(token_text.__getitem__, prompt)).decode(errors="replace")
-        _, found, reply = text.rpartition(header)
-        if reply.lstrip().startswith(tags[0]) or tags[1] in reply:
-            reply = reply.partition(tags[1])[2]
-        marks = filter(None, map(token_text.__getitem__, token_text.special_ids.intersection(prompt)))
-        is_over = any(mark in reply.encode() for mark in marks)
+        _, found, reply = token_text.join(prompt).decode(errors="replace").rpartition(header)
+        if reply.lstrip().startswith(opening_tag) or closing_tag in reply:
+            reply = reply.partition(closing_tag)[2]
+        specials = [token_text[token] for token in token_text.special_ids.intersection(prompt)]
+        is_over = any(special and special in reply.encode() for special in specials)
         answers.append(reply.lstrip() if found and not is_over else "")
     return answers

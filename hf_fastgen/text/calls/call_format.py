@@ -14,13 +14,18 @@ from hf_fastgen.text.turns import mentions_thoughts
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
 ID_LENGTH = 9  # letters and digits. Mistral's templates take no other id
+# What the sample chats hold. No template has these words itself, so they can be found in what it renders.
 _QUESTION, _REPLY = "Zq7question", "Zq7reply"
 _ARGUMENTS = {"zq7a": "zq7value", "zq7b": 7}
 _TAG = re.compile(r'<[^\s>{"]+>?|\[[^\s\]{"]+\]')
 
 
 class Slot(enum.Enum):
-    NAME, ARGUMENTS, ID = "name", "arguments", "id"
+    """A part of a call that the model fills in. The rest of a call is fixed text."""
+
+    NAME = "name"
+    ARGUMENTS = "arguments"
+    ID = "id"
     OBJECT = "object"  # one JSON object that holds the others
 
 
@@ -52,9 +57,9 @@ class CallFormat:
 
     @property
     def arguments_keys(self) -> list[str]:
-        """Without a tag, a call in other words than the template's would be lost as text. So both usual ones count."""
-        own = self.key_of(Slot.ARGUMENTS)
-        return [own] if self.is_tagged else list(dict.fromkeys([own, "arguments", "parameters"]))
+        """The keys that may hold the arguments. Without a tag both usual ones do, or a call would be lost as text."""
+        key = self.key_of(Slot.ARGUMENTS)
+        return [key] if self.is_tagged else list(dict.fromkeys([key, "arguments", "parameters"]))
 
     @property
     def may_have_type(self) -> bool:
@@ -70,14 +75,14 @@ class CallFormat:
 FORMATS: BoundedCache[CallFormat] = BoundedCache(4)
 
 
-def call_format_of(tokenizer: PreTrainedTokenizerBase, tags: tuple[str, ...]) -> CallFormat:
-    """`tags` are those around a thought."""
+def call_format_of(tokenizer: PreTrainedTokenizerBase, thinking_tags: tuple[str, ...]) -> CallFormat:
     require_tokenizer(tokenizer, "`tools`")
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError("Cannot use `tools`: the tokenizer has no chat template, which says how a call is written.")
     template = tokenizer.get_chat_template(tools=[])
-    key = fingerprint(tokenizer), template, repr(tokenizer.special_tokens_map), tags
-    return FORMATS.get(key, lambda: _learn(_Template(tokenizer, tags), has_thoughts=mentions_thoughts(template, tags)))
+    key = fingerprint(tokenizer), template, repr(tokenizer.special_tokens_map), thinking_tags
+    has_thoughts = mentions_thoughts(template, thinking_tags)
+    return FORMATS.get(key, lambda: _learn(_Template(tokenizer, thinking_tags), has_thoughts))
 
 
 def _refuse(problem: str, sample: str = "") -> NoReturn:
@@ -91,13 +96,15 @@ def _refuse(problem: str, sample: str = "") -> NoReturn:
 class _Template:
     """Renders the assistant's turn after one question."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: tuple[str, ...]) -> None:
-        self.tokenizer, self._tags, self.problem = tokenizer, tags, ""
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, thinking_tags: tuple[str, ...]) -> None:
+        self.tokenizer = tokenizer
+        self.problem = ""  # why the template first refused a message
+        opening_tag, self._closing_tag = thinking_tags
         properties = {key: {"type": "string", "description": "A value."} for key in _ARGUMENTS}
         parameters = {"type": "object", "properties": properties, "required": list(properties)}
         functions = [{"name": f"zq7tool{n}", "description": "A tool.", "parameters": parameters} for n in range(3)]
         self._tools: Any = [{"type": "function", "function": function} for function in functions]
-        self._header = (self._after_question([]) or "").partition(tags[0])[0]
+        self._header = (self._after_question([]) or "").partition(opening_tag)[0]
 
     def _after_question(self, replies: list[dict[str, Any]]) -> str | None:
         from jinja2 import TemplateError  # which only chat templates need
@@ -120,18 +127,19 @@ class _Template:
             self.problem = self.problem or "its turn does not begin with the prompt for a reply"
             return None
         text = text.removeprefix(self._header if text.startswith(self._header) else self._header.rstrip())
-        _, closed, answer = text.partition(self._tags[1])
+        _, closed, answer = text.partition(self._closing_tag)
         return answer.lstrip() if closed else text
 
     def calls(self, count: int) -> str | None:
+        """The turn with `count` sample calls. None if the template takes no message with calls."""
         calls = [
             {"type": "function", "id": f"Zq7callN{n}", "function": {"name": f"zq7tool{n}", "arguments": _ARGUMENTS}}
             for n in range(count)
         ]
         # Templates differ in what they take for no content.
         turns = (self.turn(tool_calls=calls, **content) for content in ({"content": ""}, {"content": None}, {}))
-        taken = [turn for turn in turns if turn is not None]
-        return next((turn for turn in taken if _ANY_SAMPLE.search(turn)), next(iter(taken), None))
+        rendered = [turn for turn in turns if turn is not None]
+        return next(filter(_ANY_SAMPLE.search, rendered), rendered[0]) if rendered else None
 
 
 def _learn(template: _Template, has_thoughts: bool) -> CallFormat:
@@ -149,7 +157,8 @@ def _learn(template: _Template, has_thoughts: bool) -> CallFormat:
     fields: dict[str, Any] = {}
     if found := _enclosing_object(turn, len(head), len(turn) - len(tail)):
         start, end, fields = found
-        head, parts, tail = turn[:start], [Slot.OBJECT], turn[end:]
+        head, tail = turn[:start], turn[end:]
+        parts = [Slot.OBJECT]
     elif not head.strip():
         _refuse("puts nothing before a call that would tell it from an answer", turn)
 
@@ -157,10 +166,9 @@ def _learn(template: _Template, has_thoughts: bool) -> CallFormat:
     separator = _separator(template.calls(3), head, call, tail)
     tail = tail.rstrip().removesuffix(turn_end.rstrip())
     fixed = "\0".join([head, *(part for part in parts if isinstance(part, str)), separator or "", tail])
-    tokens = {text: token for text, token in template.tokenizer.get_added_vocab().items() if text.strip() in fixed}
-    tokens = {text: token for text, token in tokens.items() if text.strip()}
-    first = head.lstrip()
-    tags = [text for text in tokens if first.startswith(text)] or [tag[0] for tag in [_TAG.match(first)] if tag]
+    added = template.tokenizer.get_added_vocab()
+    tokens = {text: token for text, token in added.items() if text.strip() and text.strip() in fixed}
+    tag = _leading_tag(head.lstrip(), tokens)
     calls = call if separator is None else call + separator + call
     return CallFormat(
         head,
@@ -169,15 +177,23 @@ def _learn(template: _Template, has_thoughts: bool) -> CallFormat:
         separator,
         tail,
         sample=_ANY_SAMPLE.sub("\0", head + calls + tail),
-        opener=max(tags, key=len, default=head.strip()),
-        is_tagged=bool(tags),
+        opener=tag or head.strip(),
+        is_tagged=tag is not None,
         tokens=tokens,
         has_thoughts=has_thoughts,
     )
 
 
+def _leading_tag(head: str, added_tokens: dict[str, int]) -> str | None:
+    """The longest added token that `head` begins with, or else a tag in plain text, such as <tool_call>."""
+    if tokens := [text for text in added_tokens if head.startswith(text)]:
+        return max(tokens, key=len)
+    found = _TAG.match(head)
+    return found[0] if found else None
+
+
 def _enclosing_object(turn: str, first: int, last: int) -> tuple[int, int, dict[str, Any]] | None:
-    """The start, end and fields of a JSON object whose own values are the samples, from `first` to `last`."""
+    """The start, end and fields of the JSON object around `turn[first:last]`, if each sample is one of its values."""
     if (start := turn.rfind("{", 0, first)) < 0:
         return None
     try:

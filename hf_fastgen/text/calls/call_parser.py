@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_fastgen.text.calls.call_format import ID_LENGTH, CallFormat, Slot
 
-# A special token is one lone surrogate in the text. Decoding gives none, so no other tokens can spell it.
+# A special token stands in the text as a mark: one lone surrogate. Decoding gives none, so no other tokens spell it.
 _FIRST_MARK = 0xD800
 MARKS = re.compile("[\ud800-\udfff]")
 _BLANK = re.compile(r"\s*")
@@ -33,10 +33,11 @@ class Group:
 
 
 class CallParser:
-    """It takes any white space, and whatever else the grammar of a call does."""
+    """Reads calls in one format. It accepts all that the grammar of a call allows, and any white space."""
 
     def __init__(self, call_format: CallFormat, names: Collection[str], special_ids: Collection[int]) -> None:
-        self._format, self._names = call_format, names
+        self._format = call_format
+        self._names = names
         specials = [token for token in call_format.tokens.values() if token in special_ids]
         self._marks = {token: chr(code) for code, token in enumerate(specials, _FIRST_MARK + 1)}
         self._name = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
@@ -45,12 +46,13 @@ class CallParser:
         return self._marks.get(special_id, chr(_FIRST_MARK))
 
     def _pattern(self, fixed: str) -> re.Pattern:
+        """Matches a fixed text of the format, with any white space before each of its words."""
         words = [word for word in self._format.words(fixed) if not word.isspace()]
         marked = [self._marks.get(self._format.tokens.get(word, -1), word) for word in words]
         return re.compile("".join(rf"\s*{re.escape(word)}" for word in marked))
 
     def groups(self, text: str) -> Iterator[Group]:
-        """An opener that no call follows is text, unless it comes last: that is a call which was cut short."""
+        """Yields each group. An opener that no call follows is text, but the last one is a call that was cut short."""
         head = self._pattern(self._format.head)
         if not self._format.is_tagged:
             start = len(text) - len(re.sub(rf"^(\s|{MARKS.pattern})*", "", text))
@@ -70,8 +72,9 @@ class CallParser:
             yield unfinished
 
     def _group(self, text: str, start: int, place: int) -> Group | None:
-        """The calls from `place` on."""
-        separator, calls = self._format.separator, []
+        """The group whose head lies between `start` and `place`. None if no whole call follows that head."""
+        separator = self._format.separator
+        calls = []
         while found := self._call(text, place):
             call, end = found
             calls.append(call)
@@ -85,24 +88,25 @@ class CallParser:
         return Group(calls, start, tail.end() if tail and not is_cut_short else len(text))
 
     def _call(self, text: str, place: int) -> tuple[ParsedCall, int] | None:
-        """The call that begins there, and its end."""
+        """The call that begins at `place`, and where it ends."""
         values: dict[Slot, Any] = {}
         repeated_keys: list[str] = []
         for part in self._format.parts:
-            if isinstance(part, Slot):
-                place = _BLANK.match(text, place).end()  # type: ignore[union-attr]
+            if isinstance(part, str):
+                if not (found := self._pattern(part).match(text, place)):
+                    return None
+                place = found.end()
+                continue
+            place = _BLANK.match(text, place).end()  # type: ignore[union-attr]
             if part in (Slot.ARGUMENTS, Slot.OBJECT):
                 try:
-                    values[Slot(part)], place = _decoder(repeated_keys).raw_decode(text, place)
+                    values[part], place = _decoder(repeated_keys).raw_decode(text, place)
                 except (ValueError, RecursionError):
                     return None
-                continue
-            pattern = self._pattern(part) if isinstance(part, str) else self._name if part is Slot.NAME else _ID
-            if not (found := pattern.match(text, place)):
+            elif found := (self._name if part is Slot.NAME else _ID).match(text, place):
+                values[part], place = found[0], found.end()
+            else:
                 return None
-            if isinstance(part, Slot):
-                values[part] = found[0]
-            place = found.end()
         if Slot.OBJECT in values:
             values = self._slots_in(values[Slot.OBJECT])
         name = values.get(Slot.NAME)
@@ -111,7 +115,7 @@ class CallParser:
         return ParsedCall(name, values[Slot.ARGUMENTS], values.get(Slot.ID), repeated_keys), place
 
     def _slots_in(self, fields: Any) -> dict[Slot, Any]:
-        """The values in the object around a call. None of them if it has a key that no call has."""
+        """The value of each slot in a call's JSON object. Empty if the object has a key that no call has."""
         if not isinstance(fields, dict):
             return {}
         if self._format.may_have_type:
@@ -126,7 +130,7 @@ class CallParser:
 
 
 def _decoder(repeated_keys: list[str]) -> json.JSONDecoder:
-    """It notes the keys that an object has twice, and refuses NaN and Infinity, which are not JSON."""
+    """A decoder that adds to `repeated_keys` each key that an object has twice, and refuses NaN and Infinity."""
 
     def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members: dict[str, Any] = {}

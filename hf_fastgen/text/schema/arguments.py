@@ -14,7 +14,8 @@ _OPEN_ENDED |= {"allOf", "anyOf", "oneOf", "$ref", "if", "dependencies", "depend
 def arguments_schema(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
     """A schema for an object with no key that the tool does not take."""
     schema = _with_nulls(json.loads(json.dumps(parameters or {"properties": {}}, default=dict)))
-    named, required = schema.get("properties"), schema.get("required", [])
+    named = schema.get("properties")
+    required = schema.get("required", [])
     names_all = isinstance(named, dict) and isinstance(required, list) and all(key in list(named) for key in required)
     if names_all and _OPEN_ENDED.isdisjoint(schema):
         schema["additionalProperties"] = False
@@ -22,7 +23,7 @@ def arguments_schema(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _with_nulls(schema: dict[str, Any]) -> dict[str, Any]:
-    """transformers writes `int | None` with `nullable`, which is no keyword of JSON Schema."""
+    """Lets each `nullable` part be null. transformers writes `int | None` so, but JSON Schema has no such keyword."""
     for part in Document(schema).parts.values():
         if not isinstance(part, dict) or part.get("nullable") is not True:
             continue

@@ -3,7 +3,8 @@
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-_DATA = ("const", "enum", "default", "examples")
+_DATA = ("const", "enum", "default", "examples")  # keywords whose values are no schemas
+# Keywords whose values map names to schemas, so that a key in them is no keyword.
 _MAPS = ("properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas")
 _BASE = "file:///"  # any address will do, since nothing is fetched
 
@@ -35,7 +36,8 @@ class Document:
                 if anchor:
                     self._pointers.setdefault(f"{address}#{anchor}", pointer)
                 if not anchor or pointer == "#":
-                    self._pointers.setdefault(base := address, pointer)
+                    base = address
+                    self._pointers.setdefault(address, pointer)
             if isinstance(name := part.get("$anchor"), str):
                 self._pointers[f"{base}#{name}"] = pointer
         self.parts[pointer], self._bases[pointer] = part, base
@@ -48,7 +50,8 @@ class Document:
         """Where the `$ref` at `pointer` leads."""
         reference, base = self.parts[pointer], self._bases[pointer]
         address, _, fragment = reference.partition("#")
-        address, fragment = urljoin(base, address) if address else base, unquote(fragment)
+        address = urljoin(base, address) if address else base
+        fragment = unquote(fragment)
         if fragment and not fragment.startswith("/"):
             candidates = [self._pointers.get(f"{address}#{fragment}", "")]
         else:

@@ -23,7 +23,7 @@ def is_found(pattern: str, text: str, pointer: str = "#") -> bool:
 
 
 def is_multiple(value: float, divisor: float) -> bool:
-    """It is exact in decimals, so 0.07 is a multiple of 0.01."""
+    """Divides in decimals, so that 0.07 is a multiple of 0.01."""
     return Fraction(repr(value)) % Fraction(repr(divisor)) == 0
 
 
@@ -42,8 +42,9 @@ def why_invalid(value: Any, schema: dict[str, Any]) -> str | None:
 
 
 def _with_plain_references(schema: dict[str, Any]) -> dict[str, Any]:
-    """Each `$ref` becomes a pointer from the root, and no part chooses a draft or a base of its own."""
-    document = Document(schema := copy.deepcopy(schema))
+    """A copy in which each `$ref` is a pointer from the root, and no part chooses a draft or a base of its own."""
+    schema = copy.deepcopy(schema)
+    document = Document(schema)
     for pointer, part in document.parts.items():
         if not isinstance(part, dict):
             continue
@@ -58,7 +59,7 @@ def _with_plain_references(schema: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _validator_class() -> Any:
-    """The newest draft, with the older drafts' keywords."""
+    """A validator of the newest draft that also knows the older drafts' keywords."""
     import jsonschema
 
     draft4, draft2019 = jsonschema.Draft4Validator.VALIDATORS, jsonschema.Draft201909Validator.VALIDATORS
@@ -77,7 +78,7 @@ def _validator_class() -> Any:
             yield jsonschema.ValidationError(f"{value!r} is not a multiple of {divisor}")
 
     def older_if(keyword: str, older: dict[str, Any], sign: str, kind: type) -> Any:
-        """The older meaning holds where the keyword `sign` has a value of that kind."""
+        """A check that gives `keyword` its `older` meaning where the keyword `sign` has a value of that `kind`."""
 
         def check(validator: Any, wanted: Any, value: Any, schema: dict) -> Iterator[Exception]:
             draft = older if isinstance(schema.get(sign), kind) else newest
