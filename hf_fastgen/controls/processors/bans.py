@@ -1,6 +1,5 @@
 """Bans and biases on token sequences."""
 
-import marshal
 import reprlib
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,7 +10,7 @@ from transformers import NoBadWordsLogitsProcessor, SequenceBiasLogitsProcessor
 
 from hf_fastgen.controls.processors.bias_tables import BiasTable
 from hf_fastgen.controls.processors.rows import RowProcessor
-from hf_fastgen.text.entries import check_size, flatten, require_each
+from hf_fastgen.text.entries import check_size, flatten, require_each, snapshot
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
@@ -19,16 +18,13 @@ TABLES: BoundedCache[BiasTable] = BoundedCache(8)
 
 
 def _compiled(name: str, entries: Any, kinds: tuple[type, ...], extra: Hashable, build: Callable) -> BiasTable:
+    """The cached result of `build`, by the content of `entries` and by whatever `extra` it depends on."""
     if not isinstance(entries, kinds) or not entries:
         expected = " or ".join(kind.__name__ for kind in kinds)
         raise ValueError(f"`{name}` has to be a non-empty {expected}, but is {reprlib.repr(entries)}.")
     check_size(name, entries)  # type: ignore[arg-type]
-    try:
-        # The quickest exact snapshot of nested lists: it tells 1 from 1.0 and a list from a tuple. Never read back.
-        content = marshal.dumps(entries, 2)  # type: ignore[arg-type]
-    except ValueError:  # holds something other than built-in types
-        return build()
-    return TABLES.get((name, content, extra), build)
+    content = snapshot(entries)
+    return build() if content is None else TABLES.get((name, content, extra), build)
 
 
 def _compile_bans(bad_words_ids: list[list[int]], eos_ids: tuple[int, ...]) -> BiasTable:
@@ -47,10 +43,11 @@ def _compile_biases(sequence_bias: Any) -> BiasTable:
         pairs = list(sequence_bias.items())
         expected = "a non-empty tuple of token ids with a float"
         require_each(name, pairs, lambda pair: pair[0] != () and isinstance(pair[1], float), expected)
+        container: type = tuple
     else:
-        pairs = sequence_bias
+        pairs, container = sequence_bias, list
         require_each(name, pairs, _is_pair, "a list of token ids followed by a float")
-    tokens, lengths = flatten(name, [pair[0] for pair in pairs], list if pairs is sequence_bias else tuple)
+    tokens, lengths = flatten(name, [pair[0] for pair in pairs], container)
     return BiasTable(name, tokens, lengths, np.array([pair[1] for pair in pairs]))
 
 

@@ -8,7 +8,7 @@ import torch
 from hf_fastgen.text.trie import ROOT, SuffixTrie
 from hf_fastgen.utils.device import is_host
 
-_MOST_COMPARED = 2**17  # tokens, if all sequences were as long as the longest
+_MOST_COMPARED = 2**17  # the most tokens in `ComparedBiases`, with all sequences padded to the longest
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class DeviceBiases:
 
 @dataclass(frozen=True)
 class ComparedBiases:
-    """The same for a short list on an accelerator, where comparing every sequence takes fewer kernels than a trie."""
+    """A short `BiasTable` on an accelerator, where comparing every sequence takes fewer kernels than a trie."""
 
     always: torch.Tensor
     prefixes: torch.Tensor  # [sequences, longest] aligned at the right
-    is_spare: torch.Tensor  # the same shape
+    is_spare: torch.Tensor  # [sequences, longest] where `prefixes` has padding
     last_tokens: torch.Tensor  # [sequences]
     values: torch.Tensor  # [sequences]
     zero: torch.Tensor
@@ -73,7 +73,7 @@ class BiasTable:
         widths = np.zeros(self._trie.depth + 1, np.int64)
         np.maximum.at(widths, lengths[kept] - 1, self._counts[nodes])
         self._widths = widths[1:].tolist()
-        self._prefixes: np.ndarray | None = None  # of the sequences of several tokens, after -1
+        self._prefixes: np.ndarray | None = None  # of the sequences of several tokens, padded on the left with -1
         longer, distances = kept[self._counts[ROOT] :, None], np.arange(self._trie.depth + 1, 1, -1)
         if 0 < len(longer) * len(distances) <= _MOST_COMPARED:
             places = (ends[longer] - distances).clip(0)

@@ -18,6 +18,7 @@ def on_scratch(processor: Callable, input_ids: torch.Tensor, scores: torch.Tenso
 
 
 def writable(scores: torch.Tensor) -> torch.Tensor:
+    """A copy of `scores`, or under `on_scratch` the tensor itself."""
     return scores if hasattr(scores, _SCRATCH) else scores.clone()
 
 
@@ -28,11 +29,12 @@ def rewrite(
 
     Columns may repeat, and those outside the vocabulary are ignored.
     """
-    if not is_host(scores.device):  # a copy costs less than the kernels below. The others go to a spare column
-        wider, columns = torch.nn.functional.pad(scores, (1, 1)), ((columns + 1) * chosen).clamp(0, scores.shape[1] + 1)
+    if not is_host(scores.device):  # a copy costs less than the kernels below
+        wider = torch.nn.functional.pad(scores, (1, 1))  # what is not chosen goes to a spare column
+        columns = ((columns + 1) * chosen).clamp(0, scores.shape[1] + 1)
         return wider.scatter_(1, columns.long(), update(wider.gather(1, columns.long())))[:, 1:-1].contiguous()
     chosen = chosen & (columns >= 0) & (columns < scores.shape[1])
-    # The others go to column 0, where they write what a chosen one would, or else what is there already.
+    # What is not chosen goes to column 0, and writes what a chosen one would there, or else what is there already.
     first_is_chosen = (chosen & (columns == 0)).any(1, keepdim=True)
     columns = (columns * chosen).long()
     old = scores.gather(1, columns)

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from hf_fastgen.controls.processors import dry
 from hf_fastgen.controls.processors.build import after_penalties, prompt_mask, scope_of
-from hf_fastgen.controls.processors.rows import first_warper, is_warper
+from hf_fastgen.controls.processors.rows import as_column, first_warper, is_warper
 from hf_fastgen.controls.processors.warpers import xtc
 from hf_fastgen.controls.processors.warpers.sigma import TopNSigmaLogitsWarper
 from hf_fastgen.options.per_row import PerRow
@@ -30,7 +30,7 @@ class RowOptions:
         return self.per_row.values(name, value) or [value] * max(len(self.per_row.rows), 1)
 
     def column(self, values: list[Any], dtype: torch.dtype) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype)[:, None].to(self.device)
+        return as_column(values, dtype, self.device)
 
     def value(self, name: str, default: Any, dtype: torch.dtype = torch.float32) -> Any:
         """A number, or a tensor [rows, 1] if rows differ."""
@@ -64,26 +64,24 @@ def add_controls(
     _add_warpers(processors, arguments.get("logits_processor") or [], arguments["generation_config"], rows)
 
 
-def _add_warpers(processors: list, own: list, config: GenerationConfig, rows: RowOptions) -> None:
+def _add_warpers(processors: list, custom: list, config: GenerationConfig, rows: RowOptions) -> None:
     is_sampled = rows.each("do_sample", config.do_sample)
     eos_count = 1 if config._eos_token_tensor is None else config._eos_token_tensor.numel()
-    least = eos_count + 1 if config.num_beams > 1 else 1  # as in stock's warpers: each beam needs a way to go on
+    min_kept = eos_count + 1 if config.num_beams > 1 else 1  # as in stock's warpers: each beam needs a way to go on
 
     def is_used(name: str) -> bool:
         return any(value > 0 and sampled for value, sampled in zip(rows.each(name, 0), is_sampled, strict=True))
 
-    start = end = first_warper(processors, own)
+    start = end = first_warper(processors, custom)
     while end < len(processors) and _is_cut(processors[end]):
         end += 1
     if is_used("xtc_probability"):
-        processors.insert(
-            end,
-            xtc.XTCLogitsWarper(rows.value("xtc_probability", 0), rows.value("xtc_threshold", xtc.THRESHOLD), least),
-        )
+        probability, threshold = rows.value("xtc_probability", 0), rows.value("xtc_threshold", xtc.THRESHOLD)
+        processors.insert(end, xtc.XTCLogitsWarper(probability, threshold, min_kept))
         if min(rows.each("xtc_threshold", xtc.THRESHOLD)) > 0.5:
             warn("`xtc_probability` has no effect without an `xtc_threshold` of 0.5 or less.")
     if is_used("top_n_sigma"):  # first, since it measures all scores. The temperature does not change what it keeps
-        processors.insert(start, TopNSigmaLogitsWarper(rows.value("top_n_sigma", 0), least))
+        processors.insert(start, TopNSigmaLogitsWarper(rows.value("top_n_sigma", 0), min_kept))
 
 
 def _is_cut(item: Any) -> bool:

@@ -15,7 +15,9 @@ from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.finder import Finder, finder_of
 from hf_fastgen.utils.device import is_host
 
-BASE, ALLOWED_LENGTH, BREAKERS = 1.75, 2, ("\n", ":", '"', "*")
+BASE = 1.75
+ALLOWED_LENGTH = 2
+BREAKERS = ("\n", ":", '"', "*")
 MAX_BREAKER_BYTES = 1000
 _LONGEST_REPEAT = 256  # tokens; a longer one counts as this long
 _LARGEST_PENALTY = 1e30  # finite, so that a token which a constraint leaves alone can still be chosen

@@ -36,8 +36,8 @@ class FastRepetitionPenaltyLogitsProcessor(RepetitionPenaltyLogitsProcessor, Row
             if len(ignored) != len(input_ids):
                 raise ValueError(f"`prompt_ignore_length` has {len(ignored)} rows, but the batch has {len(input_ids)}.")
             ignored = ignored.to(input_ids.device)[:, None]
-        counts = torch.arange(input_ids.shape[1], device=input_ids.device) >= (0 if ignored is None else ignored)
-        return rewrite(scores, input_ids, counts, self._penalized)
+        is_seen = torch.arange(input_ids.shape[1], device=input_ids.device) >= (0 if ignored is None else ignored)
+        return rewrite(scores, input_ids, is_seen, self._penalized)
 
     def _penalized(self, scores: torch.Tensor) -> torch.Tensor:
         return torch.where(scores < 0, scores * self.penalty, scores / self.penalty)

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from hf_fastgen.controls.processors import bans, repetition, suppression
-from hf_fastgen.controls.processors.rows import is_fastgen
+from hf_fastgen.controls.processors.rows import is_among, is_fastgen
 from hf_fastgen.controls.processors.warpers import truncation
 
 # These keep stock's constructor and attributes.
@@ -44,7 +44,8 @@ def fast_processors(build: Callable[..., list], arguments: dict[str, Any]) -> li
     builders: dict[type, Callable[[], Any]] = {}
 
     # Where stock's constructor is the slow part, it gets a stand-in that only marks the place.
-    stand_ins = {**arguments, "generation_config": (light := copy.copy(config))}
+    light = copy.copy(config)
+    stand_ins = {**arguments, "generation_config": light}
     if config.sequence_bias is not None:
         light.sequence_bias = {(0,): 0.0}
         builders[SequenceBiasLogitsProcessor] = lambda: bans.FastSequenceBiasLogitsProcessor(config.sequence_bias)
@@ -61,9 +62,8 @@ def fast_processors(build: Callable[..., list], arguments: dict[str, Any]) -> li
         )
 
     processors = build(**stand_ins)
-    own = {id(processor) for processor in arguments.get("logits_processor") or ()}
     for place, processor in enumerate(processors):
-        if id(processor) in own:
+        if is_among(processor, arguments.get("logits_processor") or []):
             continue
         if type(processor) in builders:
             processors[place] = builders[type(processor)]()
@@ -73,12 +73,11 @@ def fast_processors(build: Callable[..., list], arguments: dict[str, Any]) -> li
 
 
 def are_token_ids(inputs: Any) -> bool:
-    return (
-        isinstance(inputs, torch.Tensor) and inputs.dim() == 2 and inputs.numel() > 0 and not inputs.is_floating_point()
-    )
+    is_matrix = isinstance(inputs, torch.Tensor) and inputs.dim() == 2
+    return is_matrix and inputs.numel() > 0 and not inputs.is_floating_point()
 
 
-def with_own_in_place(built: list, own: list) -> list:
+def with_own_in_place(built: list, custom: list) -> list:
     """Put each of our classes that the caller passed where stock would put the class that it replaces."""
-    by_stock_class = {type(item).__base__: item for item in reversed(own) if is_fastgen(item)}
+    by_stock_class = {type(item).__base__: item for item in reversed(custom) if is_fastgen(item)}
     return type(built)(by_stock_class.get(type(item), item) for item in built)

@@ -10,7 +10,7 @@ from hf_fastgen.options.declarations import OPTIONS
 
 
 class RowProcessor:
-    """Treats rows apart, and depends on its arguments, `input_ids` and `scores` alone."""
+    """A processor that treats each row by itself, and depends only on its arguments, `input_ids` and `scores`."""
 
     # Attributes that may hold a tensor with a value for each row, or for each input, or a list of processors.
     row_attributes: ClassVar[tuple[str, ...]] = ()
@@ -32,8 +32,6 @@ _STOCK_ROW_WISE = _STOCK_WARPERS | {
     transformers.SuppressTokensAtBeginLogitsProcessor,
     transformers.SuppressTokensLogitsProcessor,
 }
-
-
 _OTHER_WARPERS = ("TopHLogitsWarper", "WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor")
 
 
@@ -44,8 +42,13 @@ def checked(name: str, value: Any) -> Any:
     return value
 
 
+def as_column(values: list[Any], dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
+    """[rows, 1] a value for each row."""
+    return torch.tensor(values, dtype=dtype)[:, None].to(device)
+
+
 def is_fastgen(item: Any) -> bool:
-    """False for a caller's subclass, which may do anything."""
+    """Whether a class or an instance is one of ours. False for a caller's subclass, which may do anything."""
     return (item if isinstance(item, type) else type(item)).__module__.partition(".")[0] == "hf_fastgen"
 
 
@@ -57,15 +60,21 @@ def is_warper(processor: Any) -> bool:
     return type(processor) in _STOCK_WARPERS or (is_row_wise(processor) and getattr(processor, "is_warper", False))
 
 
-def first_warper(processors: list, own: list) -> int:
-    """Where the warpers that `generate` built begin."""
-    warps = [is_warper(item) or type(item).__name__ in _OTHER_WARPERS for item in processors]
-    is_built = [not any(item is other for other in own) for item in processors]
-    return [*map(all, zip(warps, is_built, strict=True)), True].index(True)
+def is_among(item: Any, items: list) -> bool:
+    """Whether `items` holds this very object. A caller's class may define `==` in any way."""
+    return any(item is candidate for candidate in items)
+
+
+def first_warper(processors: list, custom: list) -> int:
+    """Where the warpers that `generate` built begin. `custom` has the processors that the caller passed."""
+    for place, item in enumerate(processors):
+        if (is_warper(item) or type(item).__name__ in _OTHER_WARPERS) and not is_among(item, custom):
+            return place
+    return len(processors)
 
 
 def for_rows(processor: Any, rows: torch.Tensor, batch_size: int) -> Any:
-    """A row-wise processor for a batch of `batch_size`, made for its `rows` alone."""
+    """A row-wise processor that was made for `batch_size` rows, cut down to `rows`. The original is not changed."""
     is_temperature = type(processor) is transformers.TemperatureLogitsWarper
     attributes = ("temperature",) if is_temperature else getattr(processor, "row_attributes", ())
     names = [name for name in attributes if isinstance(getattr(processor, name), torch.Tensor | list)]

@@ -11,7 +11,7 @@ from hf_fastgen.controls.processors.repetition import (
 from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.options.values import NATURAL
 
-HIDDEN = -1
+HIDDEN = -1  # stands for a token that a processor passes over
 
 
 class Scope:
@@ -21,7 +21,7 @@ class Scope:
         NATURAL.require("prompt_length", prompt_length)
         OPTIONS["repetition_window"].values.check("window", window)
         self.prompt_length, self.window = prompt_length, window
-        # [inputs, width] the places of the real tokens, last and in order. The others are hidden.
+        # [inputs, width] the places of each prompt's visible tokens, in order, padded on the left with HIDDEN.
         self.places: torch.Tensor | None = None
         if attention_mask is not None:
             if not isinstance(attention_mask, torch.Tensor) or attention_mask.dim() != 2:
@@ -31,7 +31,8 @@ class Scope:
 
     def _visible(self, input_ids: torch.Tensor) -> torch.Tensor:
         if self.places is not None:
-            (inputs, width), rows = self.places.shape, len(input_ids)
+            inputs, width = self.places.shape
+            rows = len(input_ids)
             if rows % inputs or width > input_ids.shape[1]:
                 raise ValueError(
                     f"`attention_mask` has the shape {[inputs, width]}, but `input_ids` has {list(input_ids.shape)}."
@@ -39,7 +40,8 @@ class Scope:
             places = self.places.to(input_ids.device)[:, None].expand(-1, rows // inputs, -1).flatten(0, 1)
             prompts = input_ids.gather(1, places.clamp(min=0)).masked_fill(places == HIDDEN, HIDDEN)
             input_ids = torch.cat([prompts, input_ids[:, width:]], 1)
-        return input_ids[:, max(self.prompt_length, input_ids.shape[1] - self.window if self.window else 0) :]
+        window_start = input_ids.shape[1] - self.window if self.window else 0
+        return input_ids[:, max(self.prompt_length, window_start) :]
 
 
 class ScopedRepetitionPenaltyLogitsProcessor(Scope, FastRepetitionPenaltyLogitsProcessor):

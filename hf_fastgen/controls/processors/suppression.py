@@ -18,8 +18,8 @@ def _without(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     """`scores` with `tokens` banned in every row. As in stock, what is no token id is ignored."""
     width = scores.shape[-1]
     tokens = tokens.to(scores.device).reshape(-1)
-    if not is_host(scores.device) and tokens.dtype == torch.long:  # the others go to a spare column on either side
-        wider = torch.nn.functional.pad(scores, (1, 1))
+    if not is_host(scores.device) and tokens.dtype == torch.long:
+        wider = torch.nn.functional.pad(scores, (1, 1))  # ids out of range go to a spare column on either side
         return wider.index_fill_(-1, (tokens + 1).clamp(0, width + 1), -torch.inf)[..., 1:-1].contiguous()
     columns = tokens.long()
     is_token = (columns == tokens) & (columns >= 0) & (columns < width)

@@ -17,14 +17,14 @@ def _pick(weights: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
 
 
 def draw_among(probabilities: torch.Tensor, tokens: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
-    """[rows, 1] a place in `tokens` [rows, n], which ascend."""
+    """[rows, 1] the place of the drawn token in `tokens` [rows, n], which ascend."""
     blocks = tokens // _BLOCK
     block = blocks.gather(1, _pick(probabilities, uniforms[:, :1]))
     return _pick(probabilities * (blocks == block), uniforms[:, 1:])
 
 
 def draw(probabilities: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
-    """[rows, 1] a token."""
+    """[rows, 1] the token that is drawn from the whole vocabulary."""
     width = probabilities.shape[1]
     by_block = torch.nn.functional.pad(probabilities, (0, -width % _BLOCK)).unflatten(1, (-1, _BLOCK))
     block = _pick(by_block.sum(2), uniforms[:, :1])

@@ -15,10 +15,12 @@ class DecodingError(RuntimeError, ValueError):
 
 
 def fault_of(peak: float, is_sampled: bool) -> int:
-    """From a row's highest score, 0 where all is well."""
-    return (
-        NAN if math.isnan(peak) else ALL_BANNED if peak == -math.inf else INFINITE * (is_sampled and peak == math.inf)
-    )
+    """The fault of a row whose highest score is `peak`, or 0 if it has none."""
+    if math.isnan(peak):
+        return NAN
+    if peak == -math.inf:
+        return ALL_BANNED
+    return INFINITE if is_sampled and peak == math.inf else 0
 
 
 def raise_first(faults: list[int], step: int) -> None:

@@ -9,7 +9,7 @@ from hf_fastgen.utils.rows import spread
 
 
 class Processing:
-    """If a processor is somebody else's, all get the whole batch, with logits of 0 in the rows that have left."""
+    """Runs processors on the fed rows. With one that is not ours, all see the whole batch, with 0 in the other rows."""
 
     def __init__(self, processors: list, batch_size: int) -> None:
         self._all, self._current, self._batch_size = processors, processors, batch_size
@@ -27,7 +27,7 @@ class Processing:
             if self._rows is not None:
                 scores = spread(scores, self._rows, self._batch_size)
             whole = LogitsProcessorList(self._all)(input_ids, scores)
-            return whole if self._rows is None else whole[self._rows], whole
+            return (whole if self._rows is None else whole[self._rows]), whole
         if self._rows is not None and self._current:
             input_ids = input_ids[self._rows]
         for processor in self._current:

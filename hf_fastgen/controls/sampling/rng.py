@@ -10,7 +10,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def as_integer(seed: Any) -> int:
-    """A generator gives a new seed each time."""
+    """A seed as a number. A `torch.Generator` gives a new one each time."""
     if isinstance(seed, torch.Generator):
         return int(torch.randint(2**62, (), generator=seed, device=seed.device))
     return int(seed) % 2**64
@@ -40,12 +40,12 @@ class RowRNG:
         self._device = device
         self._drawn: dict[int, torch.Tensor | None] = {}
         prompt, sample = np.divmod(np.arange(len(row_seeds)), samples)
-        is_own = np.array([seed is not None for seed in row_seeds])
+        has_row_seed = np.array([seed is not None for seed in row_seeds])
         shared_seed = 0 if call_seed is None else as_integer(call_seed)
         seeds = [shared_seed if seed is None else as_integer(seed) for seed in row_seeds[::samples]]
         keys = _mix(np.array(seeds, np.uint64)[prompt], np.zeros_like(prompt))
-        self._keys = _mix(_mix(keys, np.where(is_own, 0, np.array(places)[prompt] + 1)), sample)
-        is_seeded = is_own | (call_seed is not None)
+        self._keys = _mix(_mix(keys, np.where(has_row_seed, 0, np.array(places)[prompt] + 1)), sample)
+        is_seeded = has_row_seed | (call_seed is not None)
         self._uses_seeds = bool((is_seeded & is_sampled).any())
         self._uses_global_stream = bool((~is_seeded & is_sampled).any())
         self._is_seeded = torch.from_numpy(is_seeded[:, None]).to(device)

@@ -7,7 +7,7 @@ import torch
 from transformers import InfNanRemoveLogitsProcessor, LogitNormalization, TemperatureLogitsWarper
 
 from hf_fastgen.controls.processors.columns import largest
-from hf_fastgen.controls.processors.rows import for_rows, is_warper
+from hf_fastgen.controls.processors.rows import for_rows, is_among, is_warper
 from hf_fastgen.controls.processors.warpers.sigma import TopNSigmaLogitsWarper
 from hf_fastgen.controls.processors.warpers.truncation import FastTopKLogitsWarper, RowTopK
 from hf_fastgen.controls.sampling.draw import draw, draw_among
@@ -24,10 +24,10 @@ class Choice(NamedTuple):
     logprobs: torch.Tensor | None  # [rows]
 
 
-def split_warpers(processors: list, own: list) -> tuple[list, list]:
+def split_warpers(processors: list, custom: list) -> tuple[list, list]:
     """The processors, and the warpers that `generate` put after them."""
     start = len(processors)
-    while start and is_warper(processors[start - 1]) and not any(processors[start - 1] is other for other in own):
+    while start and is_warper(processors[start - 1]) and not is_among(processors[start - 1], custom):
         start -= 1
     return list(processors[:start]), list(processors[start:])
 
@@ -49,6 +49,8 @@ class _Lane:
 
 
 class Sampler:
+    """Chooses the next token of each row that the model is fed."""
+
     def __init__(
         self,
         processors: list,
@@ -62,11 +64,12 @@ class Sampler:
         self._processing, self._warpers = Processing(processors, len(is_sampled)), warpers
         self._kinds = [(sampled, sampled and top_k) for sampled, top_k in zip(is_sampled, has_top_k, strict=True)]
         self._device, self._wants_scores, self._wants_logprobs = device, wants_scores, wants_logprobs
-        # It turns bans into finite scores, which tie in great numbers, and stock's `scores` show them all.
+        # InfNanRemove turns bans into finite scores, which tie in great numbers, and stock's `scores` show them all.
         self._may_narrow = not (wants_scores and InfNanRemoveLogitsProcessor in map(type, processors))
         self._make_lanes(list(range(len(is_sampled))))
 
     def restrict(self, rows: list[int]) -> None:
+        """From now on, only these rows of the batch are fed."""
         self._processing.restrict(index_of(rows, self._device))
         self._make_lanes(rows)
 
@@ -81,8 +84,8 @@ class Sampler:
                 for warper in self._warpers
                 if type(warper) is LogitNormalization or (has_top_k if isinstance(warper, _TOP_K) else is_sampled)
             ]
-            own_places = None if len(places) == len(rows) else index_of(places, self._device)
-            self._lanes.append(_Lane(own_places, index, is_sampled, warpers))
+            lane_places = None if len(places) == len(rows) else index_of(places, self._device)
+            self._lanes.append(_Lane(lane_places, index, is_sampled, warpers))
 
     def __call__(self, input_ids: torch.Tensor, logits: torch.Tensor, uniforms: torch.Tensor | None) -> Choice:
         """`input_ids` and `uniforms` have the whole batch. `logits` and the result have the fed rows."""
@@ -91,12 +94,14 @@ class Sampler:
             return self._choose(self._lanes[0], input_ids, scores, uniforms)
         choices = [self._choose(lane, input_ids, scores[lane.places], uniforms) for lane in self._lanes]
         order = torch.cat([lane.places for lane in self._lanes]).argsort()  # type: ignore[misc]
-        return Choice(*(None if parts[0] is None else torch.cat(parts)[order] for parts in zip(*choices, strict=True)))  # type: ignore[arg-type]
+        fields: list = [None if parts[0] is None else torch.cat(parts)[order] for parts in zip(*choices, strict=True)]
+        return Choice(*fields)
 
     def _choose(
         self, lane: _Lane, input_ids: torch.Tensor, scores: torch.Tensor, uniforms: torch.Tensor | None
     ) -> Choice:
-        width, tokens, warpers = scores.shape[1], None, list(lane.warpers)
+        width, warpers = scores.shape[1], list(lane.warpers)
+        tokens = None  # the token of each column, once the scores are narrowed
         cut = narrowing_cut(warpers) if self._may_narrow else None
         if warpers and type(warpers[0]) is TopNSigmaLogitsWarper:  # it measures all the scores
             scores = warpers.pop(0)(input_ids, scores)
@@ -115,8 +120,10 @@ class Sampler:
             scores = warper(input_ids, scores)
 
         if lane.is_sampled and uniforms is not None:
-            probabilities, own = scores.softmax(1), uniforms if len(scores) == len(uniforms) else uniforms[lane.rows]
-            places = draw(probabilities, own) if tokens is None else draw_among(probabilities, tokens, own)
+            probabilities = scores.softmax(1)
+            if len(scores) != len(uniforms):
+                uniforms = uniforms[lane.rows]
+            places = draw(probabilities, uniforms) if tokens is None else draw_among(probabilities, tokens, uniforms)
         else:
             best, places = scores.max(1, keepdim=True)
             peaks = best[:, 0] if peaks is None else peaks

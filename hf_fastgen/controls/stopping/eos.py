@@ -10,7 +10,7 @@ class FastEosTokenCriteria(EosTokenCriteria):
     """`EosTokenCriteria` by plain comparison: `isin` is slower on a few ids, and unreliable on mps."""
 
     eos_token_id: torch.Tensor
-    rows: torch.Tensor | None = None  # [rows] those that it can end, if not all
+    rows: torch.Tensor | None = None  # [rows] whether it may end each row, or None if it may end all
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, new_token_length: int = 1, **kwargs: Any) -> torch.Tensor:
         self.eos_token_id = self.eos_token_id.to(input_ids.device)

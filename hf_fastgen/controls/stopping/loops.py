@@ -37,11 +37,14 @@ class LoopCriteria(StoppingCriteria):
         self.prompt_length, self._rows = prompt_length, rows
         # By period, how many of the last tokens have to equal those one period before them.
         self._echoes = {period: max(min_repeats * period, min_tokens) - period for period in range(1, max_period + 1)}
-        self._shortest, self._reach = self._echoes[1] + 1, self._echoes[max_period] + max_period
+        self._shortest = self._echoes[1] + 1  # the fewest tokens that can be a loop
+        self._reach = self._echoes[max_period] + max_period  # the most that are looked at
         self._on_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def ends(self, row: int, prompt: list[int], generated: list[int]) -> bool:
-        return (self._rows is None or self._rows[row]) and any(
+        if self._rows is not None and not self._rows[row]:
+            return False
+        return any(
             generated[-1] == generated[-1 - period] and generated[-count:] == generated[-count - period : -period]
             for period, count in self._echoes.items()
             if count + period <= len(generated)
@@ -61,6 +64,7 @@ class LoopCriteria(StoppingCriteria):
     def _tables(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         if device not in self._on_device:
             counts = np.array(list(self._echoes.values()))[::-1, None]
-            tables = np.arange(counts.max(), 0, -1) > counts, np.array(self._rows or [True], bool)
-            self._on_device[device] = torch.from_numpy(tables[0]).to(device), torch.from_numpy(tables[1]).to(device)
+            is_spare = np.arange(counts.max(), 0, -1) > counts  # [periods, width] the places that need not be equal
+            is_watched = np.array(self._rows or [True], bool)
+            self._on_device[device] = torch.from_numpy(is_spare).to(device), torch.from_numpy(is_watched).to(device)
         return self._on_device[device]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import EosTokenCriteria, StopStringCriteria
 
+from hf_fastgen.controls.processors.rows import is_among
 from hf_fastgen.controls.stopping.eos import FastEosTokenCriteria
 from hf_fastgen.controls.stopping.loops import LoopCriteria
 from hf_fastgen.controls.stopping.stop_set import as_strings
@@ -22,23 +23,22 @@ def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row
     No stop string may begin in the first `unread_length` tokens.
     """
     config, tokenizer = arguments["generation_config"], arguments.get("tokenizer")
-    own = arguments.get("stopping_criteria") or []
+    custom = arguments.get("stopping_criteria") or []
     light = copy.copy(config)
     if tokenizer is not None:  # without one, stock raises
         light.stop_strings = None
     criteria = build(**{**arguments, "generation_config": light})
     for criterion in criteria:
-        if type(criterion) is EosTokenCriteria and not any(criterion is other for other in own):
+        if type(criterion) is EosTokenCriteria and not is_among(criterion, custom):
             criterion.__class__ = FastEosTokenCriteria
-    if any(
-        isinstance(other, StopStringCriteria) and getattr(other, "prompt_length", 0) < unread_length for other in own
-    ):
+    custom_stops = [criterion for criterion in custom if isinstance(criterion, StopStringCriteria)]
+    if any(getattr(criterion, "prompt_length", 0) < unread_length for criterion in custom_stops):
         raise ValueError(
             '`stop_scope="generated"` cannot change a criterion that is passed by hand. '
             f"Pass `stop_strings`, or a FastStopStringCriteria with `prompt_length={unread_length}`."
         )
 
-    is_replaced = any(type(other) in (StopStringCriteria, FastStopStringCriteria) for other in own)
+    is_replaced = any(type(criterion) in (StopStringCriteria, FastStopStringCriteria) for criterion in custom_stops)
     stop_strings = None if is_replaced else config.stop_strings
     if row_strings := per_row.values("stop_strings", () if stop_strings is None else stop_strings):
         if tokenizer is None:

@@ -68,7 +68,7 @@ class StopSet:
         return sorted(self.strings)
 
     def patterns(self, count: int, width: int) -> np.ndarray:
-        """[count, width] the strings, aligned at the right. Spare rows match nothing."""
+        """[count, width] the strings' bytes, padded on the left to match any. The rows left over match nothing."""
         patterns = np.full((count, width), 256, np.int32)
         for row, string in zip(patterns, self.strings, strict=False):
             row[:] = _ANY_BYTE
@@ -77,7 +77,7 @@ class StopSet:
 
 
 class DeviceStopSets:
-    """One set for all rows, or one for each."""
+    """Matches stop strings on a device, with one set for all rows or one for each."""
 
     def __init__(self, sets: list[StopSet], text: Pieces) -> None:
         device = text.data.device

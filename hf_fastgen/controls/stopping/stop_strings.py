@@ -49,6 +49,7 @@ class FastStopStringCriteria(StopStringCriteria):
         self._on_device: dict[torch.device, DeviceStopSets] = {}
 
     def _can_match(self) -> bool:
+        """Whether some token can end one of the stop strings."""
         strings = self._sets[0].strings
 
         def can_end(texts: list[bytes], string: bytes) -> bool:
@@ -95,12 +96,12 @@ class FastStopStringCriteria(StopStringCriteria):
             self._on_device[device] = DeviceStopSets(self._sets, self.token_text.on(device))
 
     def _stops(self, row: int, ids: list[int]) -> bool:
-        text = b"".join(map(self.token_text.__getitem__, ids))
+        text = self.token_text.join(ids)
         return self.set_of(row).find(text, len(text) - len(self.token_text[ids[-1]])) is not None
 
 
 class RowStopStrings(FastStopStringCriteria):
-    """Other stop strings for each row."""
+    """`FastStopStringCriteria` with a set of stop strings for each row."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, string_sets: list[tuple[str, ...]], prompt_length: int

@@ -20,7 +20,7 @@ class MassCut:
 
 
 def is_worthwhile(scores: torch.Tensor) -> bool:
-    """The cut's shapes depend on the data, and a short row is sorted sooner."""
+    """Whether `find_cut` beats a sort. Its shapes depend on the data, so it needs a CPU, and a long row."""
     return is_host(scores.device) and scores.dtype == torch.float32 and scores.dim() == 2 and scores.shape[1] >= 4096
 
 

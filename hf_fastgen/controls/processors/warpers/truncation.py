@@ -42,7 +42,7 @@ class FastTopKLogitsWarper(TopKLogitsWarper, RowProcessor):
         return torch.where(scores < values[:, -1].view(*scores.shape[:-1], 1), self.filter_value, scores)
 
     def cut_sorted(self, values: torch.Tensor) -> torch.Tensor:
-        """The same for `values` [rows, over k] that descend."""
+        """Makes the same cut in `values` [rows, more than k], which descend."""
         return values.masked_fill(values < values[:, self.top_k - 1, None], self.filter_value)
 
 
