@@ -14,7 +14,7 @@ from hf_fastgen.text.schema.validation import is_found, is_multiple
 class Case:
     type: str
     values: frozenset | None = None  # the scalars that are left, if they can be listed
-    least: int = 0  # of its size
+    least: int = 0  # the bounds of its size: characters, items or properties
     most: int | None = None
     facts: tuple[tuple[Formula, bool], ...] = ()  # each with whether it is true
 
@@ -24,6 +24,7 @@ class Case:
         return cls(json_type, listed.get(json_type))
 
     def where(self, fact: Formula, is_true: bool) -> "Case":
+        """The part of this case in which the fact is true, or the part in which it is false."""
         if self.values is not None and fact.kind != "refused":
             if fact.kind == "among":
                 return replace(self, values=self.values & fact.value if is_true else self.values - fact.value)
@@ -56,8 +57,9 @@ class Case:
 
     @property
     def bounds(self) -> tuple[Number | None, Number | None]:
-        lows = [inclusive(fact.value[0], fact.value[1], 1, self.is_integer) for fact in self.all("from")]
-        highs = [inclusive(fact.value[0], not fact.value[1], -1, self.is_integer) for fact in self.all("from", False)]
+        lows = [inclusive(fact.value.limit, fact.value.is_strict, 1, self.is_integer) for fact in self.all("from")]
+        unreached = [fact.value for fact in self.all("from", False)]
+        highs = [inclusive(bound.limit, not bound.is_strict, -1, self.is_integer) for bound in unreached]
         return max(lows, default=None), min(highs, default=None)
 
     @property
@@ -66,21 +68,21 @@ class Case:
 
     @property
     def keys(self) -> list[str]:
-        """All that are named, in the schema's order."""
-        named = [fact.value[0] for fact in self.all("member")]
+        """All keys that the schema names, in its order."""
+        named = [fact.value.key for fact in self.all("member")]
         return list(dict.fromkeys([*named, *(fact.value for fact, _ in self.facts if fact.kind == "has")]))
 
     @property
     def is_closed(self) -> bool:
-        """Whether it can have no key but those."""
-        return any(fact.value[1:] == ((), FALSE) for fact in self.all("others"))
+        """Whether it can have only the keys that are named."""
+        return any(not fact.value.patterns and fact.value.formula == FALSE for fact in self.all("others"))
 
     @cached_property
     def _member_facts(self) -> tuple[dict[str, list[Formula]], list[Formula]]:
         """What each named key has to fit, and the facts that speak of many keys."""
         named = defaultdict(list)
         for fact in self.all("member"):
-            named[fact.value[0]].append(fact.value[1])
+            named[fact.value.key].append(fact.value.formula)
         for fact in self.all("has", False):
             named[fact.value].append(FALSE)
         return named, self.all("matching") + self.all("others")
@@ -88,15 +90,17 @@ class Case:
     def member(self, key: str) -> tuple[Formula, ...]:
         """What the value of that key has to fit."""
         named, general = self._member_facts
-        return distinct([*named.get(key, ()), *(fact.value[-1] for fact in general if speaks_of(fact, key))])
+        return distinct([*named.get(key, ()), *(fact.value.formula for fact in general if speaks_of(fact, key))])
 
     def item(self, place: int) -> tuple[Formula, ...]:
-        own = [fact.value[1] for fact in self.all("item") if fact.value[0] == place]
-        return distinct([*own, *(fact.value[1] for fact in self.all("rest") if fact.value[0] <= place)])
+        """What the item at that place has to fit."""
+        formulas = [fact.value.formula for fact in self.all("item") if fact.value.key == place]
+        formulas += [fact.value.formula for fact in self.all("rest") if fact.value.key <= place]
+        return distinct(formulas)
 
     @property
     def is_contradictory(self) -> bool:
-        """By its own facts, without a look at its members."""
+        """Whether its own facts rule out every value, without a look at its members."""
         if self.values is not None:
             return not self.values
         if self.type == "number":
@@ -113,9 +117,9 @@ def distinct(parts: list[Formula]) -> tuple[Formula, ...]:
 def speaks_of(fact: Formula, key: str) -> bool:
     """Whether a fact says what the value of that key has to fit."""
     if fact.kind == "matching":
-        return is_found(fact.value[0], key, fact.pointer)
-    if fact.kind == "others" and key not in fact.value[0]:
-        return not any(is_found(pattern, key, fact.pointer) for pattern in fact.value[1])
+        return is_found(fact.value.key, key, fact.pointer)
+    if fact.kind == "others" and key not in fact.value.keys:
+        return not any(is_found(pattern, key, fact.pointer) for pattern in fact.value.patterns)
     return False
 
 

@@ -54,7 +54,7 @@ def _unicode_escapes(ranges: Ranges) -> list[str]:
 
 @functools.lru_cache(4096)
 def one_of(ranges: Ranges, in_any_spelling: bool = False) -> str:
-    """One character. Where only printable ASCII can come, an unusual escape is left out unless it is asked for."""
+    """Matches one character in `ranges`. Printable ASCII gets only its usual escapes, unless `in_any_spelling`."""
     plain = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in _within(ranges, _UNESCAPED))
     is_printable = all(low >= 0x20 and high < 0x7F for low, high in ranges) and not in_any_spelling
     escapes = _unicode_escapes(tuple(_within(ranges, _OFTEN_ESCAPED)) if is_printable else ranges)
@@ -66,7 +66,7 @@ def one_of(ranges: Ranges, in_any_spelling: bool = False) -> str:
 
 
 def literal(text: str, in_any_spelling: bool = False) -> str:
-    """A string's content."""
+    """Matches what stands between the quotes of that string in JSON."""
     parts = []
     for character in text:
         is_plain = character.isascii() and character.isalnum() and not in_any_spelling

@@ -16,7 +16,9 @@ from hf_fastgen.controls.constraints.schema.solver import Solver
 from hf_fastgen.text.schema.document import Document, SchemaError, TooComplex, below
 
 MAX_SIZE = 100_000  # rules and their alternatives
-_MOST_UNIQUE, _MOST_PATTERNS, _MOST_REPEATS = 10, 8, 1_000_000
+_MOST_UNIQUE = 10  # values that the items of an array with `uniqueItems` may have
+_MOST_PATTERNS = 8  # of one object's keys, if all overlap
+_MOST_REPEATS = 1_000_000
 _MOST_MOVABLE = 40  # required keys of a `json_schema` that may leave their order. Each needs a bit of a parameter
 
 
@@ -41,8 +43,10 @@ def lark_of_arguments(schema: dict[str, Any], punctuation: list[str]) -> str:
 def _punctuation(layout: Any) -> list[str]:
     """By default at most one space, and only after a separator. Given more room, a model may write spaces for ever."""
     layout = layout if isinstance(layout, dict) else {}
-    space = r"[ \t\r\n]" if layout.get("whitespace_flexible") else ""
-    gap = f"(?:{layout['whitespace_pattern']})?" if layout.get("whitespace_pattern") else space and f"{space}*"
+    if layout.get("whitespace_pattern"):
+        gap = f"(?:{layout['whitespace_pattern']})?"
+    else:
+        gap = r"[ \t\r\n]*" if layout.get("whitespace_flexible") else ""
     comma, colon = layout.get("item_separator") or ", ?", layout.get("key_separator") or ": ?"
     separators = [f"{gap}(?:{separator}){gap}" for separator in (comma, colon)]
     marks = [*separators, rf"\[{gap}", rf"{gap}\]", rf"\{{{gap}", rf"{gap}\}}"]
@@ -55,7 +59,7 @@ def _subsets(members: Any) -> list[tuple]:
 
 
 def _describes_free_keys(case: Case) -> bool:
-    return any(fact.value[-1] != TRUE for fact in case.all("matching") + case.all("others"))
+    return any(fact.value.formula != TRUE for fact in case.all("matching") + case.all("others"))
 
 
 def _optional_somewhere(cases: list[Case]) -> set[str]:
@@ -67,18 +71,19 @@ def _optional_somewhere(cases: list[Case]) -> set[str]:
     required_sets = {frozenset(case.required) for case in objects}
     found: set[str] = set()
     for case in objects:
-        candidates, own = set(case.keys), case.required
+        candidates, required = set(case.keys), case.required
         if not case.is_closed:  # a key that it does not name can come once its own required ones have
             is_early = _describes_free_keys(case)
-            candidates.update(*(keys for keys in required_sets if is_early or own <= keys))
-        found |= {key for key in candidates - found - own if FALSE not in case.member(key)}
+            candidates.update(*(keys for keys in required_sets if is_early or required <= keys))
+        found |= {key for key in candidates - found - required if FALSE not in case.member(key)}
     return found
 
 
 class _Compiler:
     def __init__(self, schema: dict[str, Any], punctuation: list[str], is_for_tool: bool) -> None:
-        document, self._is_for_tool = Document(schema), is_for_tool
+        document = Document(schema)
         self._parts, self._solver, self._rules = document.parts, Solver(document), Rules()
+        self._is_for_tool = is_for_tool
         marks = list(map(self._rules.leaf, punctuation))
         self._comma, self._colon, self._open_array, self._close_array, self._open_object, self._close_object = marks
         self._can_match = functools.cache(scalars.can_match)
@@ -114,7 +119,8 @@ class _Compiler:
     def _value(self, formulas: tuple[Formula, ...]) -> str:
         def build() -> Sequences:
             pointer = next((formula.value for formula in formulas if formula.kind == "schema"), "#")
-            movable = _optional_somewhere(cases := self._cases(formulas))
+            cases = self._cases(formulas)
+            movable = _optional_somewhere(cases)
             return [sequence for case in cases for sequence in self._case(case, pointer, movable)]
 
         return self._rules.rule(formulas, build)
@@ -152,8 +158,8 @@ class _Compiler:
         wanted = tuple(dict.fromkeys(case.all("contains")))
         if len(wanted) > MOST_CONTAINED:
             raise SchemaError(wanted[0].pointer, "too many kinds of items have to be found in one array")
-        starts = [fact.value[0] for fact in (*case.all("rest"), *wanted)]
-        uniform = max([1, *starts, *(fact.value[0] + 1 for fact in case.all("item"))])  # all alike from here on
+        starts = [fact.value.key for fact in (*case.all("rest"), *wanted)]
+        uniform = max([1, *starts, *(fact.value.key + 1 for fact in case.all("item"))])  # all alike from here on
         counted = max(uniform, case.least) if case.most is None else case.most
         owner = object()
 
@@ -165,10 +171,13 @@ class _Compiler:
             if count >= uniform and not missing:
                 return self._more_items(self._value(case.item(count)), case.least - count, room)
             sequences = [[self._close_array]] if count >= case.least and not missing else []
-            for found in _subsets([fact for fact in missing if fact.value[0] <= count]) if room != 0 else ():
-                item = self._value(distinct([*case.item(count), *(fact.value[1] for fact in found)]))
+            if room == 0:
+                return sequences
+            comma = [self._comma] if count else []
+            for found in _subsets([fact for fact in missing if fact.value.key <= count]):
+                item = self._value(distinct([*case.item(count), *(fact.value.formula for fact in found)]))
                 rest = state(min(count + 1, counted), tuple(fact for fact in missing if fact not in found))
-                sequences.append([*[self._comma] * (count > 0), item, rest])
+                sequences.append([*comma, item, rest])
             return sequences
 
         return state(0, wanted)
@@ -176,13 +185,13 @@ class _Compiler:
     def _listed_items(self, case: Case) -> list[str] | None:
         """The spellings of an array's items, if all come from one short list."""
         cases = self._solver.cases(case.item(0))
-        texts = sorted({scalars.spelled(value) for one in cases for value in one.values or ()})
-        is_uniform = not (case.all("item") or case.all("contains") or any(one.value[0] for one in case.all("rest")))
-        is_listed = all(one.values is not None and not one.facts for one in cases)
+        texts = sorted({scalars.spelled(value) for item in cases for value in item.values or ()})
+        is_uniform = not (case.all("item") or case.all("contains") or any(fact.value.key for fact in case.all("rest")))
+        is_listed = all(item.values is not None and not item.facts for item in cases)
         return texts if is_uniform and is_listed and len(texts) <= _MOST_UNIQUE else None
 
     def _unique_array(self, case: Case, texts: list[str]) -> str:
-        """A rule for each set of the values that have been written."""
+        """The items of an array with `uniqueItems`. It has a rule for each set of the values that have been written."""
         owner = object()
 
         def state(used: frozenset[str]) -> str:
@@ -198,7 +207,8 @@ class _Compiler:
 
     def _object(self, case: Case, pointer: str, movable: set[str]) -> list[str]:
         """What follows the opening brace."""
-        members, required = Members(least=max(case.least - len(case.required), 0)), case.required
+        required = case.required
+        members = Members(least=max(case.least - len(required), 0))
         is_full = case.most == len(required)
         for key in case.keys:
             if key not in required:
@@ -230,32 +240,32 @@ class _Compiler:
         return self._rules.rule(("member", key, formulas), build)
 
     def _free_members(self, case: Case, pointer: str) -> Sequences:
-        """One for each set of the patterns that a key can match together."""
+        """The members whose keys are not named: an alternative for each set of patterns that one key can match."""
         if case.is_closed:
             return []
         names = [scalars.quoted(f"{ANY}*")]
         if rules := tuple(fact.value for fact in case.all("names")):
-            strings = [one for one in self._cases(rules) if one.type == "string"]
-            for fact in (fact for one in strings for fact in one.all("refused")):
+            strings = [name for name in self._cases(rules) if name.type == "string"]
+            for fact in (fact for string in strings for fact in string.all("refused")):
                 raise SchemaError(fact.pointer, fact.value)
             if not strings:
                 return []
-            names = [f"({' | '.join(f'({scalars.terminal_of(one)})' for one in strings)})"]
+            names = [f"({' | '.join(f'({scalars.terminal_of(string)})' for string in strings)})"]
         names += [scalars.none_of(case.keys)] if case.keys else []
-        patterns = {fact.value[0]: fact.pointer for fact in case.all("matching")}
+        patterns = {fact.value.key: fact.pointer for fact in case.all("matching")}
         groups: list[tuple[list[str], set[str]]] = [(names, set())]
         for pattern, place in patterns.items():
             inside, outside = scalars.matching(pattern, place), scalars.matching(pattern, place, False)
             split = [([*terms, inside], {*found, pattern}) for terms, found in groups]
             split += [([*terms, outside], found) for terms, found in groups]
-            groups = [group for group in split if self._can_match(" & ".join(group[0]), place)]
+            groups = [(terms, found) for terms, found in split if self._can_match(" & ".join(terms), place)]
             if len(groups) > 2**_MOST_PATTERNS:
                 raise TooComplex(place, "the patterns of the keys overlap in too many ways")
         sequences = []
         for terms, found in groups:
             if rules and not self._can_match(" & ".join(terms), pointer):
                 continue
-            formulas = [fact.value[1] for fact in case.all("matching") if fact.value[0] in found]
-            formulas += [fact.value[2] for fact in case.all("others") if found.isdisjoint(fact.value[1])]
+            formulas = [fact.value.formula for fact in case.all("matching") if fact.value.key in found]
+            formulas += [fact.value.formula for fact in case.all("others") if found.isdisjoint(fact.value.patterns)]
             sequences.append([self._rules.leaf(" & ".join(terms)), self._colon, self._value(distinct(formulas))])
         return sequences

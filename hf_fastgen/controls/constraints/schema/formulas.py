@@ -10,7 +10,8 @@ TYPES = {"null": type(None), "boolean": bool, "number": int | float, "string": s
 
 
 class Formula(NamedTuple):
-    """
+    """A statement about a JSON value. `pointer` says which part of the schema it comes from.
+
     | Kind | Value | It holds if |
     |---|---|---|
     | all, any, one | Formulas | That many of them hold |
@@ -18,20 +19,38 @@ class Formula(NamedTuple):
     | schema, const | A pointer; JSON | The value fits that part; equals that |
     | among | Scalars | The value is one of them |
     | size | n | It has n characters, items or properties at least |
-    | from | Bound, is strict | The number reaches the bound |
+    | from | A Bound | The number reaches it |
     | integer, multiple, pattern, unique | | As the keyword says |
     | has | Key | The object has it |
-    | member, item | Key or index, formula | That entry fits, if it is there |
-    | matching | Pattern, formula | The members with such keys fit |
-    | others | Keys, patterns, formula | All other members fit |
+    | member, item | An Entry with a key or index | That entry fits, if it is there |
+    | matching | An Entry with a pattern | The members with such keys fit |
+    | others | Others | All other members fit |
     | names | Formula | All keys fit |
-    | rest, contains | Index, formula | All items from there on fit; one does |
+    | rest, contains | An Entry with an index | All items from there on fit; one does |
     | refused | Why | It cannot be enforced |
     """
 
     kind: str
     value: Any = None
     pointer: str = "#"
+
+
+class Bound(NamedTuple):
+    limit: float
+    is_strict: bool
+
+
+class Entry(NamedTuple):
+    key: Any  # a key, an index or a pattern
+    formula: Formula
+
+
+class Others(NamedTuple):
+    """The members that have none of `keys`, and match none of `patterns`."""
+
+    keys: frozenset[str]
+    patterns: tuple[str, ...]
+    formula: Formula
 
 
 def all_of(*parts: Formula) -> Formula:
@@ -92,10 +111,10 @@ def among(values: list, json_type: str) -> Formula:
 
 def _equal_to(value: list | dict) -> Formula:
     kind, entries = ("item", enumerate(value)) if isinstance(value, list) else ("member", value.items())
-    parts = [Formula(kind, (key, Formula("const", json.dumps(inner)))) for key, inner in entries]
+    parts = [Formula(kind, Entry(key, Formula("const", json.dumps(inner)))) for key, inner in entries]
     if isinstance(value, list):
         return all_of(*parts, Formula("size", len(value)), _at_most(len(value)))
-    return all_of(*parts, _has_all(list(value), "#"), Formula("others", (frozenset(value), (), FALSE)))
+    return all_of(*parts, _has_all(list(value), "#"), Formula("others", Others(frozenset(value), (), FALSE)))
 
 
 def _has_all(keys: list, pointer: str) -> Formula:
@@ -120,6 +139,8 @@ def formula_of(document: Document, pointer: str, json_type: str) -> Formula:
 
 
 class _Reader:
+    """Turns each keyword of one part of a schema into a formula."""
+
     def __init__(self, document: Document, pointer: str, json_type: str) -> None:
         self._document, self._pointer, self._type = document, pointer, json_type
         self._schema = document.parts[pointer]
@@ -185,8 +206,8 @@ class _Reader:
             return TRUE
         is_strict = keyword.startswith("exclusive") or self._schema.get(f"exclusive{keyword.title()}") is True
         if keyword.lower().endswith("minimum"):
-            return Formula("from", (value, is_strict), pointer)
-        return negated(Formula("from", (value, not is_strict), pointer))
+            return Formula("from", Bound(value, is_strict), pointer)
+        return negated(Formula("from", Bound(value, not is_strict), pointer))
 
     def _array(self, keyword: str, value: Any, pointer: str) -> Formula:
         if keyword == "uniqueItems":
@@ -194,23 +215,23 @@ class _Reader:
         if keyword == "contains":
             if self._schema.get("minContains", 1) != 1 or "maxContains" in self._schema:
                 return Formula("refused", "`minContains` and `maxContains` cannot be enforced", pointer)
-            return Formula("contains", (0, self._part(keyword)), pointer)
+            return Formula("contains", Entry(0, self._part(keyword)), pointer)
         if isinstance(value, list):
-            return all_of(*(Formula("item", (place, self._part(keyword, place))) for place in range(len(value))))
+            return all_of(*(Formula("item", Entry(place, self._part(keyword, place))) for place in range(len(value))))
         items = self._schema.get("items")
         if isinstance(items, list):
             is_unused = keyword == "unevaluatedItems" and "additionalItems" in self._schema
         else:
             is_unused = keyword == "additionalItems" or (keyword == "unevaluatedItems" and items is not None)
         first = len(items if isinstance(items, list) else self._schema.get("prefixItems", ()))
-        return TRUE if is_unused else Formula("rest", (first, self._part(keyword)), pointer)
+        return TRUE if is_unused else Formula("rest", Entry(first, self._part(keyword)), pointer)
 
     def _object(self, keyword: str, value: Any, pointer: str) -> Formula:
         if keyword == "required":
             return _has_all(value, pointer)
         if keyword in ("properties", "patternProperties"):
             kind = "member" if keyword == "properties" else "matching"
-            return all_of(*(Formula(kind, (key, self._part(keyword, key)), below(pointer, key)) for key in value))
+            return all_of(*(Formula(kind, Entry(key, self._part(keyword, key)), below(pointer, key)) for key in value))
         if keyword == "propertyNames":
             return Formula("names", self._part(keyword), pointer)
         if keyword.startswith("depend"):
@@ -222,5 +243,6 @@ class _Reader:
             return all_of(*parts)
         if keyword == "unevaluatedProperties" and "additionalProperties" in self._schema:
             return TRUE
-        keys, patterns = frozenset(self._schema.get("properties", ())), tuple(self._schema.get("patternProperties", ()))
-        return Formula("others", (keys, patterns, self._part(keyword)), pointer)
+        keys = frozenset(self._schema.get("properties", ()))
+        patterns = tuple(self._schema.get("patternProperties", ()))
+        return Formula("others", Others(keys, patterns, self._part(keyword)), pointer)

@@ -13,13 +13,13 @@ BITS = 64
 
 @dataclass
 class Members:
-    """Each is the name of a rule for a key with its value."""
+    """An object's members, each as the name of the rule for a key with its value."""
 
     in_order: list[str] = field(default_factory=list)  # required, one after the other
-    required: list[str] = field(default_factory=list)  # at any place, like those below
+    required: list[str] = field(default_factory=list)  # these and the two below may come at any place
     optional: list[str] = field(default_factory=list)
-    free: list[str] = field(default_factory=list)  # each stands for many keys
-    free_waits: bool = False  # whether those come only after all that are required
+    free: list[str] = field(default_factory=list)  # each stands for many keys that the schema does not name
+    free_waits: bool = False  # whether the free ones come only after all that are required
     least: int = 0  # of the optional and free ones together
     most: int | None = None
 
@@ -48,14 +48,14 @@ class MemberRules:
         self._steps = members.in_order + [self._any_of(counted) for _ in counted]
 
     def symbols(self, is_first: bool = True) -> list[str]:
-        """What follows the opening brace, or else a member that is not among these."""
+        """What follows the opening brace. Without `is_first`, what follows a member that is not among these."""
         members, gate = self._members, self._rules.gate
         # A parameter's conditions do not show whether any text can meet them.
         gates = [gate(members.required, len(members.required)), gate(members.optional + members.free, members.least)]
         return [*gates, self._from(0, is_first, "0x0")]
 
     def _any_of(self, members: list[str]) -> str:
-        return self._rules.rule(("any of", *members), lambda: [[one] for one in members])
+        return self._rules.rule(("any of", *members), lambda: [[member] for member in members])
 
     def _from(self, step: int, is_first: bool, parameter: str) -> str:
         key = self, step, is_first
@@ -76,12 +76,13 @@ class MemberRules:
         return [f"{name}::incr({self._count})"]
 
     def _alternative(self, symbols: list[str], conditions: list[str]) -> list[str]:
-        """There are two conditions at most."""
+        """`symbols`, under up to two conditions on the parameter."""
         if not self._is_parametric:
             return symbols
         # llguidance wants a rule to use its parameter, so each alternative gets a condition, if only a true one.
-        condition = f"and({', '.join(conditions)})" if len(conditions) == 2 else next(iter(conditions), "ge(_, 0)")
-        return [*symbols, f"%if {condition}"]
+        if len(conditions) == 2:
+            return [*symbols, f"%if and({', '.join(conditions)})"]
+        return [*symbols, f"%if {conditions[0] if conditions else 'ge(_, 0)'}"]
 
     def _alternatives(self, step: int, is_first: bool) -> Sequences:
         members, is_last_step = self._members, step == len(self._steps)

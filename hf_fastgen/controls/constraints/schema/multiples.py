@@ -11,13 +11,14 @@ _MOST_STATES = 10_000
 
 
 def multiples_of(case: Case) -> tuple[str, dict[str, str]]:
-    """A terminal that leaves form and bounds to another, and the terminals that it refers to, by name.
+    """A terminal for the multiples, whatever their form and bounds, and by name the terminals that it refers to.
 
     Each of those matches the last digits of a number, which have to leave a certain remainder.
     """
     facts = case.all("multiple")
-    steps = [Fraction(repr(fact.value)) for fact in facts] + [Fraction(1)] * bool(case.is_integer)
-    step = Fraction(math.lcm(*(one.numerator for one in steps)), math.gcd(*(one.denominator for one in steps)))
+    divisors = [Fraction(repr(fact.value)) for fact in facts] + ([Fraction(1)] if case.is_integer else [])
+    numerators, denominators = zip(*(divisor.as_integer_ratio() for divisor in divisors), strict=True)
+    step = Fraction(math.lcm(*numerators), math.gcd(*denominators))
     places = next(count for count in range(400) if (step * 10**count).denominator == 1)
     modulus = int(step * 10**places)
     widths = [DIGITS if bound is None else len(str(abs(int(bound)))) for bound in case.bounds]

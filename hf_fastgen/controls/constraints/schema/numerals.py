@@ -86,10 +86,10 @@ def between(low: Number | None, high: Number | None, is_integer: bool | None) ->
     least, most = (None if bound is None else Decimal(repr(bound)) for bound in (low, high))
     zero, terms = Decimal(0), []
     if most is None or most >= 0:
-        terms.append(_unsigned(max(zero, least or zero), most and most.copy_abs(), is_integer))
+        terms.append(_unsigned(max(zero, least or zero), None if most is None else most.copy_abs(), is_integer))
     if least is None or least < 0:
         nearest = min(zero, most or zero).copy_abs()
-        terms.append(f'"-" {_unsigned(nearest, least and least.copy_abs(), is_integer)}')
+        terms.append(f'"-" {_unsigned(nearest, None if least is None else least.copy_abs(), is_integer)}')
     if low is None and high is None and is_integer is None:  # without bounds, 12e3 is as good as 1.2e4
         terms.append(rf"/-?(?:0|[1-9][0-9]{{0,{DIGITS - 1}}})(?:\.[0-9]{{1,{DIGITS}}})?{_LOOSE_EXPONENT}/")
     return " | ".join(terms)

@@ -70,7 +70,8 @@ class _Item:
 
 def _parse(pattern: str, in_any_spelling: bool) -> list[list[_Item]]:
     groups: list[list[list[_Item]]] = [[[]]]  # the branches of each open group
-    flags, classes, size = [""], set(), 0
+    flags = [""]  # of each open group
+    classes, size = set(), 0
     for token in _TOKEN.finditer(pattern):
         kind, text, branch = str(token.lastgroup), token[0], groups[-1][-1]
         if kind == "flags":
@@ -121,8 +122,10 @@ def _written(branch: list[_Item], before: str | None, after: str | None) -> str:
             takes_head = may_anchor and place == 0 and item.holds("start")
             takes_tail = may_anchor and place == len(items) - 1 and item.holds("end")
             edges = before if takes_head else None, after if takes_tail else None
-            text = either(_written(inner, *edges) for inner in [*item.branches, *[[]] * (repeat == "?")])
-            head, tail = "" if takes_head else head, "" if takes_tail else tail
+            branches = [*item.branches, []] if repeat == "?" else item.branches
+            text = either(_written(inner, *edges) for inner in branches)
+            head = "" if takes_head else head
+            tail = "" if takes_tail else tail
             repeat = "" if may_anchor else repeat
         parts.append(text + repeat)
     return "".join([head or "", *parts, tail or ""])

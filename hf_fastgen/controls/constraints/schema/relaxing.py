@@ -13,16 +13,16 @@ MOST_CONTAINED = 4  # kinds of items that have to be found in one array
 
 
 def relaxed(case: Case) -> Case:
-    return replace(case, facts=tuple(pair for pair in case.facts if _is_enforced(pair[0], case)))
+    return replace(case, facts=tuple((fact, is_true) for fact, is_true in case.facts if _is_enforced(fact, case)))
 
 
 def _is_enforced(fact: Formula, case: Case) -> bool:
     if fact.kind == "pattern":
         return _can_compile(fact.value, fact.pointer)
     if fact.kind == "matching":
-        return _can_compile(fact.value[0], fact.pointer)
+        return _can_compile(fact.value.key, fact.pointer)
     if fact.kind == "others":  # which keys those are depends on the patterns
-        return all(_can_compile(pattern, fact.pointer) for pattern in fact.value[1])
+        return all(_can_compile(pattern, fact.pointer) for pattern in fact.value.patterns)
     if fact.kind == "contains":
         return fact in case.all("contains")[:MOST_CONTAINED]
     if fact.kind == "multiple":

@@ -1,4 +1,4 @@
-"""A Lark grammar in the making."""
+"""Collects the rules and terminals of a Lark grammar, and writes it out."""
 
 import re
 from collections import defaultdict, deque
@@ -30,6 +30,7 @@ class Rules:
         self.size = 0
 
     def leaf(self, body: str) -> str:
+        """The name of the terminal with that body."""
         if body not in self._leaves:
             self._leaves[body] = f"T{len(self._leaves)}"
             self.size += len(body) // 50
@@ -51,13 +52,14 @@ class Rules:
         return name
 
     def build_next(self) -> bool:
+        """Builds one of the rules that are pending. False if none is left."""
         if not self._pending:
             return False
         name, build = self._pending.popleft()
-        self._rules[name] = build()
+        self._rules[name] = sequences = build()
         # llguidance spells out a count with an upper limit in many rules.
-        counts = sum(symbol[-2:-1].isdigit() and symbol.endswith("}") for one in self._rules[name] for symbol in one)
-        self.size += 1 + len(self._rules[name]) + 30 * counts
+        counts = sum(symbol[-2:-1].isdigit() and symbol[-1] == "}" for sequence in sequences for symbol in sequence)
+        self.size += 1 + len(sequences) + 30 * counts
         return True
 
     def _productive(self) -> set[str]:
@@ -80,16 +82,16 @@ class Rules:
         return found
 
     def text(self, start: str) -> str | None:
-        """Without the alternatives that can never end. None if that is all of them."""
+        """The grammar, without the alternatives that can never end. None if `start` has no other."""
         productive = self._productive()
         if not productive >= _rules_in([start]):
             return None
         lines = [f"start: {start}", *(f"{name}: {body}" for body, name in self._leaves.items())]
         lines += [f"{name}: {body}" for name, body in self.terminals.items()]
         for name, sequences in self._rules.items():
-            kept = [self._written(one) for one in sequences if productive >= _rules_in(one)]
             head = f"{name}::_" if name in self._parametric else name
-            lines += [f"{head}: {' | '.join(kept)}"] if kept else []
+            if kept := [self._written(sequence) for sequence in sequences if productive >= _rules_in(sequence)]:
+                lines.append(f"{head}: {' | '.join(kept)}")
         return "\n".join(lines)
 
     def _written(self, sequence: list[str]) -> str:

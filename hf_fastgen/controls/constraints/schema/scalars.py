@@ -21,7 +21,7 @@ def quoted(content: str) -> str:
 
 
 def matching(pattern: str, pointer: str, is_true: bool = True) -> str:
-    """What is ruled out is ruled out in every spelling, or an escape would get round it."""
+    """The strings that have the pattern, or those that have it in no spelling, since an escape could hide it."""
     try:
         return quoted(searched(pattern)) if is_true else f"~{quoted(searched(pattern, in_any_spelling=True))}"
     except PatternError as error:
@@ -34,7 +34,7 @@ def none_of(strings: Any) -> str:
 
 def spelled(value: Any) -> str:
     if isinstance(value, str):
-        return literal(value).join('""')
+        return f'"{literal(value)}"'
     texts = {json.dumps(value)}
     if isinstance(value, float) and value.is_integer():  # the only spelling that every validator takes for an integer
         texts = {str(int(value))} if abs(value) < 1e16 else {*texts, str(int(value))}

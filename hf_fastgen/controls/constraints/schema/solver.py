@@ -7,6 +7,8 @@ from hf_fastgen.controls.constraints.schema.formulas import (
     FALSE,
     TRUE,
     TYPES,
+    Bound,
+    Entry,
     Formula,
     all_of,
     among,
@@ -53,7 +55,7 @@ class Solver:
             if case.is_contradictory:
                 return False
             if case.type == "array":
-                places = {0, *(fact.value[0] for fact in (*case.all("item"), *case.all("rest")))}
+                places = {0, *(fact.value.key for fact in (*case.all("item"), *case.all("rest")))}
                 return all(self._may_fit(case.item(place)) for place in places if place < case.least)
             return all(self._may_fit(case.member(fact.value)) for fact in case.all("has"))
 
@@ -81,7 +83,7 @@ class Solver:
         if formula.kind in ("all", "any"):
             if (formula.kind == "all") == is_true:
                 return self._each([case], [(part, is_true) for part in formula.value])
-            return self._possible([one for part in formula.value for one in self._refine(case, part, is_true)])
+            return self._possible([found for part in formula.value for found in self._refine(case, part, is_true)])
         if not is_true and (opposite := _opposite(formula, case)) is not None:
             return self._refine(case, opposite, True)
         refined = case.where(formula, is_true or formula.kind == "refused")
@@ -95,18 +97,19 @@ class Solver:
         return cases
 
     def _without(self, case: Case, formula: Formula) -> list[Case]:
-        """A case that cannot overlap with the formula stays whole, whatever the formula's keywords are."""
+        """Where the formula is false. A case that cannot overlap with it stays whole, whatever its keywords are."""
         if not self._possible(self._refine(case, formula, True)):
             return [case]
         return self._refine(case, formula, False)
 
     def _one(self, case: Case, branches: tuple[Formula, ...]) -> list[Case]:
-        owns = [(branch, self._possible(self._refine(case, branch, True))) for branch in branches]
-        owns = [(branch, own) for branch, own in owns if own]
+        """The parts of a case in which exactly one of the branches is true."""
+        refined = [(branch, self._possible(self._refine(case, branch, True))) for branch in branches]
+        possible = [(branch, parts) for branch, parts in refined if parts]
         cases = []
-        for place, (_, own) in enumerate(owns):
-            others = [branch for branch, _ in owns[:place] + owns[place + 1 :]]
-            cases += self._each(own, [(Formula("not", other), True) for other in others])
+        for place, (_, parts) in enumerate(possible):
+            rivals = [branch for branch, _ in possible[:place] + possible[place + 1 :]]
+            cases += self._each(parts, [(Formula("not", rival), True) for rival in rivals])
         return cases
 
     def _not_one(self, case: Case, branches: tuple[Formula, ...]) -> list[Case]:
@@ -117,20 +120,21 @@ class Solver:
 def _opposite(fact: Formula, case: Case) -> Formula | None:
     """What holds where a fact does not, or None if a case can keep the fact as false."""
     kind, value, pointer = fact
-    if kind in ("member", "item", "matching", "others", "rest") and value[-1] == TRUE:
+    if kind in ("member", "item", "matching", "others", "rest") and value.formula == TRUE:
         return FALSE
     if kind in ("member", "item"):
-        is_there = Formula("has", value[0]) if kind == "member" else Formula("size", value[0] + 1)
-        return all_of(is_there, Formula(kind, (value[0], negated(value[1])), pointer))
+        is_there = Formula("has", value.key) if kind == "member" else Formula("size", value.key + 1)
+        return all_of(is_there, Formula(kind, Entry(value.key, negated(value.formula)), pointer))
     if kind in ("rest", "contains"):
-        return Formula("contains" if kind == "rest" else "rest", (value[0], negated(value[1])), pointer)
+        return Formula("contains" if kind == "rest" else "rest", Entry(value.key, negated(value.formula)), pointer)
     if kind in ("matching", "others") and case.is_closed:
         keys = [key for key in case.keys if speaks_of(fact, key)]
-        return any_of(*(negated(Formula("member", (key, value[-1]), pointer)) for key in keys))
+        return any_of(*(negated(Formula("member", Entry(key, value.formula), pointer)) for key in keys))
     if kind in ("matching", "others", "names", "unique") or (kind == "multiple" and case.values is None):
         why = "a value would have to break this keyword for a `oneOf`, `not` or `if`, which cannot be enforced"
         return Formula("refused", why, pointer)
     if kind == "among" and case.type == "number" and case.values is None:
-        sides = [(Formula("from", (one, True)), negated(Formula("from", (one, False)))) for one in sorted(value)]
-        return all_of(*(any_of(*pair) for pair in sides))
+        above = [Formula("from", Bound(number, is_strict=True)) for number in sorted(value)]
+        below = [negated(Formula("from", Bound(number, is_strict=False))) for number in sorted(value)]
+        return all_of(*map(any_of, above, below))
     return None

@@ -30,11 +30,12 @@ def require_size(name: str, size: int) -> None:
 
 
 def _require_bounds(schema: Any) -> None:
-    """Level by level, so that it also ends soon on a dict that holds itself, or one part many times."""
+    """Checks the size and depth level by level, which ends soon even on a dict that holds itself."""
     level, size = [schema], 0
     for _ in range(MAX_NESTING + 1):
         parts = [part.values() if isinstance(part, Mapping) else part for part in level]
-        require_size("json_schema", size := size + sum(map(len, parts)))
+        size += sum(map(len, parts))
+        require_size("json_schema", size)
         if not (level := [item for part in parts for item in part if isinstance(item, Mapping | list | tuple)]):
             return
     raise ValueError(f"`json_schema` is nested deeper than the limit of {MAX_NESTING} levels.")
@@ -47,7 +48,7 @@ def _plain_dict(value: Any) -> dict:
 
 
 def _schema_of_class(kind: Any) -> Any:
-    """With what pydantic checks or drops, but leaves out of its own schema."""
+    """A pydantic model's schema, with the limits that pydantic applies but leaves out of its own."""
     if "schema_generator" not in inspect.signature(kind.model_json_schema).parameters:
         return kind.model_json_schema()
     from pydantic.json_schema import GenerateJsonSchema
