@@ -1,6 +1,7 @@
 """A budget for a model's thinking, and constraints that wait until it has ended."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,14 @@ from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.thoughts import TAGS, Opening, Thoughts, spelled, through_first, through_last
 from hf_fastgen.utils.device import is_host
 
-ENDLESS = 2**23  # tokens
+ENDLESS = 2**23  # the budget, in tokens, of a row that has none
+
+
+class _Tables(NamedTuple):
+    closing: torch.Tensor  # the tokens of the closing tag
+    heads: torch.Tensor  # its first 0, 1, 2, ... tokens, padded on the left with -1
+    eos_ids: torch.Tensor  # of the answers
+    byte_counts: torch.Tensor
 
 
 def _widened(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -50,20 +58,21 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         if not all(isinstance(item, Constraint) for item in answer):
             raise ValueError("`answer` has to be a list of ChoicesLogitsProcessor or GrammarLogitsProcessor.")
         self.budget = ENDLESS if budget is None else checked("thinking_budget", budget)
-        self.prompt_length, self.answer, self.waits = prompt_length, list(answer), waits
+        self.prompt_length = prompt_length
+        self.answer = list(answer)
+        self.waits = waits
         self._thoughts = Thoughts(tokenizer, tags, prompt_length)
         self._opening, self._closing = Opening(tokenizer, tags[0]), spelled(tags[1], tokenizer)
-        self._on_device: dict[torch.device, list[torch.Tensor]] = {}
+        self._on_device: dict[torch.device, _Tables] = {}
 
-    def _tables(self, device: torch.device) -> list[torch.Tensor]:
-        """The closing tag's tokens, its first 0, 1, 2, ... tokens after -1, the answers' EOS ids, and `byte_counts`."""
+    def _tables(self, device: torch.device) -> _Tables:
         if device not in self._on_device:
             ids = self._closing
-            heads = [[-1] * (len(ids) - count) + ids[:count] for count in range(len(ids))]
-            arrays = [*heads, ids], [token for item in self.answer for token in item.eos_ids]
-            starts, eos_ids = (torch.from_numpy(np.array(array, np.int64)).to(device) for array in arrays)
+            heads = [[-1] * (len(ids) - count) + ids[:count] for count in range(len(ids) + 1)]  # the last is whole
+            eos_ids = [token for item in self.answer for token in item.eos_ids]
+            starts, eos = (torch.from_numpy(np.array(array, np.int64)).to(device) for array in (heads, eos_ids))
             counts = byte_counts(self._thoughts.token_text.tokenizer, device)
-            self._on_device[device] = [starts[-1], starts[:-1], eos_ids, counts]
+            self._on_device[device] = _Tables(starts[-1], starts[:-1], eos, counts)
         return self._on_device[device]
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -109,9 +118,9 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         closes: torch.Tensor,
         eos_ids: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The scores with each constrained row held to one thought and then its answer, and where that begins.
+        """Holds each constrained row to one thought and then its answer.
 
-        The place [rows, 1] lies past the end in a row that is free, or still thinks.
+        Returns the scores, and where each answer begins [rows, 1]: past the end in a row that is free or still thinks.
         """
         start, length = self.prompt_length, input_ids.shape[1]
         is_open = through_last(opens[:, :start]) > through_last(closes[:, :start])  # by the prompt

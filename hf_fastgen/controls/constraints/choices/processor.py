@@ -1,6 +1,5 @@
 """Limits the generated part to one of a list of choices."""
 
-import marshal
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from hf_fastgen.controls.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.controls.constraints.words.bad_words import BadWordsLogitsProcessor
 from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.options.values import NATURAL
-from hf_fastgen.text.entries import as_entries, plain, require_each, require_tokenizer
+from hf_fastgen.text.entries import as_entries, plain, require_each, require_tokenizer, snapshot
 from hf_fastgen.text.ragged import expand
 from hf_fastgen.text.token_text import TokenText, fingerprint
 from hf_fastgen.text.trie import NOWHERE
@@ -28,35 +27,31 @@ SPACE_TABLES: BoundedCache[torch.Tensor] = BoundedCache(4)
 
 
 def _bans_of(processors: Iterable[Any], prompt_length: int) -> Bans:
+    """What those processors ban whatever the prompt is."""
     sequences: set[tuple[int, ...]] = set()
-    first_tokens, words, least_length = set(), [], 0
+    first_tokens = set()
+    words = []
+    least_length = 0
     for processor in processors:
         if isinstance(processor, BadWordsLogitsProcessor):
             words.append(processor.table)
         elif isinstance(processor, transformers.NoBadWordsLogitsProcessor):
             sequences.update(map(tuple, processor.bad_word_ids))
         elif isinstance(processor, transformers.SequenceBiasLogitsProcessor):
-            pairs = biases.items() if isinstance(biases := processor.sequence_bias, dict) else biases
-            sequences.update(tuple(pair[0]) for pair in pairs if pair[1] == -torch.inf)
+            biases = processor.sequence_bias
+            pairs = biases.items() if isinstance(biases, dict) else biases
+            sequences.update(tuple(ids) for ids, bias, *_ in pairs if bias == -torch.inf)
         elif isinstance(processor, transformers.SuppressTokensLogitsProcessor):
-            sequences.update(zip(processor.suppress_tokens.tolist()))
+            sequences.update((token,) for token in processor.suppress_tokens.tolist())
         elif isinstance(processor, transformers.SuppressTokensAtBeginLogitsProcessor):
-            first_tokens.update(processor.begin_suppress_tokens.tolist() * (processor.begin_index == prompt_length))
+            if processor.begin_index == prompt_length:
+                first_tokens.update(processor.begin_suppress_tokens.tolist())
         elif isinstance(processor, transformers.MinLengthLogitsProcessor):
             least_length = max(least_length, processor.min_length)
         elif isinstance(processor, transformers.MinNewTokensLengthLogitsProcessor):
             least_length = max(least_length, processor.prompt_length_to_skip + processor.min_new_tokens)
     least_tokens = max(least_length - prompt_length, 0)
     return Bans(frozenset(sequences - {()}), frozenset(first_tokens), tuple(words), least_tokens)
-
-
-def _content(entries: tuple[Any, ...], kinds: set[type]) -> Any:
-    if kinds <= {str}:
-        return entries
-    try:
-        return marshal.dumps(entries, 2)  # the quickest exact snapshot of nested lists
-    except ValueError:  # holds something other than built-in types
-        return object()
 
 
 def _entries(choices: Any, tokenizer: Any) -> tuple[tuple[Any, ...], Any, bool]:
@@ -70,7 +65,8 @@ def _entries(choices: Any, tokenizer: Any) -> tuple[tuple[Any, ...], Any, bool]:
     has_strings = any(issubclass(kind, str) for kind in kinds)
     if has_strings:
         require_tokenizer(tokenizer, "`choices`")
-    return entries, _content(entries, kinds), has_strings
+    content = entries if kinds <= {str} else snapshot(entries)
+    return entries, object() if content is None else content, has_strings  # a new object equals no earlier key
 
 
 class ChoicesLogitsProcessor(Constraint):
@@ -94,12 +90,19 @@ class ChoicesLogitsProcessor(Constraint):
     def _prepare(
         self, lists: list[tuple[Any, bool | None]], prompt_length: int, eos: Any, tokenizer: Any, bans: Iterable[Any]
     ) -> None:
-        """List n has the trie's branches 2n and 2n + 1. The second is for after a token that wants a space."""
+        """Compiles pairs of a list and its `leading_space` into one trie.
+
+        List n has the branch 2n. Where the token before a choice decides, 2n + 1 is for after one that wants a space.
+        """
         NATURAL.require("prompt_length", prompt_length)
         entries, contents, has_strings = zip(*(_entries(choices, tokenizer) for choices, _ in lists), strict=True)
-        eos_ids, ruled_out = eos_ids_of(eos, tokenizer, "`choices`"), _bans_of(bans, prompt_length)
-        may_space = any(has_strings) and not adds_own_space(tokenizer)
-        wanted = [may_space and (True if space is None and not prompt_length else space) for _, space in lists]
+        eos_ids = eos_ids_of(eos, tokenizer, "`choices`")
+        ruled_out = _bans_of(bans, prompt_length)
+        wanted = [space for _, space in lists]
+        if not any(has_strings) or adds_own_space(tokenizer):
+            wanted = [False] * len(lists)
+        elif not prompt_length:  # there is no token to decide
+            wanted = [True if space is None else space for space in wanted]
         self._is_mixed = None in wanted
         spaces = {
             2 * number + side: bool(side if space is None else space)
@@ -108,13 +111,17 @@ class ChoicesLogitsProcessor(Constraint):
         }
 
         def compile_() -> tuple[dict[torch.device, ChoiceTrie], list[int]]:
-            branches, longest = {}, [0] * len(lists)
+            branches = {}
+            longest = [0] * len(lists)
             for branch, space in spaces.items():
-                branches[branch] = choice_tokens(entries[branch // 2], tokenizer, space, eos_ids, ruled_out)
-                longest[branch // 2] = max(longest[branch // 2], int(branches[branch][1].max()))
+                number = branch // 2
+                tokens, lengths = choice_tokens(entries[number], tokenizer, space, eos_ids, ruled_out)
+                branches[branch] = tokens, lengths
+                longest[number] = max(longest[number], int(lengths.max()))
             return {_HOST: ChoiceTrie.build(branches)}, longest
 
-        key = contents, any(has_strings) and fingerprint(tokenizer), tuple(spaces.items()), eos_ids, ruled_out
+        vocabulary = fingerprint(tokenizer) if any(has_strings) else None
+        key = contents, vocabulary, tuple(spaces.items()), eos_ids, ruled_out
         self._tries, self.longest_of = CHOICE_TRIES.get(key, compile_)
         self.prompt_length, self.eos_ids, self._tokenizer = prompt_length, eos_ids, tokenizer
         self.longest = max(self.longest_of)
@@ -138,7 +145,8 @@ class ChoicesLogitsProcessor(Constraint):
     def _branches(self, input_ids: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
         """[rows, 1] each row's branch of the trie."""
         branches = input_ids.new_zeros(len(input_ids), 1) if self.numbers is None else 2 * self.numbers
-        if (space_table := self._tables(input_ids.device)[2]) is None:
+        _, _, space_table = self._tables(input_ids.device)
+        if space_table is None:
             return branches
         if starts is None:
             last = input_ids[:, self.prompt_length - 1 : self.prompt_length]
@@ -147,7 +155,8 @@ class ChoicesLogitsProcessor(Constraint):
         return branches + space_table[last.clamp(-1, len(space_table) - 1)]
 
     def has_left(self, input_ids: torch.Tensor) -> torch.Tensor:
-        trie, branches = self._tables(input_ids.device)[0], self._branches(input_ids, None)
+        trie, _, _ = self._tables(input_ids.device)
+        branches = self._branches(input_ids, None)
         is_nowhere = trie.find(branches, input_ids[:, self.prompt_length :]) == NOWHERE
         return is_nowhere & (branches >= 0)
 
@@ -201,7 +210,7 @@ def _continued(
         tokens = torch.where(is_real, trie.next_tokens[(starts + offsets) * is_real], eos)
         result = torch.full_like(scores, -torch.inf).scatter_(1, tokens, scores.gather(1, tokens))
 
-    # Ending has all the probability that goes on to no longer choice. So it is free where nothing else can come.
+    # EOS gets all the probability that goes on to no longer choice. So it costs nothing where nothing else can come.
     closing = torch.full_like(best_eos, -torch.inf)
     if not trie.forks.isdisjoint(depths):
         goes_on = result.scatter_(1, eos, closing) > -torch.inf

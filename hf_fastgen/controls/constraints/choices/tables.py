@@ -32,7 +32,7 @@ class HostEdges:
 
 @dataclass(frozen=True)
 class ChoiceTrie:
-    """It has numbered branches, so that rows may have different choices, or different spellings of them."""
+    """A trie with numbered branches, so that rows may have different choices, or different spellings of them."""
 
     trie: SuffixTrie  # of the reversed sequences, so it reads them forwards
     starts: torch.Tensor  # [nodes] where the node's next tokens begin
@@ -46,7 +46,7 @@ class ChoiceTrie:
 
     @classmethod
     def build(cls, branches: dict[int, tuple[np.ndarray, np.ndarray]]) -> "ChoiceTrie":
-        """Each branch has its sequences' tokens in one array, and their lengths."""
+        """`branches` maps each branch's number to its sequences' tokens in one array, and their lengths."""
         marked = [np.insert(ids, np.cumsum(sizes) - sizes, branch) for branch, (ids, sizes) in branches.items()]
         lengths = np.concatenate([sizes + 1 for _, sizes in branches.values()])[::-1]
         trie, ends = SuffixTrie.build(np.concatenate(marked)[::-1], np.cumsum(lengths), lengths)
@@ -54,8 +54,10 @@ class ChoiceTrie:
         edges = np.flatnonzero(parents >= 0)
         children = edges[np.argsort(parents[edges] * (tokens.max() + 1) + tokens[edges])]
         counts = np.bincount(parents[edges], minlength=len(parents))
-        starts, widths, level = np.cumsum(counts) - counts, list[int](), np.array([ROOT])
-        is_end, forks = np.bincount(ends, minlength=len(parents)) > 0, set()
+        starts = np.cumsum(counts) - counts
+        is_end = np.bincount(ends, minlength=len(parents)) > 0
+        widths, forks = list[int](), set()
+        level = np.array([ROOT])
         while len(level := children[expand(starts[level], counts[level])]):
             if counts[level[is_end[level]]].any():
                 forks.add(len(widths))

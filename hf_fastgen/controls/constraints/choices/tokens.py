@@ -28,14 +28,14 @@ def wants_space_after(token_text: TokenText, token: int) -> bool:
 
 
 def adds_own_space(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """As SentencePiece and WordPiece do."""
+    """Whether the tokenizer puts a space before a text by itself, as SentencePiece and WordPiece do."""
     token_text = TokenText(tokenizer)
     return token_text[tokenizer.encode("a", add_special_tokens=False)[0]].startswith(b" ")
 
 
 @dataclass(frozen=True)
 class Bans:
-    """What rules a choice out whatever the prompt is. Greedy search would enter it, and find no way on."""
+    """The bans that rule a choice out whatever the prompt is. Greedy search would enter it, and find no way on."""
 
     sequences: frozenset[tuple[int, ...]] = frozenset()
     first_tokens: frozenset[int] = frozenset()
@@ -57,6 +57,7 @@ class Bans:
         return choices if self == Bans() else list(filter(allows, choices))
 
     def options(self) -> str:
+        """The options that these bans come from, for an error message."""
         names = {
             "`bad_words`": self.words,
             "`bad_words_ids`, `sequence_bias` or `suppress_tokens`": self.sequences,
@@ -84,14 +85,16 @@ def choice_tokens(
 ) -> tuple[np.ndarray, np.ndarray]:
     """All tokens in one array, and each choice's length. A closing EOS is left off."""
     strings = [entry for entry in entries if isinstance(entry, str)]
-    choices: list[list[int]] = (
-        [] if len(strings) == len(entries) else [[] if isinstance(entry, str) else entry for entry in entries]
-    )
-    choices += _encoded(strings, tokenizer, space) if strings else []
+    choices: list[list[int]] = []
+    if len(strings) < len(entries):  # an empty list holds each string's place, so that an error names the right entry
+        choices = [[] if isinstance(entry, str) else entry for entry in entries]
+    if strings:
+        choices += _encoded(strings, tokenizer, space)
     tokens, lengths = flatten("choices", choices, list)
     is_eos = np.isin(tokens, eos_ids)
     if is_eos.any() or not lengths.all() or bans != Bans():
-        choices = list(filter(None, (ids[:-1] if ids[-1] in eos_ids else ids for ids in choices if ids)))
+        choices = [ids[:-1] if ids[-1] in eos_ids else ids for ids in choices if ids]
+        choices = [ids for ids in choices if ids]
         if early := next((ids for ids in choices if not set(eos_ids).isdisjoint(ids)), None):
             raise ValueError(f"The choice {reprlib.repr(early)} has an EOS token before its end, where a row stops.")
         if choices and not (choices := bans.allowed(choices)):

@@ -42,7 +42,8 @@ def _one_of(ranges: list[tuple[int, int]], is_negated: bool = False) -> str:
     parts = []
     for low, high in ranges:
         for first, last in ((low, min(high, 0xD7FF)), (max(low, 0xE000), min(high, 0x10FFFF))):
-            parts += [rf"\x{{{first:x}}}-\x{{{last:x}}}"] if first <= last else []
+            if first <= last:
+                parts.append(rf"\x{{{first:x}}}-\x{{{last:x}}}")
     if not parts:
         parts, is_negated = [r"\x00-\x{10ffff}"], not is_negated
     return f"/[{'^' * is_negated}{''.join(parts)}]/"
@@ -55,7 +56,7 @@ def _set(text: str) -> str:
 
 def _string(text: str) -> str:
     characters = (chr(_code(character)) for character in re.findall(_CHARACTER, text, re.DOTALL))
-    escaped = (one if one.isalnum() or ord(one) > 0xFFFF else rf"\u{ord(one):04x}" for one in characters)
+    escaped = (char if char.isalnum() or ord(char) > 0xFFFF else rf"\u{ord(char):04x}" for char in characters)
     return f'("{_JOINT.join(escaped)}")'
 
 
@@ -106,7 +107,8 @@ def lark_of(source: str) -> str:
         except ValueError as error:
             line = source.count("\n", 0, token.start()) + 1
             raise ValueError(f"in line {line}, {error}.") from None
-    used, pending = {}, ["root"]
+    used = {}  # the references of each rule that `root` leads to
+    pending = ["root"]
     while pending:
         if (name := pending.pop()) not in rules:
             raise ValueError(f"the rule {name!r} is not defined.")
@@ -117,8 +119,8 @@ def lark_of(source: str) -> str:
             pending += sorted(used[name])
     try:
         graphlib.TopologicalSorter(used).prepare()
-        prefix, joint = "R", ""
+        prefix, joint = "R", ""  # upper case makes terminals, and a string stays whole
     except graphlib.CycleError:
-        prefix, joint = "r", '" "'
+        prefix, joint = "r", '" "'  # lower case makes rules, and each character is a terminal
     lines = [f"@{numbers[name]}: {_either(rules[name].groups[0])}" for name in used]
     return "\n".join(["start: @0", *lines]).replace("@", prefix).replace(_JOINT, joint)

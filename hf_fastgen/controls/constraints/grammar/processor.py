@@ -13,12 +13,15 @@ from hf_fastgen.controls.constraints.constraint import Constraint, eos_ids_of
 from hf_fastgen.controls.constraints.grammar.source import Lead, explained, matcher_of, source_of, vocabulary_of
 from hf_fastgen.controls.processors.columns import writable
 from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.options.per_row import Form
 from hf_fastgen.options.values import NATURAL
 from hf_fastgen.text.entries import require_tokenizer
 from hf_fastgen.text.token_text import TokenText
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+_UNSEEN = object()  # in place of the matcher of a state that the last step did not have
 
 
 class State(NamedTuple):
@@ -30,7 +33,7 @@ class State(NamedTuple):
 
 
 class _Memo(dict):
-    """Matchers, which cannot be pickled. A deep copy or a pickle is empty."""
+    """A dict of matchers. They cannot be pickled, so its deep copy or pickle is empty."""
 
     def __reduce__(self) -> tuple:
         return _Memo, ()
@@ -54,24 +57,25 @@ class GrammarLogitsProcessor(Constraint):
         regex: str | re.Pattern | None = None,
         grammar: str | None = None,
     ) -> None:
-        given = [pair for pair in zip(GRAMMARS, (json_schema, regex, grammar), strict=True) if pair[1] is not None]
+        values = zip(GRAMMARS, (json_schema, regex, grammar), strict=True)
+        given = [Form(option, value) for option, value in values if value is not None]
         if len(given) != 1:
             raise ValueError(f"Give exactly one of `json_schema`, `regex` and `grammar`, not {len(given)}.")
         self._prepare(given, tokenizer, prompt_length, eos_token_id)
 
-    def _prepare(
-        self, grammars: list[tuple[str, Any]], tokenizer: PreTrainedTokenizerBase, prompt_length: int, eos: Any
-    ) -> None:
+    def _prepare(self, grammars: list[Form], tokenizer: PreTrainedTokenizerBase, prompt_length: int, eos: Any) -> None:
         NATURAL.require("prompt_length", prompt_length)
-        require_tokenizer(tokenizer, user := f"`{grammars[0][0]}`")
-        self.prompt_length, self.eos_ids = prompt_length, eos_ids_of(eos, tokenizer, user)
+        first_option, _ = grammars[0]
+        require_tokenizer(tokenizer, f"`{first_option}`")
+        self.prompt_length = prompt_length
+        self.eos_ids = eos_ids_of(eos, tokenizer, f"`{first_option}`")
         self._token_text = token_text = TokenText(tokenizer)
         word = tokenizer.encode("a", add_special_tokens=False)[0]
         self._drops_space = token_text[word].startswith(b" ") and token_text.shown(word, True) != token_text[word]
-        self._sources = [(name, source_of(name, value)) for name, value in grammars]
+        self._sources = [Form(option, source_of(option, value)) for option, value in grammars]
         self._firsts = _Memo()
         self._begun: list[list[int]] = [[] for _ in grammars]
-        for number in range(len(grammars)):
+        for number in range(len(grammars)):  # a grammar that does not compile raises now
             self._first(number)
         # The last step's matchers. One is taken out before it moves on, so threads may share them.
         self._known = _Memo()
@@ -79,12 +83,13 @@ class GrammarLogitsProcessor(Constraint):
     def resume(self, number: int, text: str) -> bool:
         """Lets a grammar go on from `text`, with which its prompts end, if a match can begin with that."""
         tokens = vocabulary_of(self._token_text.tokenizer).greedy_tokenize(text)
-        is_spelled = b"".join(map(self._token_text.__getitem__, tokens)) == text.encode()
+        is_spelled = self._token_text.join(tokens) == text.encode()
         if is_spelled and self._takes(self._first(number), tuple(tokens)):
             self._begun[number] = tokens
         return bool(self._begun[number])
 
     def _first(self, number: int, lead: Lead = Lead.NOTHING) -> "LLMatcher":
+        """A new matcher of that grammar, at the point where the generated tokens begin."""
         if (number, lead) not in self._firsts:
             self._firsts[number, lead] = matcher_of(*self._sources[number], self._token_text.tokenizer, lead)
         matcher = self._firsts[number, lead].deep_copy()
@@ -103,9 +108,10 @@ class GrammarLogitsProcessor(Constraint):
         return self._masked(scores, states, np.stack([masks[state] if state else free for state in states]))
 
     def _masked(self, scores: torch.Tensor, states: list[State | None], table: np.ndarray) -> torch.Tensor:
-        """`table` [rows, tokens] has what each row's state bans."""
+        """Applies the bans in `table` [rows, tokens], which has those of each row's state."""
         banned = torch.from_numpy(table).to(scores.device)
-        eos, scores = self.eos_ids[0], writable(scores)
+        scores = writable(scores)
+        eos = self.eos_ids[0]
         if self.turn_end is not None:  # a minimum length holds for it too
             is_held = torch.from_numpy(np.array(list(map(bool, states)))).to(scores.device)
             scores[:, self.turn_end].masked_fill_(is_held & (scores[:, eos] == -torch.inf), -torch.inf)
@@ -126,9 +132,9 @@ class GrammarLogitsProcessor(Constraint):
         return self._takes(self._first(state.number, state.lead), state.tokens)
 
     def _states(self, input_ids: torch.Tensor, starts: torch.Tensor | None) -> list[State | None]:
-        """None for a row that is free."""
-        column = input_ids.new_zeros(len(input_ids), 1)
-        columns = [column if self.numbers is None else self.numbers, column if starts is None else starts]
+        """Each row's state, or None for a row that has no grammar or has not begun its answer."""
+        zeros = input_ids.new_zeros(len(input_ids), 1)
+        columns = [zeros if self.numbers is None else self.numbers, zeros if starts is None else starts]
         first = 0 if self._drops_space else self.prompt_length  # the prompt only says whether a text begins here
         states: list[State | None] = []
         for number, start, *ids in torch.cat([*columns, input_ids[:, first:]], 1).tolist():  # the one read
@@ -141,33 +147,33 @@ class GrammarLogitsProcessor(Constraint):
         return states
 
     def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
-        """What comes between those tokens and the grammar's own text."""
+        """What comes between the tokens `before` an answer and the grammar's own text."""
         shown = (self._token_text.shown(token, True) for token in reversed(before))
         if self._drops_space and before and all(text is None for text in shown):
             return Lead.SPACE
-        return Lead.GAP if follows_thought and self._sources[number][0] == "json_schema" else Lead.NOTHING
+        return Lead.GAP if follows_thought and self._sources[number].option == "json_schema" else Lead.NOTHING
 
     def _matchers(self, states: set[State]) -> "dict[State, LLMatcher | None]":
-        """None for a row that has ended or left its grammar, as one that is padded has."""
+        """Each state's matcher, or None for a row that has ended or left its grammar, as a padded one has."""
         parents = {state: state._replace(tokens=state.tokens[:-1]) for state in states}
         children = Counter(parents.values())
-        known = {parent: self._known.pop(parent, False) for parent in children}
+        known = {parent: self._known.pop(parent, _UNSEEN) for parent in children}
         matchers = {}
         for state, parent in parents.items():
             children[parent] -= 1
-            matcher: Any = known[parent]
-            tokens = state.tokens if matcher is False else state.tokens[-1:]
-            if matcher is False:
-                matcher = self._first(state.number, state.lead)
+            matcher, new_tokens = known[parent], state.tokens[-1:]
+            if matcher is _UNSEEN:
+                matcher, new_tokens = self._first(state.number, state.lead), state.tokens
             elif matcher is not None and children[parent]:  # the last child takes the parent's own
                 matcher = matcher.deep_copy()
-            matchers[state] = matcher if matcher is not None and self._takes(matcher, tokens) else None
+            matchers[state] = matcher if matcher is not None and self._takes(matcher, new_tokens) else None
         return matchers
 
     def _is_text(self, token: int) -> bool:
         return token not in self.eos_ids and self._token_text.knows(token)
 
     def _takes(self, matcher: "LLMatcher", tokens: tuple[int, ...]) -> bool:
+        """Moves the matcher on, and says whether it took all tokens. An error counts as yes, so `_banned` raises it."""
         is_text = all(map(self._is_text, tokens))
         return is_text and (not tokens or matcher.try_consume_tokens(list(tokens)) == len(tokens) or matcher.is_error())
 
@@ -176,7 +182,7 @@ class GrammarLogitsProcessor(Constraint):
         if matcher is not None:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:-1][:width]  # less its own EOS
             if matcher.is_error():
-                option = self._sources[state.number][0]
+                option = self._sources[state.number].option
                 raise ValueError(f"Cannot go on with `{option}`: {explained(matcher.get_error())}")
             banned[: len(allowed)] = allowed == 0
         banned[list(self.eos_ids)] = matcher is not None and not matcher.is_accepting()
@@ -184,11 +190,11 @@ class GrammarLogitsProcessor(Constraint):
 
 
 class RowGrammars(GrammarLogitsProcessor):
-    """Several grammars, each as an option's name and value. `numbers` [rows, 1] picks each row's, or is -1 for none."""
+    """Several grammars. `numbers` [rows, 1] picks each row's, or is -1 for none."""
 
     def __init__(
         self,
-        grammars: list[tuple[str, Any]],
+        grammars: list[Form],
         numbers: torch.Tensor | None,
         tokenizer: PreTrainedTokenizerBase,
         prompt_length: int,

@@ -27,9 +27,11 @@ _CLASSES = (
     (r"classes such as \w", re.compile(r"\\[wWdDpP]"), 10_000),
     (r"classes such as . or \s", re.compile(r"\\[sS]|(?<!\\)\."), 100_000),
 )
-_IGNORES_CASE, _MAX_CASELESS = re.compile(r"\(\?[a-z]{0,5}i"), 100_000
+_IGNORES_CASE = re.compile(r"\(\?[a-z]{0,5}i")
+_MAX_CASELESS = 100_000
 # llguidance recurses along references, and a full stack ends the process. Each level takes one of these marks at least.
-_MARKS, _STACK_BYTES = "([{:?*+", 2**27
+_MARKS = "([{:?*+"
+_STACK_BYTES = 2**27
 _STACK_LOCK = threading.Lock()
 _INLINE_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
 
@@ -65,8 +67,10 @@ def source_of(name: str, value: Any) -> str:
     if name == "tools":  # `tool_source` has made and checked it
         return value
     OPTIONS[name].require(value)
-    if name != "grammar":
-        value = schema_text(value) if name == "json_schema" else _regex_text(value)
+    if name == "json_schema":
+        value = schema_text(value)
+    elif name == "regex":
+        value = _regex_text(value)
     require_size(name, len(value))
     for kind, pattern, limit in () if name == "json_schema" else _CLASSES:  # a schema's compiler has its own limits
         if (count := len(pattern.findall(value))) > limit:
@@ -104,7 +108,7 @@ def _arguments_grammar(number: int, tool: str, schema: dict[str, Any], punctuati
 def _definition(name: str, source: str, lead: Lead) -> str:
     import llguidance
 
-    source, inner = source.lstrip("\ufeff") if name == "grammar" else source, []
+    inner = []  # the grammars that this one refers to
     if name == "tools":
         of_reply, of_thought, schemas, punctuation = json.loads(source)
         definition = of_thought if lead is Lead.OPEN_THOUGHT else of_reply
@@ -114,6 +118,7 @@ def _definition(name: str, source: str, lead: Lead) -> str:
     elif name == "json_schema":
         definition = compiler.lark_of(json.loads(source))
     else:
+        source = source.lstrip("\ufeff")
         definition = gbnf.lark_of(source) if gbnf.is_gbnf(source) else llguidance.LLMatcher.grammar_from_lark(source)
     body = json.loads(definition)["grammars"][0] if definition.startswith("{") else {"lark_grammar": definition}
     # Forcing would allow one tokenization of a fixed text, which a ban may rule out.

@@ -38,7 +38,10 @@ def _json(value: Any) -> str:
 
 
 class CallGrammar:
-    """Its methods give expressions, whose rules go to `rules`. The arguments of tool n are `@arguments{n}`."""
+    """Builds Lark expressions for calls, and adds the rules that they need to `rules`.
+
+    The arguments of tool n are the grammar `@arguments{n}`, which is compiled from that tool's schema.
+    """
 
     def __init__(self, call_format: CallFormat, names: list[str], rules: Rules) -> None:
         self._format, self._names, self._rules = call_format, names, rules
@@ -52,16 +55,16 @@ class CallGrammar:
             text = " " + text
         if before in _JSON_SLOTS and not text[-1:].isspace():
             text += " "
-        tokens, symbols = self._format.tokens, []
+        symbols = []
         for word in self._format.words(text):
-            if word in tokens:
-                symbols.append(f"<[{tokens[word]}]>")
+            if word in self._format.tokens:
+                symbols.append(f"<[{self._format.tokens[word]}]>")
             else:
                 symbols.append(f"(GAP | {literal(word)})?" if word.isspace() else literal(word))
         return " ".join(symbols)
 
     def head(self, written: str = "") -> str:
-        """The format's head, less a start that has been written."""
+        """The format's head, without the start of it that is already `written`."""
         return self.fixed(self._format.head.lstrip().removeprefix(written), before=self._format.parts[0])
 
     def any_call(self) -> str:
@@ -73,25 +76,30 @@ class CallGrammar:
             return f"OPEN {_TYPE} ({fields} | {_WRAPPER} {fields} CLOSE)"
         return f"OPEN {fields}"
 
-    def commitments(self) -> dict[str, str]:
-        """For a format without a tag: each terminal that ends with a tool's whole name, and the rest of that call."""
+    def openings(self) -> dict[str, str]:
+        """For a format without a tag: maps each text that shows a call has begun to the rest of that call.
+
+        Where it can, that text is a terminal that ends with a tool's whole name.
+        """
         if not self._has_plain_start():
             first = self._format.words(self._format.head.lstrip())[0]
             return {literal(first): f"{self.head(first)} {self.any_call()}"}
-        ways, head, parts = {}, self.head(), self._format.parts
+        head, parts = self.head(), self._format.parts
+        rests = {}
         for number, name in enumerate(self._names):
             if not self._format.fields:  # the word after the name shows that it is whole
                 word = self._format.words(str(parts[1]))[0]
-                rest = str(parts[1]).removeprefix(word), *parts[2:]
-                ways[f"{head} {literal(name + word)}"] = self._parts(number, rest)
+                later_parts = str(parts[1]).removeprefix(word), *parts[2:]
+                rests[f"{head} {literal(name + word)}"] = self._parts(number, later_parts)
                 continue
-            field, others = self._field(self._format.key_of(Slot.NAME), number), self._object(number, has_name=True)
+            name_field = self._field(self._format.key_of(Slot.NAME), number)
+            other_fields = self._object(number, has_name=True)
             if self._format.may_have_type:
-                ways[f"{head} OPEN {_TYPE} {field}"] = others
-                ways[f"{head} OPEN {_TYPE} {_WRAPPER} {field}"] = f"{others} CLOSE"
+                rests[f"{head} OPEN {_TYPE} {name_field}"] = other_fields
+                rests[f"{head} OPEN {_TYPE} {_WRAPPER} {name_field}"] = f"{other_fields} CLOSE"
             else:
-                ways[f"{head} OPEN {field}"] = others
-        return ways
+                rests[f"{head} OPEN {name_field}"] = other_fields
+        return rests
 
     def _has_plain_start(self) -> bool:
         """Whether a terminal can reach past the name. It can hold neither an added token nor the arguments."""

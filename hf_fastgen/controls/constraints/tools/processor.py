@@ -11,15 +11,16 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_fastgen.controls.constraints.grammar.processor import RowGrammars, State
 from hf_fastgen.controls.constraints.grammar.source import Lead
+from hf_fastgen.options.per_row import Form
 from hf_fastgen.text.calls.call_format import CallFormat
 
 
 class ToolCallLogitsProcessor(RowGrammars):
-    """Some of its grammars are the result of `tool_source`."""
+    """`RowGrammars` in which the value of each form "tools" is the result of `tool_source`."""
 
     def __init__(
         self,
-        grammars: list[tuple[str, Any]],
+        grammars: list[Form],
         numbers: torch.Tensor | None,
         tokenizer: PreTrainedTokenizerBase,
         prompt_length: int,
@@ -28,10 +29,11 @@ class ToolCallLogitsProcessor(RowGrammars):
         closing_tag: str,
     ) -> None:
         super().__init__(grammars, numbers, tokenizer, prompt_length, eos_token_id)
-        self._format, self._closing_tag = call_format, closing_tag.encode()
+        self._format = call_format
+        self._closing_tag = closing_tag.encode()
 
     def _has_tools(self, number: int) -> bool:
-        return number >= 0 and self._sources[number][0] == "tools"
+        return number >= 0 and self._sources[number].option == "tools"
 
     def sample_of(self, number: int) -> bytes:
         """How the chat template lays out calls, if that grammar has any."""
@@ -39,17 +41,18 @@ class ToolCallLogitsProcessor(RowGrammars):
 
     def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
         if follows_thought and self._has_tools(number):
-            ending = b"".join(map(self._token_text.__getitem__, before[-len(self._closing_tag) :]))
+            ending = self._token_text.join(before[-len(self._closing_tag) :])
             if not ending.endswith(self._closing_tag):
                 return Lead.OPEN_THOUGHT
         return super()._lead(number, before, follows_thought)
 
     def _masked(self, scores: torch.Tensor, states: list[State | None], table: np.ndarray) -> torch.Tensor:
-        """A model that wants what may not follow its calls ends its reply.
+        """Gives EOS the probability of the banned tokens, in a row that has made its calls and may end.
 
-        Otherwise it would make a call that it never meant in place of a text, or write a call too many as text.
+        Otherwise the model would make a call that it never meant in place of a text, or write a call too many as text.
         """
-        opener, eos = self._format.tokens.get(self._format.opener), self.eos_ids[0]
+        opener = self._format.tokens.get(self._format.opener)
+        eos = self.eos_ids[0]
         is_ending = np.zeros(len(states), bool)
         for row, (state, banned) in enumerate(zip(states, table, strict=True)):
             if state and self._has_tools(state.number) and not banned[eos]:
@@ -57,16 +60,16 @@ class ToolCallLogitsProcessor(RowGrammars):
                 allows_no_text = 2 * np.count_nonzero(banned) > len(banned)
                 is_ending[row] = has_no_call_left or allows_no_text
         if is_ending.any():
-            is_other = torch.from_numpy(~table).to(scores.device)
-            is_other[:, eos] = False
-            ending = scores.masked_fill(is_other, -torch.inf).logsumexp(1)
+            goes_on = torch.from_numpy(~table).to(scores.device)
+            goes_on[:, eos] = False
+            ending = scores.masked_fill(goes_on, -torch.inf).logsumexp(1)
             may_end = torch.from_numpy(is_ending).to(scores.device) & (scores[:, eos] > -torch.inf)
             scores = scores.clone()
             scores[:, eos] = torch.where(may_end, ending, scores[:, eos])
         return super()._masked(scores, states, table)
 
     def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
-        """A call ends a thought that is still open."""
+        """Lets the answer start at a call that is made inside a thought which is still open."""
         if not self._format.is_tagged:
             return starts
         numbers = torch.zeros_like(starts) if self.numbers is None else self.numbers
@@ -78,7 +81,7 @@ class ToolCallLogitsProcessor(RowGrammars):
         return torch.from_numpy(np.array(found, np.int64)).to(starts.device)[:, None]
 
     def _call_start(self, number: int, thought: list[int]) -> int | None:
-        """The token with which a call begins. A tag that other text follows was only mentioned."""
+        """The place of the token with which a call begins, if any does. A tag before other text was only mentioned."""
         pieces = list(map(self._token_text.__getitem__, thought))
         for tag in re.finditer(re.escape(self._format.opener.encode()) + rb"\s*(?=\S)", b"".join(pieces)):
             place = bisect.bisect_right(list(accumulate(map(len, pieces))), tag.start())

@@ -17,23 +17,23 @@ _TERMINALS = {**TERMINALS, "BYTES": r"/[\x00-\xFE]+/", "BLANK": r"/[ \t\r\n]+/"}
 
 
 def tool_source(use: ToolUse, call_format: CallFormat, special_ids: Collection[int], eos_ids: Collection[int]) -> str:
-    """A JSON list: the grammars of a reply and of a thought with calls, each tool's schema, and JSON's marks."""
+    """A JSON list: the grammar of a reply, that of a thought with calls, each tool's schema, and JSON's punctuation."""
     schemas = {name: _checked_schema(name, schema) for name, schema in use.parameters.items()}
-    lark = _ReplyGrammar(use, call_format, special_ids, eos_ids).text()
-    in_thought = (
-        _ReplyGrammar(use, call_format, special_ids, eos_ids, is_thought=True).text() if use.must_call else lark
-    )
+    of_reply = of_thought = _ReplyGrammar(use, call_format, special_ids, eos_ids).text()
+    if use.must_call:  # the reply then has no free text, but a thought has
+        of_thought = _ReplyGrammar(use, call_format, special_ids, eos_ids, is_thought=True).text()
     used = {} if use.choice == "none" else schemas
-    source = json.dumps([lark, in_thought, used, list(PUNCTUATION.values())], ensure_ascii=False)
+    source = json.dumps([of_reply, of_thought, used, list(PUNCTUATION.values())], ensure_ascii=False)
     require_size("tools", len(source))
     return source
 
 
 def _checked_schema(name: str, schema: Any) -> dict[str, Any]:
+    given = schema or {}
     try:
-        is_object = isinstance(schema, Mapping | None) and (schema or {}).get("type", "object") == "object"
+        is_object = isinstance(schema, Mapping | None) and given.get("type", "object") == "object"
         # `json_schema` would also take a schema inside a wrapper, which the finished call is not checked against.
-        if not is_object or json.loads(source_of("json_schema", schema or {})).keys() != (schema or {}).keys():
+        if not is_object or json.loads(source_of("json_schema", given)).keys() != given.keys():
             raise ValueError("they have to be the JSON schema of an object.")
     except ValueError as error:
         raise ValueError(f"Cannot use `tools`: in the parameters of {name!r}, {error}") from None
@@ -41,7 +41,7 @@ def _checked_schema(name: str, schema: Any) -> dict[str, Any]:
 
 
 class _ReplyGrammar:
-    """Free text and groups of calls. A group is the format's head, its calls and its tail."""
+    """Writes the grammar of free text and groups of calls. A group is the format's head, its calls and its tail."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class _ReplyGrammar:
         return f"{more} {self._calls.fixed(self._tail, after=last)}" if self._tail.strip() else more
 
     def _first_group(self) -> str:
-        """For a reply that has to begin with a call. White space may part it from a thought."""
+        """The group of a reply that has to begin with a call. White space may come between a thought and it."""
         return rf"/[ \n]{{1,2}}/? {self._calls.head()} call {self._group_end()}"
 
     def _special(self) -> str | None:
@@ -92,7 +92,8 @@ class _ReplyGrammar:
         return f"<[{','.join(map(str, others))}]>" if others else None
 
     def _tagged_reply(self) -> str:
-        opener, special = self._format.opener, self._special()
+        opener = self._format.opener
+        special = self._special()
         if (token := self._format.tokens.get(opener)) in self._special_ids:
             self._lines.append(f"text: (BYTES | {special})*" if special else "text: BYTES?")
             opening = f"text <[{token}]>"
@@ -112,20 +113,21 @@ class _ReplyGrammar:
         return f"{group}* text" if self._is_parallel else f"{group}? text"
 
     def _untagged_reply(self) -> str:
-        """A call counts only at the start, where its text up to a tool's name commits to it."""
+        """Without a tag, a call counts only at the start of the reply, once its text has reached a tool's name."""
         # Text after a call does not begin as another call would.
         marks = {*"{[,;", *((self._format.separator or "") + self._format.head).strip()[:1]}
         self._lines.append(f"AFTER: BYTES & ~(BLANK? {either(map(literal, sorted(marks)))} BYTES?)")
         if self._has_only_calls:
             return f"{self._first_group()} GAP?" if self._is_parallel else self._first_group()
         terminals, first_calls = [], []
-        for number, (start, rest) in enumerate(self._calls.commitments().items()):
+        for number, (start, rest) in enumerate(self._calls.openings().items()):
             self._lines += [f"OPENED{number}: BLANK? {start}", f"opened{number}[lazy]: OPENED{number}"]
             terminals.append(f"OPENED{number}")
             first_calls.append(f"opened{number} {rest}")
         self._lines.append(f"TEXT: BYTES & ~({either(terminals)} BYTES?)")
         special = self._special()
-        lead, text = (f"{special}*", f"(TEXT ({special} BYTES?)*)?") if special else ("", "TEXT?")
+        lead = f"{special}*" if special else ""
+        text = f"(TEXT ({special} BYTES?)*)?" if special else "TEXT?"
         if self._use.choice == "none":
             return f"{lead} {text}"
         return f"{lead} ({text} | {either(first_calls)} {self._group_end()} AFTER?)"

@@ -44,7 +44,7 @@ def ranking() -> tuple[np.ndarray, list[str]]:
 
 
 class Source(NamedTuple):
-    """A character whose symbols hold some given ones, with those that it has before and after them."""
+    """A character whose symbols include some given ones, and the symbols that it has before and after those."""
 
     encoded: bytes
     before: str
@@ -102,6 +102,7 @@ class Alphabet(dict[int, str]):
         return sources
 
     def sources_of(self, symbols: str) -> list[Source]:
+        """The characters whose symbols include these."""
         itself = [Source(chr(self._codes[ord(symbols)]).encode(), "", "")] if len(symbols) == 1 else []
         return itself + self._changed_sources.get(symbols, [])
 

@@ -37,6 +37,7 @@ _WITHOUT_INVISIBLE = dict.fromkeys(map(ord, INVISIBLE))
 
 
 def _words(entries: tuple[str, ...], tokenizer: PreTrainedTokenizerBase, spellings: Spellings) -> set[str]:
+    """The texts to ban: each entry cleaned, and the other ways in which it may be meant or written."""
     words = set(filter(None, (cleaned("bad_words", entry) for entry in entries)))
     for word in [word for word in words if not word.isascii() or "\t" in word or "  " in word]:
         # A zero-width space may be a stray, or stand for a space.
@@ -52,7 +53,7 @@ def _words(entries: tuple[str, ...], tokenizer: PreTrainedTokenizerBase, spellin
         token_text = TokenText(tokenizer)
         for ids in tokenizer(list(words), add_special_tokens=False)["input_ids"]:
             if token_text.special_ids.isdisjoint(ids):
-                words.add(b"".join(map(token_text.__getitem__, ids)).decode().strip())
+                words.add(token_text.join(ids).decode().strip())
     return words - {""}
 
 
@@ -69,7 +70,8 @@ def _compile(
     folded = set(map(fold, words))
     specials = {fold(text): token for text, token in spellings.special_ids.items()}
     tokens = [token for text, token in spellings.special_ids.items() if fold(text) in folded]
-    phrases, warning = "\0".join(folded - specials.keys()), None
+    phrases = "\0".join(folded - specials.keys())
+    warning = None
     if entries and not words:
         warning = (
             "`bad_words` bans nothing, because blank entries are skipped. "
@@ -110,6 +112,7 @@ class BadWordsLogitsProcessor(LogitsProcessor, RowProcessor):
         spellings = spellings_of(tokenizer, match == "word", ignore_case)
         self.prompt_length = prompt_length
         stops = set(map(spellings.alphabet.symbols_of, as_strings(stop_strings))) if match == "word" else ()
+        # Only a stop string that begins with a letter makes a word boundary where the text has none.
         cuts = tuple(sorted(stop for stop in stops if spellings.alphabet.is_letter(stop[:1])))
         self._compiled = WORD_TABLES.get(
             (entries, spellings, cuts), lambda: _compile(entries, tokenizer, spellings, cuts)

@@ -9,7 +9,7 @@ from hf_fastgen.text.pieces import Pieces
 NO_BYTE = -1  # bytes are signed here, and no UTF-8 text holds 0xFF
 AFTER, BEFORE = 4, 3  # bytes that `symbols` needs around a text: `NO_BYTE` after it, and any before it
 _STRAY_BYTES = 0xDC00  # where "surrogateescape" puts them
-_DOTTED_I, _NO_CHARACTER = 0xD800, 0xD801  # surrogates, which no text holds
+_DOTTED_I, _NO_CHARACTER = 0xD800, 0xD801  # these two get the code points of surrogates, which no text holds
 _INVALID = -(2**21)
 
 
@@ -35,7 +35,7 @@ def _utf8_terms(drops_dots: bool) -> np.ndarray:
 
 
 def _symbol_table(alphabet: Alphabet) -> np.ndarray:
-    """[characters, most symbols] filled with -1. A negative index is a byte that is no part of a character."""
+    """[characters, most symbols] each one's symbols, padded with -1. A stray byte is found at its negative index."""
     data, lengths = alphabet.flat()
     distances = np.arange(1, lengths.max() + 1, dtype=np.int32)
     places = np.cumsum(lengths, dtype=np.int32)[:, None] - distances
@@ -45,7 +45,7 @@ def _symbol_table(alphabet: Alphabet) -> np.ndarray:
 
 
 class DeviceText:
-    """A tokenizer's and an alphabet's tables, for any list of words."""
+    """The tables of a tokenizer and an alphabet on a device. All lists of words share them."""
 
     def __init__(self, encoded: list[bytes], alphabet: Alphabet, device: torch.device) -> None:
         lengths = np.array([*map(len, encoded), 0])
@@ -56,9 +56,10 @@ class DeviceText:
         self.symbols_per_byte = self._table.shape[1]
 
     def symbols(self, data: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """[rows, count] the first symbols of signed bytes, after one that stands for the text's end.
+        """Reads signed bytes as symbols [rows, count], the newest first, after one that stands for the text's end.
 
-        Also the place of each one's first byte, where the text's last is 1, times `symbols_per_byte` or a little more.
+        Also gives the place of each symbol's first byte, where the text's last is 1. It is scaled by
+        `symbols_per_byte`, and the remainder tells the symbols of one character apart.
         """
         windows = data.unfold(1, 4, 1)
         codes = self._terms[windows[:, :, 3:], self._places, windows].sum(2).maximum(windows[:, :, 3])

@@ -14,7 +14,7 @@ _FAR = 2**23  # bytes back, which is before any text
 
 
 class DeviceWords:
-    """For scores of one width. A hash says where to look for each opening, and its symbols are then compared."""
+    """Finds the banned tokens in scores of one width. Openings are looked up by a hash, and then compared."""
 
     def __init__(self, table: BadWordTable, device: torch.device, width: int) -> None:
         self._device, self._depth, self._text = device, table.depth, table.spellings.on(device)
@@ -28,25 +28,26 @@ class DeviceWords:
         floors = -np.append(table.always, np.zeros(width, bool))[:width].astype(np.int32)
         # The bytes that each of these tokens would end the text with: its fragment's, then those at places in `back`.
         after_fragment = [token for token in table.after_fragment if token < width]
-        fragments = [[NO_BYTE] * AFTER + list(np.frombuffer(table.spellings.fragments[token], np.int8)[::-1])
-                     for token in after_fragment]  # fmt: skip
+        newest_first = [np.frombuffer(table.spellings.fragments[token], np.int8)[::-1] for token in after_fragment]
+        fragments = [[NO_BYTE] * AFTER + list(fragment) for fragment in newest_first]
         size = AFTER + 4 + BEFORE
-        own = np.array([[*fragment, *[0] * (size - len(fragment))] for fragment in fragments]).reshape(-1, size)
+        padded = np.array([[*fragment, *[0] * (size - len(fragment))] for fragment in fragments]).reshape(-1, size)
         sources = np.array([np.arange(size) + AFTER - len(fragment) for fragment in fragments]).reshape(-1, size)
         self._back, self._places, self._floors, self._fragment_tokens, self._fragments, self._sources = self._moved(
-            back, places, floors, np.array(after_fragment), own, sources
+            back, places, floors, np.array(after_fragment), padded, sources
         )
         self._is_text = self._sources >= AFTER
         self._no_changes = torch.zeros(1, len(tokens) + 1, dtype=torch.int32, device=device)
 
     def _moved(self, *arrays: np.ndarray) -> list[torch.Tensor]:
-        """In one transfer."""
+        """Moves the arrays to the device in one transfer."""
         joined = torch.from_numpy(np.concatenate([array.ravel().astype(np.int64) for array in arrays])).to(self._device)
         parts = joined.split([array.size for array in arrays])
         return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
     def _index_openings(self, table: BadWordTable) -> None:
-        depth, alphabet, generator = table.depth, table.spellings.alphabet, np.random.default_rng(0)
+        depth, alphabet = table.depth, table.spellings.alphabet
+        generator = np.random.default_rng(0)
         # A hash sums a number for each symbol, mixed with one for its distance. It stays below 2**24, as mps needs.
         limit = 2 ** (24 - (depth + 1).bit_length())
         numbers, salts = generator.integers(limit, size=CODE_POINTS), generator.integers(limit, size=depth + 1)
@@ -94,7 +95,8 @@ class DeviceWords:
 
     def __call__(self, input_ids: torch.Tensor, prompt_length: int) -> torch.Tensor:
         """[rows, width] which tokens are banned."""
-        (rows, length), tokens = input_ids.shape, self._text.tokens
+        rows, length = input_ids.shape
+        tokens = self._text.tokens
         text = Joined(tokens, tokens.known(input_ids if length else pad(input_ids, (1, 0), value=-1)))
         data = text.at(text.places(self._back))
         symbols, order = self._text.symbols(data, self._depth + 3)
@@ -125,7 +127,9 @@ class DeviceWords:
 
 def _overlaid(openings: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
     """The symbols of all openings, and where each starts. One that begins another is not stored again."""
-    stored, starts, end = [""], np.zeros(len(openings), np.int64), 0
+    stored = [""]
+    starts = np.zeros(len(openings), np.int64)
+    end = 0
     for opening in sorted(openings, reverse=True):
         if not stored[-1].startswith(opening):
             stored.append(opening)

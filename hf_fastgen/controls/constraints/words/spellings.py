@@ -16,6 +16,8 @@ _END_OF_CHARACTER = re.compile(b"[\x80-\xbf]{1,3}")
 
 
 class SortedTexts:
+    """Texts in sorted order, each with the token that it comes from."""
+
     def __init__(self, texts: list[str], tokens: list[int]) -> None:
         order = sorted(range(len(texts)), key=texts.__getitem__)
         self._texts = [texts[place] for place in order]

@@ -1,4 +1,7 @@
-"""Bad words, compiled to a map from each opening of an entry to the tokens that complete one after it."""
+"""Bad words, compiled to a map from each opening to the tokens that complete an entry after it.
+
+An opening is the start of an entry, in symbols. A span is a run of tokens in `Spellings.whole`.
+"""
 
 import itertools
 import math
@@ -14,7 +17,8 @@ from hf_fastgen.controls.constraints.words.alphabet import DOT
 from hf_fastgen.controls.constraints.words.spellings import Spellings
 from hf_fastgen.text.ragged import expand
 
-MAX_SYMBOLS, _MAX_ORDERS = 500, 4096
+MAX_SYMBOLS = 500
+_MAX_ORDERS = 4096  # of the stacked accents in one entry
 _MOST_SYMBOLS_OF_A_CHARACTER = 4
 _ANY_SYMBOL = "\U0010ffff" * 2
 _STACKED_ACCENTS = regex.compile(r"(\P{Canonical_Combining_Class=0}{2,})")
@@ -27,12 +31,10 @@ def _forms(entry: str) -> set[str]:
     parts = _STACKED_ACCENTS.split(unicodedata.normalize("NFD", entry))
     if math.prod(math.factorial(len(stack)) for stack in parts[1::2]) > _MAX_ORDERS:
         raise ValueError(f"The entry {reprlib.repr(entry)} of `bad_words` has too many stacked accents. Shorten it.")
-    orders = [
-        {order for order in map("".join, itertools.permutations(part)) if unicodedata.normalize("NFD", order) == part}
-        if place % 2
-        else {part}
-        for place, part in enumerate(parts)
-    ]
+    orders = [{part} for part in parts]
+    for place in range(1, len(parts), 2):
+        permutations = map("".join, itertools.permutations(parts[place]))
+        orders[place] = {order for order in permutations if unicodedata.normalize("NFD", order) == parts[place]}
     return set(map("".join, itertools.product(*orders)))
 
 
@@ -42,7 +44,7 @@ class BadWordTable:
     def __init__(
         self, entries: Iterable[str], spellings: Spellings, tokens: Iterable[int] = (), cuts: Sequence[str] = ()
     ) -> None:
-        """`tokens` are always banned. Each of `cuts` ends a word, as a word boundary does."""
+        """`tokens` are always banned. `cuts` are stop strings in symbols: each ends a word, as a boundary does."""
         self.spellings, self._alphabet = spellings, spellings.alphabet
         self.openings = {"": 0}
         self.always = np.zeros(len(spellings.encoded), bool)
@@ -84,7 +86,7 @@ class BadWordTable:
         return self.spellings.whole_words and self._alphabet.is_letter(symbol)
 
     def _completions(self, word: str, limit: str) -> Iterator[tuple[str, bool, tuple[int, int]]]:
-        """For each place where a token may begin: what is before it, if that needs a boundary, and the tokens."""
+        """For each place where a token may begin: the opening, whether a boundary must precede it, and the span."""
         spellings, read = self.spellings, self._alphabet.read
         span, needs_boundary = spellings.whole.span, self._is_bounded(word[0])
         earliest = max(len(word) - spellings.longest, 0)
@@ -106,7 +108,7 @@ class BadWordTable:
                 continue
             for start in range(max(end - _MOST_SYMBOLS_OF_A_CHARACTER, 0), end):
                 for encoded, before, after in self._alphabet.sources_of(word[start:end]):
-                    if before and (start or needs_boundary and self._alphabet.is_letter(before[-1])):
+                    if before and (start or (needs_boundary and self._alphabet.is_letter(before[-1]))):
                         continue
                     if after and (rest or after[0] >= limit):
                         continue
@@ -115,8 +117,9 @@ class BadWordTable:
                         yield word[:start] + read(encoded[:cut]), needs_boundary and not before, tokens
 
     def _ending(self, ids: Sequence[int], prompt_length: int) -> tuple[bytes, int | None]:
-        """The last bytes of a row's text, and how many symbols are generated, if the prompt is within reach."""
-        encoded, text, generated = self.spellings.encoded, b"", None
+        """The last bytes of a row's text, and how many of its symbols are generated if that reaches the prompt."""
+        encoded = self.spellings.encoded
+        text, generated = b"", None
         for place in range(len(ids) - 1, -1, -1):
             if place == prompt_length - 1:
                 generated = len(self._alphabet.read(text))
