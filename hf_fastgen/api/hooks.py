@@ -12,7 +12,7 @@ from hf_fastgen.api import patches
 from hf_fastgen.controls.constraints.build import add_constraints
 from hf_fastgen.controls.processors.build import processors_for
 from hf_fastgen.controls.processors.replacements import with_own_in_place
-from hf_fastgen.controls.processors.rows import is_fastgen
+from hf_fastgen.controls.processors.rows import is_among, is_fastgen
 from hf_fastgen.controls.stopping.replacements import fast_criteria
 from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.preparation import configs, encoder
@@ -206,7 +206,7 @@ def _note_classes(call: Call, items: list, custom: list | None) -> None:
     for item in items:
         if is_fastgen(item):
             reason = None
-        elif any(item is other for other in custom or ()):
+        elif is_among(item, custom or []):
             reason = Reason("passed by the caller, so it runs as it is", is_moot=True)
         elif call.settings.level:
             reason = Reason("there is no faster version", is_moot=True)

@@ -95,8 +95,22 @@ def run_layer(rows, size, dtype, is_transposed, **allowed):
 )
 def test_the_rule_in_float32(monkeypatch, ours, onednns, make, rows, size, is_transposed, expected):
     monkeypatch.setattr(onednn, "cpu_make", lambda: make)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     run_layer(rows, size, torch.float32, is_transposed, keeps_bits=False)
     assert (len(ours), len(onednns)) == (expected == "ours", expected == "onednn")
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("capability", "threads", "rows", "count"),
+    [("AVX2", 1, 577, 0), ("AVX2", 1, 128, 1), ("AVX2", 2, 577, 1), ("AVX512", 1, 577, 1)],
+)
+def test_many_rows_on_one_avx2_core_stay_with_torch(monkeypatch, onednns, capability, threads, rows, count):
+    monkeypatch.setattr(onednn, "cpu_make", lambda: "AMD")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    run_layer(rows, 384, torch.float32, False, keeps_bits=False)
+    assert len(onednns) == count
 
 
 @needs_onednn

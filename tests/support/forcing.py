@@ -28,7 +28,7 @@ def early_recordings():
 def small_products():
     """Our product and AMD's rule, for weights of any size."""
     any_size = mock.patch.object(matmul, "SMALLEST_WEIGHT", 1)
-    with any_size, mock.patch.multiple(onednn, cpu_make=lambda: "AMD", SMALLEST_WEIGHT=1):
+    with any_size, mock.patch.multiple(onednn, cpu_make=lambda: "AMD", _has_one_avx2_core=bool, SMALLEST_WEIGHT=1):
         yield
 
 

@@ -12,7 +12,7 @@ import torch
 from transformers import PrefixConstrainedLogitsProcessor
 
 from hf_fastgen.controls.processors.columns import largest
-from hf_fastgen.controls.processors.rows import for_rows, is_fastgen, is_row_wise
+from hf_fastgen.controls.processors.rows import for_rows, is_among, is_fastgen, is_row_wise
 from hf_fastgen.controls.sampling.processing import Processing
 from hf_fastgen.engine.beam.scorer import LAST_RESORT, Candidates, FastBeamScorer
 from hf_fastgen.engine.beam.state import BeamResult, Beams, BeamState, taken
@@ -66,7 +66,7 @@ class Groups:
 
         if is_row_wise(processor):
             return for_rows(processor, rows, len(job.input_ids))
-        if any(processor is custom for custom in job.custom_processors):
+        if is_among(processor, job.custom_processors):
             return processor
         if type(processor) is PrefixConstrainedLogitsProcessor:
             processor = copy.copy(processor)

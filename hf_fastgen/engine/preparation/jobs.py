@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import ForcedEOSTokenLogitsProcessor, GenerationConfig, MaxLengthCriteria
 
+from hf_fastgen.controls.processors.rows import is_among
 from hf_fastgen.controls.processors.suppression import RowForcedEos
 from hf_fastgen.controls.sampling.sampler import narrowing_cut, split_warpers
 from hf_fastgen.engine.beam.loop import search_beams
@@ -22,8 +23,7 @@ from hf_fastgen.planning.plan import Plan
 from hf_fastgen.planning.planner import Planner
 from hf_fastgen.planning.reasons.inputs import why_not_select_rows
 from hf_fastgen.runtime.replay.replayer import Replayer
-from hf_fastgen.runtime.runner import buckets
-from hf_fastgen.runtime.runner.buckets import LengthBucket
+from hf_fastgen.runtime.runner.buckets import LengthBucket, processors_by_bucket, runner_for, split_by_length
 from hf_fastgen.runtime.runner.forward import Forward
 from hf_fastgen.runtime.runner.model_runner import ModelRunner
 from hf_fastgen.runtime.runner.request import Request
@@ -48,11 +48,11 @@ def make_job(
     model_kwargs = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus")}
     if config.use_cache and tested.POOLED in call.facts.traits:
         compat.ensure_cache(call.model, model_kwargs)
-    loop_ids, parts = _split_decoder_prefixes(call, input_ids, config, model_kwargs)
-    row_limits = _row_limits(call, config, rows, length, parts)
+    loop_ids, buckets = _split_decoder_prefixes(call, input_ids, config, model_kwargs)
+    row_limits = _row_limits(call, config, rows, length, buckets)
     limits = _limits(config, criteria, rows, length, row_limits)
     _refuse_row_conflicts(call, config, model_kwargs, length + max(row_limits) if row_limits else 0)
-    _refuse_logprob_conflicts(call, model_kwargs, bool(parts))
+    _refuse_logprob_conflicts(call, model_kwargs, bool(buckets))
 
     custom = list(call.arguments.get("logits_processor") or ())
     _, warpers = split_warpers(processors, custom)
@@ -64,9 +64,9 @@ def make_job(
     call.paths = dict(job_plan.paths)
     report.log_plan(call.model, call.paths)
 
-    if parts:
-        rebuild = functools.partial(_processors_for_part, call, config, row_limits or limits)
-        processors = buckets.processors_by_bucket(processors, custom + warpers, parts, rebuild)
+    if buckets:
+        rebuild = functools.partial(_processors_for_bucket, call, config, row_limits or limits)
+        processors = processors_by_bucket(processors, custom + warpers, buckets, rebuild)
     else:
         processors = _with_limits(processors, custom, length, row_limits, input_ids.device)
     if call.mode.listener is not None:
@@ -83,7 +83,7 @@ def make_job(
         processors=processors,
         criteria=criteria,
         streamer=kwargs.get("streamer"),
-        runner=_runner(planner, job_plan, forward, parts),
+        runner=_runner(planner, job_plan, forward, buckets),
         forward=forward,
         loop=search_beams if config.num_beams > 1 else sample,
     )
@@ -96,21 +96,21 @@ def _forward(call: Call, job_plan: Plan, device: torch.device) -> Forward:
     return Forward(call.model, device, replayer, call.adapters, call.tally)
 
 
-def _runner(planner: Planner, job_plan: Plan, forward: Forward, parts: list[LengthBucket]) -> Runner:
+def _runner(planner: Planner, job_plan: Plan, forward: Forward, buckets: list[LengthBucket]) -> Runner:
     call, config, model_kwargs = planner.call, planner.config, planner.model_kwargs
 
     def runner_of(own_plan: Plan, kwargs: dict) -> ModelRunner:
         add_drafts = functools.partial(with_drafts, call, config, own_plan)
         return ModelRunner(forward, config, own_plan.feeding, kwargs, add_drafts)
 
-    def runner_of_part(input_ids: torch.Tensor, kwargs: dict) -> ModelRunner:
+    def runner_of_bucket(input_ids: torch.Tensor, kwargs: dict) -> ModelRunner:
         feeding = replace(planner, input_ids=input_ids, model_kwargs=kwargs).feeding()
         return runner_of(replace(job_plan, feeding=feeding), kwargs)
 
-    if parts:
-        return buckets.runner_for(runner_of_part, call.model.config.model_type, planner.input_ids, parts, model_kwargs)
+    if buckets:
+        return runner_for(runner_of_bucket, call.model.config.model_type, planner.input_ids, buckets, model_kwargs)
     if job_plan.is_rowwise and len(planner.input_ids) > 1:
-        return RowwiseRunner(runner_of_part, model_kwargs)
+        return RowwiseRunner(runner_of_bucket, model_kwargs)
     return runner_of(job_plan, model_kwargs)
 
 
@@ -150,7 +150,7 @@ def _refuse_logprob_conflicts(call: Call, model_kwargs: dict, has_padded_prefixe
 def _split_decoder_prefixes(
     call: Call, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict
 ) -> tuple[torch.Tensor, list[LengthBucket]]:
-    """The ids for the loop, and a part for each length if `decoder_input_ids` are padded."""
+    """The ids for the loop, and a bucket for each length if `decoder_input_ids` are padded."""
     mask = model_kwargs.get("decoder_attention_mask")
     # Whisper pads its own prefixes, and neither it nor Donut begins one with the start token.
     is_special = call.model.config.model_type in ("whisper", "vision-encoder-decoder")
@@ -159,7 +159,7 @@ def _split_decoder_prefixes(
     call.paths[plan.PREFIXES] = why_not_select_rows(call, config, model_kwargs, len(input_ids))
     if call.paths[plan.PREFIXES]:
         return input_ids, []
-    return buckets.split(input_ids, mask, config._decoder_start_token_tensor)
+    return split_by_length(input_ids, mask, config._decoder_start_token_tensor)
 
 
 def _tokens_until(max_length: float, length: int) -> int:
@@ -168,15 +168,15 @@ def _tokens_until(max_length: float, length: int) -> int:
 
 
 def _row_limits(
-    call: Call, config: GenerationConfig, rows: int, length: int, parts: list[LengthBucket]
+    call: Call, config: GenerationConfig, rows: int, length: int, buckets: list[LengthBucket]
 ) -> list[int] | None:
     """What stands for `max_new_tokens` in each row, unless the config's does in all."""
     common = [_tokens_until(config.max_length, length)] * rows
     limits = list(common)
     if config.max_new_tokens is None and config.max_length == call.given_max_length:  # padding does not count
-        for part in parts:
-            for row in part.rows:
-                limits[row] = _tokens_until(config.max_length, part.prefixes.shape[1])
+        for bucket in buckets:
+            for row in bucket.rows:
+                limits[row] = _tokens_until(config.max_length, bucket.prefixes.shape[1])
     if own := call.per_row.values("max_new_tokens", 0):
         return [int(row_limit or limit) for row_limit, limit in zip(own, limits, strict=True)]
     return None if limits == common else limits
@@ -198,20 +198,20 @@ def _with_limits(processors: list, custom: list, length: int, limits: list[int] 
         return processors
 
     def for_rows(processor: Any) -> Any:
-        if type(processor) is not ForcedEOSTokenLogitsProcessor or any(processor is other for other in custom):
+        if type(processor) is not ForcedEOSTokenLogitsProcessor or is_among(processor, custom):
             return processor
         return RowForcedEos(index_of(limits, device)[:, None] + length, processor.eos_token_id.to(device).reshape(-1))
 
     return list(map(for_rows, processors))
 
 
-def _processors_for_part(call: Call, config: GenerationConfig, limits: list[int], part: LengthBucket) -> list:
-    """The processors that `generate` would build if every prefix had this part's length."""
-    length, alone = part.prefixes.shape[1], copy.copy(config)
+def _processors_for_bucket(call: Call, config: GenerationConfig, limits: list[int], bucket: LengthBucket) -> list:
+    """The processors that `generate` would build if every prefix had this bucket's length."""
+    length, alone = bucket.prefixes.shape[1], copy.copy(config)
     if config.min_new_tokens is not None:
         alone.min_length = length + config.min_new_tokens
     arguments = call.processor_arguments
     changes = {"generation_config": alone, "input_ids_seq_length": length, "model_kwargs": {}}
     processors = call.model._get_logits_processor(**{**arguments, **changes})
     call.processor_arguments = arguments  # which our hook has overwritten
-    return _with_limits(processors, arguments.get("logits_processor") or [], length, limits, part.index.device)
+    return _with_limits(processors, arguments.get("logits_processor") or [], length, limits, bucket.index.device)

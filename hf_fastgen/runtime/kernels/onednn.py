@@ -32,6 +32,8 @@ class Rule:
 _ALWAYS, _NEVER = (1, math.inf), (1, 0)
 # torch's default is MKL, which is slow on AMD throughout, and on Intel between its kernels for few and many rows.
 RULES = {"AMD": Rule(_ALWAYS, _ALWAYS, _ALWAYS, 64, least_work=2**21), "Intel": Rule((7, 56), (4, 64), _NEVER, 16)}
+# On one AMD core without AVX-512, MKL's kernel for many rows is as fast as the core, and oneDNN's is a tenth slower.
+_ONE_AVX2_CORE = Rule((1, 256), (1, 256), (1, 256), 64, least_work=2**21)
 
 
 @functools.cache
@@ -60,5 +62,11 @@ def _works() -> bool:
         return False
 
 
+def _has_one_avx2_core() -> bool:
+    return torch.get_num_threads() == 1 and torch.backends.cpu.get_cpu_capability() != "AVX512"
+
+
 def rule() -> Rule | None:
-    return RULES.get(cpu_make() or "") if torch.backends.mkldnn.enabled and _works() else None
+    if not (torch.backends.mkldnn.enabled and _works()):
+        return None
+    return _ONE_AVX2_CORE if cpu_make() == "AMD" and _has_one_avx2_core() else RULES.get(cpu_make() or "")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
-from hf_fastgen.controls.processors.rows import for_rows, is_row_wise
+from hf_fastgen.controls.processors.rows import for_rows, is_among, is_row_wise
 from hf_fastgen.runtime.cache.kv_cache import CacheSlice, assemble, entries_in
 from hf_fastgen.runtime.runner.batch import Batch
 from hf_fastgen.runtime.runner.model_runner import MakeRunner
@@ -34,7 +34,7 @@ class LengthBucket:
         return torch.cat([self.prefixes, input_ids[self.index, self.padded_length :]], 1)
 
 
-def split(
+def split_by_length(
     input_ids: torch.Tensor, mask: torch.Tensor, start_tokens: torch.Tensor
 ) -> tuple[torch.Tensor, list[LengthBucket]]:
     """Returns `input_ids` with all padding at the left, and its buckets. `start_tokens` has one id, or one an input."""
@@ -75,7 +75,7 @@ def processors_by_bucket(
     rebuilt = zip(*map(rebuild, buckets), strict=True)
     result = []
     for processor, versions in zip(processors, rebuilt, strict=True):
-        if is_row_wise(processor) and not any(processor is kept for kept in untouched):
+        if is_row_wise(processor) and not is_among(processor, untouched):
             pairs = zip(versions, buckets, strict=True)
             processor = ByBucket(buckets, [for_rows(version, bucket.index, size) for version, bucket in pairs])
         result.append(processor)
