@@ -7,6 +7,8 @@ from unittest import mock
 
 import pytest
 
+pytestmark = pytest.mark.any_version
+
 
 def arguments_on(platform, is_free_threaded):
     setuptools = mock.Mock(Extension=lambda name, sources, **options: options)

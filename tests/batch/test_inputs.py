@@ -9,6 +9,7 @@ from hf_fastgen.batch.records import Refusal
 from hf_fastgen.protocol.parameters import CHAT, COMPLETION
 from tests.batch.helpers import chat, lines_of
 
+pytestmark = pytest.mark.any_version
 PROMPTS = ["café, au lait", "NA", "007", 'a "word"; more']
 CLEAN = {
     "in.txt": "".join(f"{text}\n" for text in PROMPTS),

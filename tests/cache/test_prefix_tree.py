@@ -3,12 +3,14 @@
 import sys
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_fastgen import PrefixCache
 
+pytestmark = pytest.mark.any_version
 TOKEN_BYTES = 16
 
 

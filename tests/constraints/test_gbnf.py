@@ -6,6 +6,7 @@ import pytest
 
 from tests.constraints.matching import Language
 
+pytestmark = pytest.mark.any_version
 TEXTS = ["".join(letters) for size in range(6) for letters in itertools.product("abé", repeat=size)]
 NAMES = ["root", "start", "Foo", "foo"]
 ATOMS = {'"a"': {"a"}, '"ab"': {"ab"}, r'"\u00e9b"': {"éb"}, '""': {""}, "[^a]": {"b", "é"}, ".": {"a", "b", "é"}}

@@ -19,6 +19,7 @@ from hf_fastgen.text.schema.validation import why_invalid
 from tests.constraints.matching import Language
 from tests.constraints.schemas import random_schema, random_value, tangled_schema
 
+pytestmark = pytest.mark.any_version
 NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
 

@@ -17,7 +17,7 @@ from tests.kernels import reference
 from tests.kernels.helpers import EXTENSION, HALF, cancelling, either_layout, needs_kernels, operands, threads
 from tests.kernels.reference import has_same_bits
 
-pytestmark = needs_kernels
+pytestmark = [pytest.mark.any_version, needs_kernels]
 any_dtype = pytest.mark.parametrize("dtype", [torch.float32, *HALF], ids=str)
 FOUND = [library.load(EXTENSION, [name]) for name in library.INSTRUCTION_SETS if EXTENSION]
 each_set = pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_fastgen.text.trie import NOWHERE, SuffixTrie
 
+pytestmark = pytest.mark.any_version
 sequences = st.lists(st.integers(0, 3), min_size=1, max_size=6)
 
 

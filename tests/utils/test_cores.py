@@ -5,6 +5,8 @@ import pytest
 from hf_fastgen.utils import cores
 from hf_fastgen.utils.cores import usable_cores
 
+pytestmark = pytest.mark.any_version
+
 
 @pytest.mark.parametrize(
     ("allowed", "files", "expected"),
