@@ -12,6 +12,7 @@ from hf_fastgen.planning.reasons import sharing
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.tasks.text_generation.batcher import Batcher
 from hf_fastgen.utils import device as device_paths
+from tests.support.cases import PATHS
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -32,8 +33,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
+def pytest_sessionstart():
+    gc.disable()  # the imports of the collection leave next to no garbage
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and transformers
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +47,7 @@ def device(request):
     return torch.device(request.config.getoption("--device"))
 
 
-@pytest.fixture(params=["host", "accelerator"])
+@pytest.fixture(params=PATHS)
 def either_path(request, monkeypatch):
     """Runs a test with the CPU's shortcuts, and again as an accelerator would."""
     if request.param == "accelerator":

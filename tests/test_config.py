@@ -45,7 +45,7 @@ def test_reaches_through_the_text_generation_pipeline(place):
 
 
 @pytest.mark.slow
-def test_a_saved_model_loads_with_and_without_hf_fastgen(tmp_path):
+def test_a_saved_model_loads_with_and_without_hf_fastgen_and_importing_that_changes_nothing(tmp_path):
     model = tiny_model("gpt2")
     assert model.generation_config._from_model_config  # under which stock drops unknown entries on load
     model.generation_config = FastGenerationConfig(**model.generation_config.to_dict(), fastgen="processors")
@@ -56,7 +56,8 @@ def test_a_saved_model_loads_with_and_without_hf_fastgen(tmp_path):
         assert is_fast(loaded)
     script = (
         "import sys, torch, transformers; model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]);"
-        "model.generate(torch.tensor([[5]]), max_new_tokens=1); assert 'hf_fastgen' not in sys.modules"
+        "model.generate(torch.tensor([[5]]), max_new_tokens=1); assert 'hf_fastgen' not in sys.modules;"
+        "G = transformers.GenerationMixin; before = dict(vars(G)); import hf_fastgen; assert dict(vars(G)) == before"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0
 

@@ -21,7 +21,6 @@ from tests.support.tokenizers import tokenizer_of
 ROOT = Path(__file__).parent.parent.parent
 LOOKS_AROUND = """
 import atexit, pickle, sys
-import hf_fastgen  # what transformers imports may warn, or act at exit
 print("begun", file=sys.stderr)
 class Thing: ...
 print(sys.argv, sys.path[0], __name__, __file__, __spec__ and __spec__.name, sorted(globals()))
@@ -59,13 +58,17 @@ def python(folder, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("command", "ending"),
-    [("app/__main__.py", "fail()"), ("-m app", "sys.exit(3)"), ("app", "raise KeyboardInterrupt")],
+    ("command", "start", "ending"),
+    [
+        ("app/__main__.py", "", "fail()"),
+        ("-m app", "", "sys.exit(3)"),
+        ("app", "import hf_fastgen", "raise KeyboardInterrupt"),  # what transformers imports may change this exit code
+    ],
     ids=["script", "module", "folder"],
 )
-def test_arguments_exit_code_and_traceback_are_pythons(tmp_path, command, ending):
+def test_arguments_exit_code_and_traceback_are_pythons(tmp_path, command, start, ending):
     (tmp_path / "app").mkdir()
-    (tmp_path / "app/__main__.py").write_text(LOOKS_AROUND + ending)
+    (tmp_path / "app/__main__.py").write_text(start + LOOKS_AROUND + ending)
     arguments = [*command.split(), "--quiet", "-m", "--", "two words", "--help"]
     code, out, err = python(tmp_path, *arguments)
     assert code and "two words" in out

@@ -2,6 +2,8 @@
 
 import json
 import re
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from hf_fastgen.engine.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.report import observe
 from tests.cli.test_runner import python
+from tests.support.cases import slow
 from tests.support.compare import fast, paths, rows_fed
 from tests.support.spies import calls_to
 
@@ -71,7 +74,7 @@ def vowels(seconds):
     return (0.1 * sound * np.sin(2 * np.pi * 1.7 * time) ** 2).astype(np.float32)
 
 
-@pytest.mark.parametrize("timestamps", [True, "word"])
+@pytest.mark.parametrize("timestamps", [*slow(True), "word"])
 def test_speech_recognition_with_beams_and_timestamps(timestamps):
     recognize = pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
     options = {"num_beams": 3, "max_new_tokens": 12, "language": "en"}
@@ -85,26 +88,35 @@ def test_speech_recognition_with_beams_and_timestamps(timestamps):
     assert searches and all(answer["chunks"] for answer in expected)
 
 
+def stocks_samples(folder):
+    """Of the task in that folder. Its command line would first import torch and index thousands of tasks."""
+    tasks = pytest.importorskip("lm_eval.tasks").TaskManager(include_path=str(folder), include_defaults=False)
+    evaluate = pytest.importorskip("lm_eval.evaluator").simple_evaluate
+    results = evaluate("hf", "pretrained=distilbert/distilgpt2", ["mine"], device="cpu", task_manager=tasks)
+    return results["samples"]["mine"]
+
+
+def samples_of(folder, command):
+    """The same from a command, and what that has written to stderr."""
+    options = "--model_args pretrained=distilbert/distilgpt2 --device cpu --tasks mine --include_path . --log_samples"
+    output = tempfile.mkdtemp(dir=folder)
+    code, _, err = python(folder, *command.split(), *options.split(), "--output_path", output)
+    assert code == 0, err
+    return list(map(json.loads, next(Path(output).rglob("samples*")).read_text().splitlines())), err
+
+
 @pytest.mark.slow
 def test_lm_eval_through_the_runner(tmp_path):
     pytest.importorskip("lm_eval")
     lines = [json.dumps({"question": prompt, "answer": "yes"}) for prompt in PROMPTS]
     (tmp_path / "questions.jsonl").write_text("\n".join(lines))
-    task = dict(task="mine", dataset_path="json", dataset_kwargs={"data_files": {"test": "questions.jsonl"}})
+    files = {"data_files": {"test": str(tmp_path / "questions.jsonl")}, "cache_dir": str(tmp_path / "cache")}
+    task = dict(task="mine", dataset_path="json", dataset_kwargs=files)
     task.update(test_split="test", output_type="generate_until", doc_to_text="question", doc_to_target="answer")
     task.update(generation_kwargs={"until": ["\n", "."], "max_gen_toks": 12}, metric_list=[{"metric": "exact_match"}])
-    task["dataset_kwargs"]["cache_dir"] = str(tmp_path / "cache")
     (tmp_path / "mine.yaml").write_text(json.dumps(task))
-    command = "-m lm_eval --model hf --model_args pretrained=distilbert/distilgpt2 --device cpu --batch_size 4"
-    command += " --tasks mine --include_path . --log_samples --output_path"
-
-    def answers(folder, *runner):
-        code, _, err = python(tmp_path, *runner, *command.split(), folder)
-        assert code == 0, err
-        samples = next((tmp_path / folder).rglob("samples*")).read_text().splitlines()
-        return [json.loads(line)["resps"] for line in samples], err
-
-    (expected, _), (found, err) = answers("stock"), answers("fast", "-m", "hf_fastgen")
+    samples, err = samples_of(tmp_path, "-m hf_fastgen -m lm_eval --model hf --batch_size 4")
+    found, expected = ([sample["resps"] for sample in some] for some in (samples, stocks_samples(tmp_path)))
     assert found == expected and len(found) == 4 and "hf_fastgen: 1 generate call, 1 on its loops." in err
 
 
@@ -114,23 +126,20 @@ def test_lm_evals_command_line_finds_our_model(tmp_path):
     choices = ["yes", "no, not at all", "3, 4 and 5"]
     lines = [json.dumps({"question": text, "choices": choices, "label": i % 3}) for i, text in enumerate(PROMPTS)]
     (tmp_path / "questions.jsonl").write_text("\n".join(lines))
-    files = {"data_files": {"test": "questions.jsonl"}, "cache_dir": str(tmp_path / "cache")}
+    files = {"data_files": {"test": str(tmp_path / "questions.jsonl")}, "cache_dir": str(tmp_path / "cache")}
     task = dict(task="mine", dataset_path="json", dataset_kwargs=files, test_split="test", doc_to_text="question")
     task.update(output_type="multiple_choice", doc_to_choice="choices", doc_to_target="label")
     task.update(description="These are some questions, each with the right answer after it.\n\n")
     (tmp_path / "mine.yaml").write_text(json.dumps({**task, "metric_list": [{"metric": "acc"}]}))
-    options = "--model_args pretrained=distilbert/distilgpt2 --device cpu --tasks mine --include_path . --log_samples"
 
-    def evaluate(folder, command):
-        code, _, err = python(tmp_path, *command.split(), *options.split(), "--output_path", folder)
-        assert code == 0, err
-        samples = list(map(json.loads, next((tmp_path / folder).rglob("samples*")).read_text().splitlines()))
+    def scores(samples):
         values = [float(value) for sample in samples for value, _ in sample["filtered_resps"]]
-        return [sample["acc"] for sample in samples], values, err
+        return [sample["acc"] for sample in samples], values
 
-    accuracy, expected, _ = evaluate("stock", "-m lm_eval --model hf")
-    for folder, program in ("module", "hf_fastgen.lm_eval"), ("runner", "hf_fastgen -m lm_eval"):
-        found_accuracy, found, err = evaluate(folder, f"-m {program} --model hf-fastgen")
+    accuracy, expected = scores(stocks_samples(tmp_path))
+    for program in ("hf_fastgen.lm_eval", "hf_fastgen -m lm_eval"):
+        samples, err = samples_of(tmp_path, f"-m {program} --model hf-fastgen")
+        found_accuracy, found = scores(samples)
         assert found_accuracy == accuracy and len(found) == 12 and found == pytest.approx(expected, abs=1e-3)
     assert re.search(r"Not computed: .* \([5-9]\d%\)", err)
 

@@ -1,7 +1,5 @@
 import copy
 import itertools
-import subprocess
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -83,15 +81,6 @@ def test_stop_strings_equal_stock(device, beams):
         with pytest.raises(ValueError, match="tokenizer"):
             model.generate(**{**options, "tokenizer": None})
     assert steps
-
-
-@pytest.mark.slow
-def test_importing_changes_nothing():
-    script = (
-        "from transformers import GenerationMixin as G; before = dict(vars(G)); import hf_fastgen;"
-        "assert dict(vars(G)) == before"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_uninstall_restores_everything_and_installs_nest():
