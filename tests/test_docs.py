@@ -5,6 +5,7 @@ import pytest
 
 import hf_fastgen
 from hf_fastgen.options.declarations import OPTIONS, ROW_OPTIONS
+from tests.support.cases import slow
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,8 +17,12 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+FIRST_PAGES = [ROOT / "README.md", ROOT / "docs/usage.md"]
+WITH_EXAMPLES = [*FIRST_PAGES, *slow(*(page for page in PAGES if examples(page) and page not in FIRST_PAGES))]
+
+
 @pytest.mark.checkpoint
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     if page.name == "quantized.md":
         pytest.importorskip("torchao")

@@ -13,6 +13,7 @@ from hf_fastgen.options.declarations import GRAMMARS, OPTIONS, ROW_OPTIONS
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.model.facts import ModelFacts
 from hf_fastgen.planning.report import observe
+from tests.support.cases import each_value, pairwise
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -136,10 +137,7 @@ def test_every_option_has_a_case():
     assert {*CASES, *SPEED_CASES, "exact"} == set(OPTIONS) and set(ROW_CASES) == set(ROW_OPTIONS)
 
 
-@pytest.mark.parametrize("is_alone", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["in use", "alone"])
-@pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
-@pytest.mark.parametrize("case", ALL_CASES)
-def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
+def assert_effect_error_or_warning(case, way, is_alone):
     (option, context), name = ALL_CASES[case], case.removeprefix("row ")
     has_context = not is_alone or name in ("choices", "tools", *GRAMMARS, *NEED_THEIR_TEXT)
     context = {**BASE, **(context if has_context else LONG)}
@@ -158,6 +156,21 @@ def test_an_option_has_its_effect_raises_or_warns(case, way, is_alone):
         assert is_alone and (way is by_stream or unused[0].filename == __file__)
     else:
         assert answer != way(**context)
+
+
+@pairwise
+@pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_an_option_in_use_has_its_effect(case, way):
+    assert_effect_error_or_warning(case, way, is_alone=False)
+
+
+@each_value
+@pytest.mark.slow
+@pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_an_option_alone_has_its_effect_raises_or_warns(case, way):
+    assert_effect_error_or_warning(case, way, is_alone=True)
 
 
 @pytest.mark.parametrize("way", [by_generate, by_pipeline, by_stream], ids=lambda way: way.__name__)

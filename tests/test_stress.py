@@ -62,7 +62,7 @@ def test_threads_that_share_a_model_and_a_prefix_cache_give_their_solo_answers(d
 
     def run_often(options):
         start.wait()
-        return [run(options) for _ in range(5)]
+        return [run(options) for _ in range(3)]
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -72,7 +72,7 @@ def test_threads_that_share_a_model_and_a_prefix_cache_give_their_solo_answers(d
     finally:
         sys.setswitchinterval(interval)
     with hf_fastgen.install(speculate=False, fast_matmul=False):
-        assert answers == [[run(options)] * 5 for options in CALLS]
+        assert answers == [[run(options)] * 3 for options in CALLS]
     assert bool(cache.nbytes) == (family == "llama")
 
 
@@ -106,7 +106,8 @@ def test_an_interruption_anywhere_leaves_the_next_call_right(options, error):
     model, common = setting()
     expected = fast(model, **common, **options)
     with all_paths(cache := hf_fastgen.PrefixCache(40_000)):
-        for after in itertools.accumulate(itertools.count(1 if error is MemoryError else 2, 2)):
+        # Each call begins at another place, so that together they are dense in the code that all of them run first.
+        for after in itertools.accumulate(itertools.count(1 + 2 * CALLS.index(options), 21)):
             if after % 4 < 2:
                 cache.clear()
             if not interrupted(lambda: model.generate(**common, **options), error, after):

@@ -11,6 +11,7 @@ from hf_fastgen.engine.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
 from hf_fastgen.runtime.cache.shared import SharedCache
 from hf_fastgen.utils import device as device_paths
+from tests.support.cases import each_value, pairwise
 from tests.support.compare import (
     EOS_IDS,
     EVERYTHING,
@@ -48,6 +49,7 @@ def assert_same_search(model, **options):
     return output, expected
 
 
+@pairwise
 @pytest.mark.parametrize("family", FAMILIES[:4])
 @pytest.mark.parametrize("early_stopping", [True, False, "never"])
 @pytest.mark.parametrize("length_penalty", [2.0, 1.0, 0.0, -1.0])
@@ -56,6 +58,7 @@ def test_equals_stock(device, family, early_stopping, length_penalty):
     assert_same_search(tiny_model(family, device), **options, eos_token_id=EOS_IDS)
 
 
+@each_value
 @pytest.mark.parametrize("family", SHARING)
 def test_a_common_model_shares_its_cache(device, either_path, family):
     model = tiny_model(family, device)
@@ -270,6 +273,7 @@ def test_a_shortlist_gives_stocks_beams(device, either_path, family):
     assert shortlists
 
 
+@pairwise
 @pytest.mark.parametrize("kind", [None, "raw", "processed"])
 @pytest.mark.parametrize(
     "mode", [{}, {"num_beam_groups": 2, "diversity_penalty": 1.0}, {"force_words_ids": [[20]]}], ids=str
@@ -318,6 +322,7 @@ class _OutsideTheModel(list):
             super().append(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"early_stopping": True, "eos_token_id": [1, 3]}, {"early_stopping": "never"}], ids=str
 )

@@ -32,6 +32,7 @@ def generated(output):
     return [ids[start : start + length] for ids, length in rows]
 
 
+@pytest.mark.slow
 def test_groups_equal_those_of_transformers_4_55(either_path):
     for seed in GROUP_SEEDS[either_path == "host" :: 2]:
         family, options = random_call(seed, "groups")
@@ -40,6 +41,7 @@ def test_groups_equal_those_of_transformers_4_55(either_path):
         assert output.sequences_scores.tolist() == pytest.approx(expected["scores"], rel=1e-4, abs=1e-4), seed
 
 
+@pytest.mark.slow
 def test_forced_words_score_better_than_in_transformers_4_55():
     gains = []
     for seed in WORD_SEEDS:

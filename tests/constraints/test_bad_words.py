@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_fastgen
 from hf_fastgen import BadWordsLogitsProcessor
+from tests.support.cases import pairwise
 from tests.support.compare import fast
 from tests.support.models import EOS, tiny_model
 from tests.support.tokenizers import FAMILIES, tokenizer_of
@@ -106,6 +107,7 @@ def spell(data, spellings, text):
     return ids
 
 
+@pairwise
 @pytest.mark.parametrize("match", ["word", "substring"])
 @pytest.mark.parametrize("family", ["byte_level", "byte_fallback", "sentencepiece"])
 @settings(max_examples=40)
@@ -147,6 +149,7 @@ SEARCHES = {
 }
 
 
+@pairwise
 @pytest.mark.slow
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("word", ["cat", "the End", "café", "世界", "Кот"])

@@ -22,6 +22,7 @@ from hf_fastgen.controls.constraints.grammar.processor import GrammarLogitsProce
 from hf_fastgen.text.token_text import TokenText
 from tests.constraints.matching import TEMPLATE, Wants
 from tests.constraints.schemas import random_schema
+from tests.support.cases import pairwise
 from tests.support.compare import fast
 from tests.support.models import EOS, inputs_for, tiny_model
 from tests.support.spies import calls_to
@@ -85,6 +86,7 @@ def test_random_schemas_give_valid_json():
 MODES = [{}, HOT, {"num_beams": 4, "num_return_sequences": 4}, {"num_beams": 3, **HOT}]
 
 
+@pairwise
 @pytest.mark.parametrize("mode", MODES, ids=["greedy", "sampling", "beams", "beam sampling"])
 @pytest.mark.parametrize(
     "families", [("byte_level", "llama"), ("byte_fallback", "bart"), ("sentencepiece", "t5"), ("marian", "t5")], ids=str

@@ -12,6 +12,7 @@ from hf_fastgen import FastGenerationConfig
 from hf_fastgen.controls.constraints.thinking import ThinkingBudgetLogitsProcessor
 from hf_fastgen.text.token_text import TokenText
 from tests.constraints.matching import TEMPLATE, Wants
+from tests.support.cases import pairwise
 from tests.support.compare import fast
 from tests.support.models import EOS, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -95,6 +96,7 @@ def test_the_tag_is_forced_after_the_budget(either_path, has_tag_tokens, mode):
 ANSWERS = [({"regex": "(cat|dog)<think>[0-9]"}, r"(cat|dog)<think>\d"), ({"choices": ["cat", "cat dog"]}, "cat( dog)?")]
 
 
+@pairwise
 @pytest.mark.parametrize(("form", "pattern"), ANSWERS, ids=["regex", "choices"])
 @pytest.mark.parametrize("mode", [{**HOT, "num_return_sequences": 8}, {"num_beams": 3}], ids=["sampling", "beams"])
 @pytest.mark.parametrize("has_tag_tokens", [False, True])

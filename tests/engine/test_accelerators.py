@@ -18,6 +18,7 @@ from hf_fastgen.runtime.runner.model_runner import ModelRunner
 from hf_fastgen.utils import compat
 from hf_fastgen.utils import device as device_paths
 from tests.fill_mask.test_pipeline import TEXTS, pipelines
+from tests.support.cases import pairwise
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_same_layout, fast, rows_fed
 from tests.support.device_checks import DTYPES, caches, runs_on_mps, watching
 from tests.support.forcing import cheap_passes
@@ -50,6 +51,7 @@ def call_of(model, name):
     return {**inputs_for(model), "eos_token_id": [1, *range(150, 200)], **common, **CALLS[name]}
 
 
+@pairwise
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("family", ["llama", "bart"])
 @pytest.mark.parametrize("name", CALLS)

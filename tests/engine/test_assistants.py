@@ -17,6 +17,7 @@ from hf_fastgen.runtime.runner.forward import Forward
 from hf_fastgen.utils import device as device_paths
 from tests.kernels.helpers import needs_kernels
 from tests.support.assistants import free_assistants, noisy_copy, priced_at
+from tests.support.cases import pairwise
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, fast, paths
 from tests.support.device_checks import watching
 from tests.support.forcing import early_recordings, small_products
@@ -35,6 +36,7 @@ def no_ngrams(monkeypatch):
     monkeypatch.setattr(NgramIndex, "draft", lambda *_: Draft([], []))
 
 
+@pairwise
 @pytest.mark.parametrize("lengths", [(9,), (9, 3, 40, 9, 5, 2, 7, 7, 11)], ids=len)
 @pytest.mark.parametrize(("family", "overrides"), MODELS, ids=str)
 def test_the_tokens_are_those_without_an_assistant(device, either_path, family, overrides, lengths):
@@ -47,6 +49,7 @@ def test_the_tokens_are_those_without_an_assistant(device, either_path, family, 
     assert max(fed[-5:]) > 1 and len(fed) < len(expected.scores) + 4 * (len(lengths) > 1)
 
 
+@pairwise
 @pytest.mark.parametrize("lengths", [(9,), (9, 3, 40)], ids=len)
 @pytest.mark.parametrize(("family", "overrides"), MODELS, ids=str)
 def test_the_assistants_cache_follows_the_text(either_path, family, overrides, lengths):
@@ -130,6 +133,7 @@ def _cost(model, assistant, share, options):
     return sum(cost_of(tokens) * (1 if owner is model else share) for owner, tokens in passes)
 
 
+@pairwise
 @pytest.mark.parametrize("share", [0.05, 0.3])
 @pytest.mark.parametrize(
     ("lengths", "tokens"), [((9,), 4), ((9,), 80), ((400,), 12), ((9, 30, 4, 8, 5, 6), 40)], ids=str
@@ -229,6 +233,7 @@ def resized_twin(model, size):
     return twin
 
 
+@pairwise
 @pytest.mark.parametrize("lengths", [(9,), (9, 3, 40)], ids=len)
 @pytest.mark.parametrize("size", [45, 64])
 def test_the_assistants_embedding_may_be_padded_to_another_size(either_path, size, lengths):
@@ -286,6 +291,7 @@ def test_a_pipeline_and_a_stream_with_a_grammar():
     assert streamed == expected[0][0]["generated_text"] and (len(starts[0][1]), len(starts[-1][1])) == (5, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.checkpoint
 def test_distilgpt2_is_too_costly_for_gpt2_though_its_guesses_are_good():
     names = "openai-community/gpt2", "distilbert/distilgpt2"

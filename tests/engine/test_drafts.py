@@ -7,6 +7,7 @@ from hf_fastgen.engine.drafts.costs import draft_costs
 from hf_fastgen.engine.drafts.ngrams import NgramIndex
 from hf_fastgen.planning import plan
 from hf_fastgen.utils import device as device_paths
+from tests.support.cases import each_value, pairwise
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, cache_layers, fast, paths
 from tests.support.device_checks import watching
 from tests.support.forcing import guesses
@@ -17,6 +18,7 @@ MODELS = [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 5}), ("blo
 LONG = dict(max_new_tokens=48, min_new_tokens=48)
 
 
+@pairwise
 @pytest.mark.parametrize(("lengths", "share_right"), [((9,), 0.7), ((9, 3, 30), 0.7), ((9, 3, 30), 1)], ids=str)
 @pytest.mark.parametrize(("family", "overrides"), MODELS, ids=str)
 def test_drafts_change_no_token_and_leave_none_in_the_cache(
@@ -163,6 +165,7 @@ def test_no_draft_holds_an_id_that_only_the_source_has():
         assert torch.equal(fast(model, inputs=ids, max_new_tokens=12), expected) and drafts
 
 
+@each_value
 @pytest.mark.parametrize("sampled", [{}, {"do_sample": True, "temperature": 0.3, "repetition_penalty": 1.1}], ids=list)
 @pytest.mark.parametrize("lengths", [(9,), (9, 3, 5)], ids=str)
 def test_an_accelerator_is_read_once_a_pass(monkeypatch, lengths, sampled):

@@ -240,6 +240,7 @@ def test_a_hook_in_a_layer_keeps_every_row():
     assert "forward hook" in paths(model, **ragged(model)).stock[plan.DROPPING]
 
 
+@pytest.mark.slow
 def test_a_compiled_model():
     model = tiny_model("llama")
     options = {**inputs_for(model), "max_new_tokens": 3, "cache_implementation": "static"}

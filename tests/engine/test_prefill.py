@@ -6,6 +6,7 @@ from transformers import BartForCausalLM
 
 from hf_fastgen.planning import plan
 from hf_fastgen.runtime.cache.layers import PooledLayer
+from tests.support.cases import pairwise
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, assert_same_layout, fast, paths
 from tests.support.forcing import cheap_passes
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
@@ -28,6 +29,7 @@ def largest_store(stores):
     return max(call[1] * call[2] for call in stores)
 
 
+@pairwise
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize(
     ("family", "overrides"),

@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from hf_fastgen.planning import plan
+from tests.support.cases import pairwise
 from tests.support.compare import EVERYTHING, assert_close, cache_layers, fast, paths
 from tests.support.models import inputs_for, tiny_model
 
 PREFIXES = [[11, 12, 13, 14], [15], [16, 17], [18]]
 
 
+@pairwise
 @pytest.mark.parametrize("family", ["bart", "t5"])
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("has_start", [True, False])

@@ -15,6 +15,7 @@ from hf_fastgen.planning.model import facts
 from hf_fastgen.planning.report import observe
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.runtime.runner.forward import Forward
+from tests.support.cases import pairwise
 from tests.support.compare import assert_close, paths, skip_if_it_has_its_own_cache, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
@@ -58,6 +59,7 @@ def test_by_default_each_call_has_the_bits_that_it_has_alone(our_order, family, 
     assert max(groups) == 4 and max(served) == 4 and not engine_of(model).members
 
 
+@pairwise
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize(("family", "overrides"), [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 6})])
 def test_the_rows_of_several_calls_make_one_batch(device, either_path, family, overrides, replay):
@@ -134,6 +136,7 @@ def test_a_call_after_a_change_of_adapter_does_not_join_an_earlier_one():
     assert torch.equal(output, model.generate(**call_of_stock(second)))
 
 
+@pairwise
 @pytest.mark.parametrize("speed", [{}, dict(share_passes=True, fast_matmul=False)], ids=["lanes", "rows"])
 @pytest.mark.parametrize("fault", ["raises", "interrupted", "blocks", "runs out of positions"])
 def test_no_call_can_hurt_another(fault, speed):
@@ -163,6 +166,7 @@ def test_no_call_can_hurt_another(fault, speed):
     assert not engine_of(model).members
 
 
+@pairwise
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):

@@ -13,6 +13,7 @@ from hf_fastgen.runtime.kernels import onednn, product
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.tasks.fill_mask import targets
 from hf_fastgen.utils import compat
+from tests.support.cases import pairwise
 from tests.support.compare import lazy_generators, not_on_5_0
 from tests.support.forcing import small_products
 from tests.support.spies import calls_to, fed_to
@@ -153,6 +154,7 @@ def test_a_pad_token_that_the_model_lacks(own):
     assert_same(fast(TEXTS), stock(TEXTS))
 
 
+@pairwise
 @pytest.mark.parametrize("family", ["wordpiece", "byte_level", "sentencepiece"])
 @pytest.mark.parametrize(
     "inputs", [TEXTS[0], TEXTS[2], TEXTS[:1], TEXTS], ids=["text", "two masks", "list of 1", "list"]

@@ -10,6 +10,7 @@ from transformers.pipelines import PipelineException
 from hf_fastgen import FastFillMaskPipeline
 from tests.fill_mask.reference import around_masks, chained, log_probs_at, tokens_in_place, whole_score
 from tests.fill_mask.test_pipeline import TESTED, assert_same, encoded_shapes, pipelines
+from tests.support.cases import pairwise
 
 FAMILIES = ["wordpiece", "byte_level", "sentencepiece"]
 TEXTS = ["the <mask> sat", "<mask> ran to the end", "the cat sat on the <mask>.", "the dog,<mask> ran"]
@@ -25,6 +26,7 @@ def expected_scores(fast, texts, words):
     return torch.tensor([[whole_score(fast, text, word)[0] for word in words] for text in texts])
 
 
+@pairwise
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("by_mean", [False, True])
 @pytest.mark.parametrize("top_k", [2, 20])

@@ -8,6 +8,7 @@ def test_calls_between_random_changes_equal_stock():
     assert sum(map(compare_changed, range(6))) >= 3
 
 
+@pytest.mark.slow
 def test_the_fuzz_finds_a_stale_recording(monkeypatch):
     monkeypatch.setattr(replayer, "is_same", lambda *_: True)
     with pytest.raises(AssertionError):

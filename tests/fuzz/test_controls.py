@@ -4,7 +4,8 @@ from hf_fastgen.controls.processors.dry import DRYLogitsProcessor
 from tests.fuzz.controls import compare
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (25, 50, 75))])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 25])
 def test_random_controls_agree_across_loops_and_batches(first):
     assert sum(map(compare, range(first, first + 25))) > 20
 

@@ -12,6 +12,7 @@ def test_random_calls_on_quantized_models_equal_stock(compare):
     assert sum(map(compare, range(8))) > 5
 
 
+@pytest.mark.slow
 def test_random_calls_with_an_adapter_for_each_row_equal_stock():
     assert sum(map(compare_adapters, range(20))) > 15
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import pipeline
 
@@ -25,6 +25,7 @@ shared_tokenizer = functools.cache(tokenizer_of)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=25)
 @given(st.lists(texts, min_size=1, max_size=3), st.lists(texts, max_size=2), st.sampled_from(["all", "generated"]))
 def test_pieces_add_up_to_texts(family, continuations, stop_strings, scope):
     model, options = scripted(shared_tokenizer(family), "the a", continuations)

@@ -18,6 +18,7 @@ from tests.fill_mask.test_pipeline import TEXTS, assert_same, pipelines
 from tests.kernels.helpers import needs_kernels
 from tests.replay.common import STEPS, logits_of, replayed
 from tests.support import quantized as schemes
+from tests.support.cases import slow
 from tests.support.compare import EOS_IDS, assert_close, fast, paths
 from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
@@ -25,6 +26,7 @@ from tests.support.quantized import SIZES, WEIGHT_ONLY, WITH_ACTIVATIONS, quanti
 from tests.support.spies import calls_to, replays, rows_fed
 
 ONE_OF_EACH = ["torchao int8", "bitsandbytes nf4", "optimum-quanto int4", "HQQ 4", "compressed-tensors W4A16"]
+EACH_SCHEME = [*ONE_OF_EACH, *slow(*(scheme for scheme in WEIGHT_ONLY if scheme not in ONE_OF_EACH))]
 HEADER = random_ids(40, 0)
 FEW_SHOT = left_padded([HEADER + random_ids(length, length) for length in (3, 9, 5, 2, 9)])
 
@@ -44,7 +46,7 @@ def assert_stocks_bits(model, **options):
     assert served
 
 
-@pytest.mark.parametrize("scheme", WEIGHT_ONLY)
+@pytest.mark.parametrize("scheme", EACH_SCHEME)
 def test_it_is_fed_as_few_tokens_as_the_plain_model(scheme):
     model, options = quantized(scheme), dict(FEW_SHOT, **STEPS, speculate=False)
     _, plain = tokens_fed(tiny_model("llama", **SIZES), **options)
@@ -54,13 +56,13 @@ def test_it_is_fed_as_few_tokens_as_the_plain_model(scheme):
         assert torch.equal(output, expected) and fed == plain < expected.numel() / 2
 
 
-@pytest.mark.parametrize("scheme", WEIGHT_ONLY)
+@pytest.mark.parametrize("scheme", EACH_SCHEME)
 def test_one_row_in_half_precision_replays_with_stocks_bits(scheme):
     assert_stocks_bits(shared(scheme, torch.bfloat16))
 
 
 @pytest.mark.parametrize("is_inference", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("scheme", WEIGHT_ONLY)
+@pytest.mark.parametrize("scheme", EACH_SCHEME)
 def test_a_batch_replays(scheme, is_inference):
     if is_inference and scheme == "optimum-quanto int4":
         pytest.skip("it fails in stock")

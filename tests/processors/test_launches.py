@@ -8,6 +8,7 @@ from bench.launches import CASES, Launches, ops_in_a_step
 import hf_fastgen
 from hf_fastgen.controls.sampling.sampler import Sampler
 from hf_fastgen.utils import device
+from tests.support.cases import each_value
 from tests.support.tokenizers import tokenizer_of
 
 TOKENIZER = tokenizer_of("byte_level")
@@ -54,6 +55,7 @@ def test_choosing_a_token_keeps_its_count(is_sampled, top_k, most):
     assert launches(lambda ids, scores: sampler(ids, scores, uniforms)) <= most
 
 
+@each_value
 @pytest.mark.parametrize("lengths", [(9,), (9, 5, 7)], ids=["one prompt", "padded"])
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)

@@ -11,6 +11,7 @@ from hf_fastgen.runtime.replay.recorder import Recorder
 from hf_fastgen.runtime.replay.store import store_of
 from hf_fastgen.utils import compat
 from tests.replay.common import STEPS, logits_of, replayed
+from tests.support.cases import pairwise
 from tests.support.compare import EOS_IDS, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import guesses, small_products
 from tests.support.models import inputs_for, tiny_model
@@ -31,6 +32,7 @@ CALLS = {
 }
 
 
+@pairwise
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("name", MODELS)
 def test_it_serves_each_search(device, name, call):
@@ -41,6 +43,7 @@ def test_it_serves_each_search(device, name, call):
     assert reason is None and len(served) >= 3
 
 
+@pairwise
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "lfm2", "qwen3_moe", "whisper"])
 def test_it_serves_each_type(device, family, dtype):

@@ -208,6 +208,7 @@ def test_the_result_of_a_step_that_is_being_recorded_is_not_used():
     assert recordings
 
 
+@pytest.mark.slow
 def test_recordings_that_go_unused_become_rare_and_come_back():
     config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     model = get_peft_model(tiny_model("llama"), config).eval()

@@ -15,6 +15,7 @@ from hf_fastgen.planning.reasons import replay
 from hf_fastgen.runtime.replay import executable
 from hf_fastgen.runtime.replay import graphs as capturing
 from tests.replay.common import replayed
+from tests.support.cases import pairwise
 from tests.support.compare import paths
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to
@@ -83,6 +84,7 @@ def graphs(device):
         yield EmulatedGraph
 
 
+@pairwise
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("lengths", "beams"), [((9,), 1), ((9, 4), 2)], ids=["one row", "beams"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bart"])

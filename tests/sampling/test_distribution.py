@@ -4,6 +4,7 @@ from scipy.stats import chisquare
 
 from hf_fastgen.controls.sampling import sampler as chooser
 from hf_fastgen.controls.sampling.draw import draw, draw_among
+from tests.support.cases import pairwise
 from tests.support.compare import EVERYTHING, assert_close, fast
 from tests.support.models import inputs_for, tiny_model
 from tests.support.spies import calls_to
@@ -23,6 +24,7 @@ def fits(tokens, probabilities):
     return expected.count_nonzero() == 1 or chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
+@pairwise
 @pytest.mark.parametrize("seed", [None, 5])
 @pytest.mark.parametrize(
     ("options", "wrong"),

@@ -1,8 +1,11 @@
 import contextlib
 
+import pytest
+
 from tests.soak.calls import rounds
 
 
+@pytest.mark.slow
 def test_every_finished_call_equals_its_lone_run():
     with contextlib.closing(rounds(threads=12, cases=25, calls=8)) as soak:
         outcomes = next(soak)

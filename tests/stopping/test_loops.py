@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import hf_fastgen
 from hf_fastgen.controls.stopping.loops import LoopCriteria
+from tests.support.cases import pairwise
 from tests.support.compare import fast
 from tests.support.models import tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -46,6 +47,7 @@ def test_regular_text_is_no_loop(kind):
     assert criterion.ends(0, [], ids[:200] * 4)
 
 
+@pairwise
 @pytest.mark.parametrize("more", [{}, {"num_beams": 2}, {"per_row": [{}, {"stop_on_loop": False}]}], ids=str)
 def test_a_looping_row_ends_with_its_reason_and_the_prompt_does_not_count(either_path, more):
     model, ids = tiny_model("gpt2"), torch.full((2, 120), 7)

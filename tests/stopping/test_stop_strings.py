@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, StopStringCriteria
 
 from hf_fastgen import FastStopStringCriteria
+from tests.support.cases import each_value, pairwise
 from tests.support.spies import calls_to
 from tests.support.tokenizers import FAMILIES, tokenizer_of
 
@@ -23,6 +24,7 @@ def stops_at(criterion, ids, device="cpu"):
     return [n for n in range(1, len(ids) + 1) if criterion(torch.tensor([ids[:n]], device=device), None).item()]
 
 
+@pairwise
 @pytest.mark.parametrize("family", FAMILIES)
 @given(stop_strings=st.lists(texts, min_size=1, max_size=3), data=st.data())
 def test_equals_stock(device, either_path, family, stop_strings, data):
@@ -95,6 +97,7 @@ def test_malformed_strings_raise_stocks_type(value, message):
         FastStopStringCriteria(tokenizer, value)
 
 
+@each_value
 @pytest.mark.checkpoint
 @pytest.mark.parametrize("use_fast", [True, False])
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small", "distilbert/distilbert-base-uncased"])

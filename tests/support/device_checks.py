@@ -118,7 +118,8 @@ def _run(build, rows, entries, dtype):
 
 def check(build, dtype=torch.float32):
     """`build(entries, input_ids)` makes a processor or criterion. A mix of devices or a host read raises by itself."""
-    few, more_rows, many = _run(build, 2, 10, dtype), _run(build, 9, 10, dtype), _run(build, 2, 50_000, dtype)
+    most = 50_000 if dtype == torch.float32 else 1_000  # a list's tables take long to build, and are alike in all types
+    few, more_rows, many = _run(build, 2, 10, dtype), _run(build, 9, 10, dtype), _run(build, 2, most, dtype)
     for construction, step in (few, many):
         for watch in (construction, step):
             assert not watch.reads, f"host reads: {watch.reads}"

@@ -17,6 +17,7 @@ from hf_fastgen import BadWordsLogitsProcessor, FastGenerationConfig, FastStopSt
 from hf_fastgen.engine.beam.merging import TextMerger
 from hf_fastgen.text.token_text import fingerprint
 from tests.fill_mask.test_pipeline import pipelines
+from tests.support.cases import pairwise
 from tests.support.compare import fast
 from tests.support.models import EOS, PAD, tiny_model
 from tests.support.scripted import reciting, scripted
@@ -70,6 +71,7 @@ def test_prompt_and_text_read_as_the_whole_does(family, prompt, continuations):
     assert streamed == output.texts
 
 
+@pairwise
 @each_family
 @settings(max_examples=8)
 @given(before=pieces, word=st.sampled_from(["cat", "the cat", "ab", "café", "a t"]), is_whole=st.booleans())
@@ -90,6 +92,7 @@ def test_bad_words_bans_the_tokens_with_which_decode_shows_a_new_match(family, e
             assert is_banned[token] == bool(pattern.search(text, max(old + 1 - len(word), 0))), text
 
 
+@pairwise
 @each_family
 def test_stop_strings_and_choices_read_as_decode_does(family, either_path):
     tokenizer, model = setting(family)
@@ -182,6 +185,7 @@ FORMS = {
 }
 
 
+@pairwise
 @pytest.mark.parametrize("option", ["bad_words", "choices", "stop_strings"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_column_is_a_word_list(form, option, tmp_path):
