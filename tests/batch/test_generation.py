@@ -342,6 +342,7 @@ def bodies_behind(*systems):
     return [chat(text, system, temperature=i % 2, **options) for system in systems for i, text in enumerate(TEXTS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "overrides", "uses_onednn"),
     [("llama", {}, True), ("llama", {}, False), ("mistral", {"sliding_window": 17}, False), ("lfm2", {}, False)],

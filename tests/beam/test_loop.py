@@ -11,7 +11,7 @@ from hf_fastgen.engine.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
 from hf_fastgen.runtime.cache.shared import SharedCache
 from hf_fastgen.utils import device as device_paths
-from tests.support.cases import each_value, pairwise
+from tests.support.cases import each_value, pairwise, slow
 from tests.support.compare import (
     EOS_IDS,
     EVERYTHING,
@@ -29,8 +29,9 @@ from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
 
 LENGTHS = (7, 4, 6, 2)
-SHARING = """bart gemma gemma3_text gpt2 gpt_neox granite llama m2m_100 marian mbart mistral mixtral mt5 olmo2 opt
-    pegasus phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2 t5""".split()  # noqa: SIM905
+SHARING = ["bart", "gemma3_text", "gpt2", "llama", "marian", "mixtral", "opt", "qwen2_moe", "t5"]
+SHARING += slow("gemma", "gpt_neox", "granite", "m2m_100", "mbart", "mistral", "mt5", "olmo2", "pegasus", "phi")
+SHARING += slow("phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2")
 
 
 def assert_same_search(model, **options):
@@ -101,6 +102,7 @@ def test_finished_inputs_leave_the_batch(device, either_path):
     assert sizes[:2] == [8, 16] and sizes[-1] <= 4 and torch.equal(output, model.generate(**options))
 
 
+@pytest.mark.slow
 def test_dead_branches_are_reclaimed(device):
     model = tiny_model("llama", device)
     with calls_to(SharedCache, "prepare") as steps:

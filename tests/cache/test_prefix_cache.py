@@ -13,6 +13,7 @@ from hf_fastgen import PrefixCache
 from hf_fastgen.planning import plan
 from hf_fastgen.runtime.cache.prefix_tree import PrefixTree
 from hf_fastgen.runtime.cache.shared import SharedCache
+from tests.support.cases import pairwise
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths, skip_if_it_has_its_own_cache
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import tokens_fed
@@ -29,6 +30,7 @@ def cached(model, cache, *prompts, **options):
     return output.sequences.tolist(), output.cached_tokens.tolist()
 
 
+@pairwise
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
@@ -89,6 +91,7 @@ def test_the_least_recently_used_makes_room():
     assert cache.nbytes == 0
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_on_a_full_cache():
     model, cache, sizes = tiny_model("llama"), PrefixCache(50_000), []
     for call in range(100):

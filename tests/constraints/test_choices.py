@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_fastgen
 from hf_fastgen import ChoicesLogitsProcessor
+from tests.support.cases import pairwise
 from tests.support.compare import assert_close, fast
 from tests.support.models import EOS, PAD, VOCABULARY, inputs_for, tiny_model
 from tests.support.tokenizers import FAMILIES, tokenizer_of
@@ -47,6 +48,7 @@ def test_keeps_the_tokens_that_continue_a_choice(choices, rows, either_path, dev
     assert torch.equal(scores, given_scores)
 
 
+@pairwise
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("family", ["gpt2", "t5", "bart"])
 def test_every_row_is_a_choice(family, search, either_path, device):

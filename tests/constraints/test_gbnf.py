@@ -32,6 +32,7 @@ def derived(rules):
     return texts["root"]
 
 
+@pytest.mark.slow
 def test_a_random_grammar_has_the_texts_that_its_rules_derive():
     for seed in range(24):
         pick, rules = random.Random(seed), {}

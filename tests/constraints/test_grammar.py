@@ -191,6 +191,7 @@ def test_a_reply_that_has_begun_its_json_goes_on_from_there(mode):
         assert Pet.model_validate_json(head + text.rpartition("</think>")[2])
 
 
+@pytest.mark.slow
 def test_rows_have_their_own_forms(either_path):
     rows = [{"json_schema": Pet}, {}, {"choices": ["cat", "cat dog"]}, {"regex": "x{9}"}, {"choices": ["mat"]}]
     ids = torch.arange(70, 80).view(5, 2)

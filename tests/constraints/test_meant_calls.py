@@ -7,6 +7,7 @@ import pytest
 
 from hf_fastgen.controls.constraints.schema.compiler import lark_of_arguments
 from tests.constraints.schemas import object_with_value
+from tests.support.cases import pairwise, slow
 from tests.support.tools import STYLES, call_of, calls_for, chat_tokenizer, replies, tool_of, written
 
 STOP, WEATHER = call_of("stop"), call_of("get_weather", city="Rome")
@@ -45,7 +46,7 @@ def freely_written(pick, style, call):
     return body if style == "llama" else f"<tool_call>{gap}{body}{gap}</tool_call>"
 
 
-@pytest.mark.parametrize("style", ["qwen", "spelt thinking", "llama", "mistral", "tekken"])
+@pytest.mark.parametrize("style", ["qwen", *slow("spelt thinking", "llama", "mistral", "tekken")])
 def test_valid_arguments_come_back_however_they_are_written(style):
     pick, rows, calls, wishes = random.Random(style), [], [], []
     while len(rows) < 12:
@@ -103,6 +104,7 @@ def test_a_schema_is_found_under_each_usual_key():
     assert could == [True] * 4 + [False] and output.tool_calls[:4] == [[call_of("f", text="hi")]] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 def test_text_may_follow_a_call(style):
     tokenizer, calls = chat_tokenizer(style), calls_for(style, STOP)
@@ -122,7 +124,7 @@ def test_where_calls_are_required_a_text_after_them_ends_the_reply(style):
     assert not any(reply.content.strip() for reply in output._record.replies)
 
 
-@pytest.mark.parametrize("style", ["qwen", "spelt", "mistral", "tekken"])
+@pytest.mark.parametrize("style", ["spelt", "mistral", *slow("qwen", "tekken")])
 def test_text_may_come_between_calls(style):
     tokenizer, (first, second) = chat_tokenizer(style), calls_for(style, STOP, WEATHER)
     script = tokenizer.encode(f"One. {written(tokenizer, [first])} Two.\n\n{written(tokenizer, [second])}")
@@ -139,6 +141,7 @@ def test_a_call_too_many_ends_the_reply():
     assert output.texts == [written(tokenizer, [STOP])] and output.finish_reasons == ["eos"]
 
 
+@pytest.mark.slow
 def test_without_a_tag_only_a_tools_name_commits_to_a_call():
     tokenizer, fields = chat_tokenizer("llama"), '"name": "stop", "parameters": {}'
     texts = ['{"name": "Oslo", "country": "Norway"}', '{"name": "stopper"}', '{"type": "function", "name": 1}']
@@ -154,6 +157,7 @@ def test_without_a_tag_only_a_tools_name_commits_to_a_call():
     assert could == [False] * 3 + [True] and output.tool_calls[3] == [] and len(output.invalid_tool_calls[3]) == 1
 
 
+@pairwise
 @pytest.mark.parametrize("choice", ["auto", "required", "get_weather"])
 @pytest.mark.parametrize("style", ["thinking", "spelt thinking"])
 def test_a_call_ends_a_thought_that_is_open(style, choice):

@@ -33,6 +33,7 @@ def orders(value):
     return [dict(order) for chosen in itertools.product(*members) for order in itertools.permutations(chosen)]
 
 
+@pytest.mark.slow
 def test_a_text_can_be_written_exactly_if_it_is_valid():
     compiled = 0
     for seed in range(100):

@@ -12,7 +12,7 @@ from hf_fastgen import FastGenerationConfig
 from hf_fastgen.controls.constraints.thinking import ThinkingBudgetLogitsProcessor
 from hf_fastgen.text.token_text import TokenText
 from tests.constraints.matching import TEMPLATE, Wants
-from tests.support.cases import pairwise
+from tests.support.cases import each_value, pairwise
 from tests.support.compare import fast
 from tests.support.models import EOS, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -62,6 +62,7 @@ def second_tags(tokenizer, ids, prompt_length):
     return [is_over and tags_in(text + piece) > tags_in(text) for piece in texts]
 
 
+@pairwise
 @pytest.mark.parametrize("has_tag_tokens", [False, True])
 @given(
     parts=st.lists(st.sampled_from(["<think>", "</think>", "</th", "ink", ">the", "<th", " cat"]), max_size=6),
@@ -149,6 +150,7 @@ def test_only_a_tag_in_the_replys_own_turn_opens_a_thought(either_path, has_tag_
     assert output.texts == ["cat", "cat", "</think>cat", "</think>cat"]
 
 
+@each_value
 @pytest.mark.parametrize("has_tag_tokens", [False, True])
 def test_stop_strings_apply_to_the_answer(either_path, has_tag_tokens):
     tokenizer, model = setting(has_tag_tokens)

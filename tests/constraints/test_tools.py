@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import hf_fastgen
+from tests.support.cases import each_value
 from tests.support.compare import fast, paths
 from tests.support.models import EOS, tiny_model
 from tests.support.spies import tokens_fed
@@ -29,6 +30,7 @@ from tests.support.tools import (
 WEATHER, GET, STOP = call_of("get_weather", city="Rome"), call_of("get", text='é"}', is_done=True), call_of("stop")
 
 
+@each_value
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("style", STYLES)
 def test_what_the_template_writes_is_taken_and_read_back(style, choice):
@@ -38,6 +40,8 @@ def test_what_the_template_writes_is_taken_and_read_back(style, choice):
     assert could == [True, True] and output.tool_calls == turns and output.finish_reasons == ["eos", "eos"]
 
 
+@pytest.mark.slow
+@each_value
 @pytest.mark.parametrize("family", ["byte_level", "byte_fallback"])
 @pytest.mark.parametrize("style", STYLES)
 def test_a_random_model_writes_a_valid_call_in_the_templates_own_tokens(style, family):
@@ -119,6 +123,7 @@ def test_text_is_stocks_until_a_call_opens(style, choice):
     assert torch.equal(held, free)
 
 
+@each_value
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("style", ["thinking", "spelt thinking"])
 def test_a_thought_that_is_closed_holds_no_call(style, choice):
@@ -190,6 +195,7 @@ OTHER_FORMATS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_FORMATS)
 def test_other_formats_with_json_arguments_are_learnt(name):
     tokenizer = chat_tokenizer("spelt")

@@ -206,6 +206,7 @@ def attention_inputs(model, calls):
     return [arguments[:3] for arguments in seen]
 
 
+@pytest.mark.slow
 def test_attention_sees_few_shapes_and_strides_and_no_expanded_keys(monkeypatch):
     monkeypatch.setattr(call, "foreign_code", lambda *_: None)  # the spy is none
     model = tiny_model("llama", num_hidden_layers=1)

@@ -145,6 +145,7 @@ def test_a_poor_assistant_costs_under_five_percent(either_path, share, lengths, 
     assert all(_cost(model, noisy_copy(model, noise), share, options) < 1.05 * alone for noise in (0.15, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lengths", "most"), [((9,), 0.5), ((9, 30, 4, 8, 5, 6), 0.85)], ids=str)
 def test_a_good_assistant_gains_at_its_true_price(lengths, most):
     model = tiny_model("llama")
@@ -170,6 +171,7 @@ def test_num_assistant_tokens_is_the_longest_draft():
     assert max(fed[1:]) == 4
 
 
+@pytest.mark.slow
 def test_an_accelerator_is_read_once_a_draft(monkeypatch):
     monkeypatch.setattr(device_paths, "HOST_TYPES", set())
     model = tiny_model("llama")

@@ -9,6 +9,7 @@ from hf_fastgen.planning import plan
 from hf_fastgen.runtime.replay.store import store_of
 from hf_fastgen.runtime.runner.rowwise import RowwiseRunner
 from hf_fastgen.tasks.text_generation.batch_rules import BATCHING
+from tests.support.cases import pairwise
 from tests.support.compare import paths, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, tiny_model
@@ -20,6 +21,7 @@ MODELS = [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 17}), ("bl
 PROMPTS = ["the cat", "a", "the dog ran to the end of it, and then it ran back", "banana ab", "the cat"]
 
 
+@pairwise
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("family", "overrides"), MODELS, ids=str)
 def test_drafts_have_stocks_bits(family, overrides, dtype):

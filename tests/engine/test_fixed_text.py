@@ -156,6 +156,7 @@ def test_no_banned_guess_is_fed():
     assert set(fed[1:]) == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.checkpoint
 @pytest.mark.parametrize(("dtype", "most"), [({"dtype": torch.float32}, 12), ({}, 20)], ids=["float32", "as loaded"])
 def test_a_real_model_writes_a_tool_call_in_few_passes(our_order, dtype, most):

@@ -3,6 +3,7 @@ import torch
 
 from hf_fastgen import PrefixCache
 from hf_fastgen.planning import splitting as prefill
+from tests.support.cases import pairwise
 from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, skip_if_it_has_its_own_cache
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
 from tests.support.spies import fed_to, tokens_fed
@@ -20,6 +21,7 @@ def plain_prompt_logprobs(model, prompts):
     return torch.tensor(rows)
 
 
+@pairwise
 @pytest.mark.parametrize("kind", [None, "raw", "processed"])
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_top_logprobs(device, either_path, family, kind):
@@ -37,6 +39,7 @@ def test_top_logprobs(device, either_path, family, kind):
     assert torch.equal(output.top_token_ids, logprobs.topk(3).indices * is_live)
 
 
+@pairwise
 @pytest.mark.parametrize(
     "options",
     [

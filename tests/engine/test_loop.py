@@ -10,6 +10,7 @@ from transformers import DynamicCache, LogitsProcessor, MaxLengthCriteria, Stopp
 import hf_fastgen
 from hf_fastgen.planning import plan
 from hf_fastgen.utils import compat
+from tests.support.cases import pairwise
 from tests.support.compare import (
     EOS_IDS,
     EVERYTHING,
@@ -78,6 +79,7 @@ def test_inputs_embeds(device, family):
     assert sizes[-1] < 8 and torch.equal(output, model.generate(**options))
 
 
+@pairwise
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bart"])
 @pytest.mark.parametrize("order", [[0, 1, 0, 2, 1, 0, 2], [0, 0, 0, 0, 0, 1, 2, 3]], ids=["even", "lopsided"])
 def test_identical_rows_are_computed_once(device, either_path, family, order):
@@ -98,6 +100,7 @@ def test_rows_that_differ_only_in_one_embedding_feature_stay_apart():
     assert_close(fast(model, **options).logits, model.generate(**options).logits)
 
 
+@pairwise
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bart"])
 @pytest.mark.parametrize("samples", [3, 20])
 def test_samples_of_one_prompt_get_the_models_logits(device, either_path, family, samples):

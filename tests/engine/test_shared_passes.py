@@ -35,11 +35,11 @@ def calls_for(model, count=4, tokens=30, **options):
     ("family", "overrides", "dtype"),
     [
         ("llama", {}, torch.bfloat16),
-        ("llama", {}, torch.float32),
+        pytest.param("llama", {}, torch.float32, marks=pytest.mark.slow),
         ("gpt2", {}, torch.float16),
-        ("mistral", {"sliding_window": 64}, torch.bfloat16),
-        ("bloom", {}, torch.float32),
-        ("bart", {}, torch.bfloat16),
+        pytest.param("mistral", {"sliding_window": 64}, torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param("bloom", {}, torch.float32, marks=pytest.mark.slow),
+        pytest.param("bart", {}, torch.bfloat16, marks=pytest.mark.slow),
         ("lfm2", {}, torch.float32),
     ],
     ids=str,
@@ -92,6 +92,7 @@ def test_where_rounding_depends_on_company_it_has_to_be_allowed():
         assert "few of the cores" in paths(model, **inputs_for(model)).stock["share_passes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "state", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)], ids=["inference", "autocast"]
 )
@@ -136,6 +137,7 @@ def test_a_call_after_a_change_of_adapter_does_not_join_an_earlier_one():
     assert torch.equal(output, model.generate(**call_of_stock(second)))
 
 
+@pytest.mark.slow
 @pairwise
 @pytest.mark.parametrize("speed", [{}, dict(share_passes=True, fast_matmul=False)], ids=["lanes", "rows"])
 @pytest.mark.parametrize("fault", ["raises", "interrupted", "blocks", "runs out of positions"])
@@ -166,6 +168,7 @@ def test_no_call_can_hurt_another(fault, speed):
     assert not engine_of(model).members
 
 
+@pytest.mark.slow
 @pairwise
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
@@ -188,6 +191,7 @@ def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):
     assert failures and sum(are_right) == 4 - (error is KeyboardInterrupt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bound", [(engine, "MOST_LANES", 3), (facts, "_LEAST_CACHE_BYTES", 50_000)], ids=["lanes", "bytes"]
 )

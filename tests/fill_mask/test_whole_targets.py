@@ -179,6 +179,7 @@ def test_score(device, family, words):
     assert fast.score([], words).shape == (0, len(words))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "overrides"), [*TESTED, ("roformer", {"embedding_size": 32}), ("esm", {})])
 def test_relative_scores_compute_only_the_targets_rows(device, model_type, overrides):
     _, fast = pipelines(model_type, device, **overrides)

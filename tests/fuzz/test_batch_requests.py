@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.batch.helpers import SYSTEM, TEXTS, answers, chat, entries_of, task_of
-from tests.support.cases import slow
 from tests.support.forcing import early_recordings, small_products
 
 VALUES = {
@@ -32,7 +31,8 @@ def random_body(pick):
     return chat(pick.choice(TEXTS), pick.choice([None, SYSTEM, SYSTEM + "Or more."]), logprobs=True, **parameters)
 
 
-@pytest.mark.parametrize("seed", [0, *slow(1)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_no_answer_depends_on_its_company(seed):
     pick, task = random.Random(seed), task_of([torch.bfloat16, torch.float16][seed % 2])
     bodies = [random_body(pick) for _ in range(24)]

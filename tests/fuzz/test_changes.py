@@ -4,6 +4,7 @@ from hf_fastgen.runtime.replay import replayer
 from tests.fuzz.changes import compare_changed
 
 
+@pytest.mark.slow
 def test_calls_between_random_changes_equal_stock():
     assert sum(map(compare_changed, range(6))) >= 3
 

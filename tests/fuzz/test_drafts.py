@@ -2,10 +2,10 @@ import pytest
 
 from hf_fastgen.runtime.cache.shared import SharedCache
 from tests.fuzz.drafts import compare
-from tests.support.cases import slow
 
 
-@pytest.mark.parametrize("first", [0, *slow(20)])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 20])
 def test_assistants_and_fixed_text_change_no_token(first):
     assert sum(map(compare, range(first, first + 20))) > 5
 

@@ -3,6 +3,7 @@ import pytest
 from tests.fuzz.tools import compare
 
 
-@pytest.mark.parametrize("first", [0, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 6])
 def test_random_tools_give_valid_calls_in_any_loop_and_batch(first):
     assert sum(map(compare, range(first, first + 6))) > 1

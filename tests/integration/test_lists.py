@@ -275,6 +275,7 @@ def test_batches_go_by_length_and_keep_shared_prefixes_together(monkeypatch):
     assert sum(tokens) < 2 * 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error",
     [

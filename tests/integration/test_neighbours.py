@@ -23,7 +23,6 @@ from hf_fastgen.engine.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.report import observe
 from tests.cli.test_runner import python
-from tests.support.cases import slow
 from tests.support.compare import fast, paths, rows_fed
 from tests.support.spies import calls_to
 
@@ -74,7 +73,8 @@ def vowels(seconds):
     return (0.1 * sound * np.sin(2 * np.pi * 1.7 * time) ** 2).astype(np.float32)
 
 
-@pytest.mark.parametrize("timestamps", [*slow(True), "word"])
+@pytest.mark.slow
+@pytest.mark.parametrize("timestamps", [True, "word"])
 def test_speech_recognition_with_beams_and_timestamps(timestamps):
     recognize = pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
     options = {"num_beams": 3, "max_new_tokens": 12, "language": "en"}

@@ -26,6 +26,7 @@ def generator():
     return pipeline("text-generation", tiny_model("gpt2", vocab_size=300), tokenizer=tokenizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("seed", [lambda: 1, lambda: torch.Generator().manual_seed(1)], ids=["integer", "generator"])
 def test_a_seed_goes_by_the_place_in_the_whole_list(generator, seed, beams):

@@ -130,6 +130,7 @@ def scales_of(layer):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("scheme", ["torchao int8", "bitsandbytes fp4", "optimum-quanto int8", "HQQ 4"])
 def test_recordings_and_the_prefix_cache_follow_a_weights_scales(scheme, in_place):
@@ -147,6 +148,7 @@ def test_recordings_and_the_prefix_cache_follow_a_weights_scales(scheme, in_plac
     assert served and not torch.allclose(before, after, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["torchao int4 with embeddings", "bitsandbytes nf4", "HQQ 4"])
 def test_a_recording_keeps_no_weight_alive(scheme):
     model = quantized(scheme)

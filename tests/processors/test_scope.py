@@ -17,6 +17,7 @@ from hf_fastgen import (
     ScopedNoRepeatNGramLogitsProcessor,
     ScopedRepetitionPenaltyLogitsProcessor,
 )
+from tests.support.cases import pairwise
 from tests.support.compare import EOS_IDS, fast
 from tests.support.models import PAD, inputs_for, tiny_model
 
@@ -52,6 +53,7 @@ def test_penalties_count_generated_tokens(seed, start, presence, frequency, eith
     torch.testing.assert_close(processor(ids, scores), expected)
 
 
+@pairwise
 @pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"fastgen": "processors"}], ids=str)
 @pytest.mark.parametrize(
     "option",

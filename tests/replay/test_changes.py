@@ -35,6 +35,7 @@ def assert_stocks_logits(model, **options):
     return served
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", changes.KNOWN)
 def test_after_a_change_to_known_code_it_records_again(name):
     model = tiny_model("llama")
