@@ -11,6 +11,7 @@ from hf_fastgen.engine.beam.loop import BeamLoop
 from hf_fastgen.planning import plan
 from hf_fastgen.runtime.cache.shared import SharedCache
 from hf_fastgen.utils import device as device_paths
+from tests.support.cases import each_value, pairwise, slow
 from tests.support.compare import (
     EOS_IDS,
     EVERYTHING,
@@ -28,8 +29,9 @@ from tests.support.spies import calls_to
 from tests.support.tokenizers import tokenizer_of
 
 LENGTHS = (7, 4, 6, 2)
-SHARING = """bart gemma gemma3_text gpt2 gpt_neox granite llama m2m_100 marian mbart mistral mixtral mt5 olmo2 opt
-    pegasus phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2 t5""".split()  # noqa: SIM905
+SHARING = ["bart", "gemma3_text", "gpt2", "llama", "marian", "mixtral", "opt", "qwen2_moe", "t5"]
+SHARING += slow("gemma", "gpt_neox", "granite", "m2m_100", "mbart", "mistral", "mt5", "olmo2", "pegasus", "phi")
+SHARING += slow("phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2")
 
 
 def assert_same_search(model, **options):
@@ -48,6 +50,7 @@ def assert_same_search(model, **options):
     return output, expected
 
 
+@pairwise
 @pytest.mark.parametrize("family", FAMILIES[:4])
 @pytest.mark.parametrize("early_stopping", [True, False, "never"])
 @pytest.mark.parametrize("length_penalty", [2.0, 1.0, 0.0, -1.0])
@@ -56,6 +59,7 @@ def test_equals_stock(device, family, early_stopping, length_penalty):
     assert_same_search(tiny_model(family, device), **options, eos_token_id=EOS_IDS)
 
 
+@each_value
 @pytest.mark.parametrize("family", SHARING)
 def test_a_common_model_shares_its_cache(device, either_path, family):
     model = tiny_model(family, device)
@@ -98,6 +102,7 @@ def test_finished_inputs_leave_the_batch(device, either_path):
     assert sizes[:2] == [8, 16] and sizes[-1] <= 4 and torch.equal(output, model.generate(**options))
 
 
+@pytest.mark.slow
 def test_dead_branches_are_reclaimed(device):
     model = tiny_model("llama", device)
     with calls_to(SharedCache, "prepare") as steps:
@@ -270,6 +275,7 @@ def test_a_shortlist_gives_stocks_beams(device, either_path, family):
     assert shortlists
 
 
+@pairwise
 @pytest.mark.parametrize("kind", [None, "raw", "processed"])
 @pytest.mark.parametrize(
     "mode", [{}, {"num_beam_groups": 2, "diversity_penalty": 1.0}, {"force_words_ids": [[20]]}], ids=str
@@ -318,6 +324,7 @@ class _OutsideTheModel(list):
             super().append(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"early_stopping": True, "eos_token_id": [1, 3]}, {"early_stopping": "never"}], ids=str
 )

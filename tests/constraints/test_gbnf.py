@@ -6,6 +6,7 @@ import pytest
 
 from tests.constraints.matching import Language
 
+pytestmark = pytest.mark.any_version
 TEXTS = ["".join(letters) for size in range(6) for letters in itertools.product("abé", repeat=size)]
 NAMES = ["root", "start", "Foo", "foo"]
 ATOMS = {'"a"': {"a"}, '"ab"': {"ab"}, r'"\u00e9b"': {"éb"}, '""': {""}, "[^a]": {"b", "é"}, ".": {"a", "b", "é"}}
@@ -31,6 +32,7 @@ def derived(rules):
     return texts["root"]
 
 
+@pytest.mark.slow
 def test_a_random_grammar_has_the_texts_that_its_rules_derive():
     for seed in range(24):
         pick, rules = random.Random(seed), {}

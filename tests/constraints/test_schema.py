@@ -19,6 +19,7 @@ from hf_fastgen.text.schema.validation import why_invalid
 from tests.constraints.matching import Language
 from tests.constraints.schemas import random_schema, random_value, tangled_schema
 
+pytestmark = pytest.mark.any_version
 NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
 
@@ -32,6 +33,7 @@ def orders(value):
     return [dict(order) for chosen in itertools.product(*members) for order in itertools.permutations(chosen)]
 
 
+@pytest.mark.slow
 def test_a_text_can_be_written_exactly_if_it_is_valid():
     compiled = 0
     for seed in range(100):

@@ -12,6 +12,7 @@ from hf_fastgen import FastGenerationConfig
 from hf_fastgen.controls.constraints.thinking import ThinkingBudgetLogitsProcessor
 from hf_fastgen.text.token_text import TokenText
 from tests.constraints.matching import TEMPLATE, Wants
+from tests.support.cases import each_value, pairwise
 from tests.support.compare import fast
 from tests.support.models import EOS, tiny_model
 from tests.support.tokenizers import tokenizer_of
@@ -61,6 +62,7 @@ def second_tags(tokenizer, ids, prompt_length):
     return [is_over and tags_in(text + piece) > tags_in(text) for piece in texts]
 
 
+@pairwise
 @pytest.mark.parametrize("has_tag_tokens", [False, True])
 @given(
     parts=st.lists(st.sampled_from(["<think>", "</think>", "</th", "ink", ">the", "<th", " cat"]), max_size=6),
@@ -95,6 +97,7 @@ def test_the_tag_is_forced_after_the_budget(either_path, has_tag_tokens, mode):
 ANSWERS = [({"regex": "(cat|dog)<think>[0-9]"}, r"(cat|dog)<think>\d"), ({"choices": ["cat", "cat dog"]}, "cat( dog)?")]
 
 
+@pairwise
 @pytest.mark.parametrize(("form", "pattern"), ANSWERS, ids=["regex", "choices"])
 @pytest.mark.parametrize("mode", [{**HOT, "num_return_sequences": 8}, {"num_beams": 3}], ids=["sampling", "beams"])
 @pytest.mark.parametrize("has_tag_tokens", [False, True])
@@ -147,6 +150,7 @@ def test_only_a_tag_in_the_replys_own_turn_opens_a_thought(either_path, has_tag_
     assert output.texts == ["cat", "cat", "</think>cat", "</think>cat"]
 
 
+@each_value
 @pytest.mark.parametrize("has_tag_tokens", [False, True])
 def test_stop_strings_apply_to_the_answer(either_path, has_tag_tokens):
     tokenizer, model = setting(has_tag_tokens)

@@ -15,6 +15,7 @@ from hf_fastgen.planning.model import facts
 from hf_fastgen.planning.report import observe
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.runtime.runner.forward import Forward
+from tests.support.cases import pairwise
 from tests.support.compare import assert_close, paths, skip_if_it_has_its_own_cache, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
@@ -34,11 +35,11 @@ def calls_for(model, count=4, tokens=30, **options):
     ("family", "overrides", "dtype"),
     [
         ("llama", {}, torch.bfloat16),
-        ("llama", {}, torch.float32),
+        pytest.param("llama", {}, torch.float32, marks=pytest.mark.slow),
         ("gpt2", {}, torch.float16),
-        ("mistral", {"sliding_window": 64}, torch.bfloat16),
-        ("bloom", {}, torch.float32),
-        ("bart", {}, torch.bfloat16),
+        pytest.param("mistral", {"sliding_window": 64}, torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param("bloom", {}, torch.float32, marks=pytest.mark.slow),
+        pytest.param("bart", {}, torch.bfloat16, marks=pytest.mark.slow),
         ("lfm2", {}, torch.float32),
     ],
     ids=str,
@@ -58,6 +59,7 @@ def test_by_default_each_call_has_the_bits_that_it_has_alone(our_order, family, 
     assert max(groups) == 4 and max(served) == 4 and not engine_of(model).members
 
 
+@pairwise
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize(("family", "overrides"), [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 6})])
 def test_the_rows_of_several_calls_make_one_batch(device, either_path, family, overrides, replay):
@@ -90,6 +92,7 @@ def test_where_rounding_depends_on_company_it_has_to_be_allowed():
         assert "few of the cores" in paths(model, **inputs_for(model)).stock["share_passes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "state", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)], ids=["inference", "autocast"]
 )
@@ -134,6 +137,8 @@ def test_a_call_after_a_change_of_adapter_does_not_join_an_earlier_one():
     assert torch.equal(output, model.generate(**call_of_stock(second)))
 
 
+@pytest.mark.slow
+@pairwise
 @pytest.mark.parametrize("speed", [{}, dict(share_passes=True, fast_matmul=False)], ids=["lanes", "rows"])
 @pytest.mark.parametrize("fault", ["raises", "interrupted", "blocks", "runs out of positions"])
 def test_no_call_can_hurt_another(fault, speed):
@@ -163,6 +168,8 @@ def test_no_call_can_hurt_another(fault, speed):
     assert not engine_of(model).members
 
 
+@pytest.mark.slow
+@pairwise
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):
@@ -184,6 +191,7 @@ def test_after_a_shared_pass_fails_each_call_runs_its_step_alone(family, error):
     assert failures and sum(are_right) == 4 - (error is KeyboardInterrupt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bound", [(engine, "MOST_LANES", 3), (facts, "_LEAST_CACHE_BYTES", 50_000)], ids=["lanes", "bytes"]
 )

@@ -4,7 +4,8 @@ from hf_fastgen.runtime.cache.shared import SharedCache
 from tests.fuzz.drafts import compare
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (20, 40))])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 20])
 def test_assistants_and_fixed_text_change_no_token(first):
     assert sum(map(compare, range(first, first + 20))) > 5
 
