@@ -1,4 +1,5 @@
 import gc
+import itertools
 import logging
 import platform
 
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import hf_fastgen
 from hf_fastgen.api import patches
 from hf_fastgen.planning.reasons import sharing
+from hf_fastgen.runtime.kernels import checks, matmul, vendor
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.tasks.text_generation.batcher import Batcher
 from hf_fastgen.utils import device as device_paths
@@ -23,12 +25,16 @@ torch.set_num_threads(1)  # the models are tiny, and tox runs several suites at 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests that need no download run")
-    parser.addoption("--quick", action="store_true", help="no download, and nothing that is marked slow")
+    parser.addoption(
+        "--quick", action="store_true", help="two cases of each test that is not slow and needs no download"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         left_out = {item for item in items if any(map(item.get_closest_marker, ("slow", "checkpoint")))}
+        for _, cases in itertools.groupby([item for item in items if item not in left_out], lambda item: item.function):
+            left_out.update(list(cases)[1:-1])
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
 
@@ -64,6 +70,14 @@ def our_order(monkeypatch, device):
     if device.type != "cpu" or platform.machine() not in ("x86_64", "AMD64") or library() is None:
         pytest.skip("our product has torch's order only on an x86 CPU, with the C kernels")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.fixture
+def other_order(monkeypatch):
+    """No product keeps a row's bits in a wider pass, as on a GPU."""
+    monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(checks, "has_torchs_bits", lambda *_: False)
+    monkeypatch.setattr(vendor, "keeps_row_bits", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,7 @@ _OFF = Reason("call `hf_fastgen.install()`, or use a `FastGenerationConfig`", "E
 _STOCK_PIPELINE = Reason(
     "make the pipeline after `hf_fastgen.install()`, or with `FastFillMaskPipeline`", "Either turns the plugin on."
 )
+_MEDIA_TASKS = "automatic-speech-recognition", "image-text-to-text", "image-to-text"
 # Nearly every call takes these, and they save a lone call little.
 _MINOR = LOOP, SHARED_PASSES, "FastEosTokenCriteria"
 
@@ -66,16 +67,17 @@ def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Exp
     """The fast paths that `model.generate(*args, **kwargs)` takes, and why not the others.
 
     The call is prepared for real, so bad arguments raise and an encoder runs, but no token is generated.
-    `model` may also be a fill-mask pipeline, or a text-generation pipeline with the arguments of its call,
-    or `hf_fastgen.score` with its arguments.
+    `model` may also be a fill-mask pipeline, a pipeline that generates, from text, speech or images, with the arguments
+    of its call, or `hf_fastgen.score` with its arguments.
     """
     if model is score:
         return Explanation.of(scoring_paths(*args, **kwargs))
     if isinstance(model, FillMaskPipeline):
         return Explanation.of(_fill_mask_paths(model, kwargs))
     if isinstance(model, Pipeline):
-        require_text_generation("explain", model, args, kwargs)
-        is_on = is_requested(model, kwargs)
+        if not _reads_media(model):
+            require_text_generation("explain", model, args, kwargs)
+        is_on = is_requested(model, {**kwargs, **(kwargs.get("generate_kwargs") or {})})
     else:
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
         is_on = requested(model, config, kwargs)[0] is not None
@@ -83,9 +85,15 @@ def explain(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Exp
         return Explanation.of({"everything": _OFF})
     if {**getattr(model, "_forward_params", {}), **kwargs}.get("streamer") is not None:
         kwargs["streamer"] = _SilentStreamer()
+    if (kwargs.get("generate_kwargs") or {}).get("streamer") is not None:
+        kwargs["generate_kwargs"] = {**kwargs["generate_kwargs"], "streamer": _SilentStreamer()}
     if isinstance(model, Pipeline):
         return Explanation.of(_pipeline_paths(model, args, kwargs))
     return Explanation.of(_call_paths(model, lambda: model.generate(*args, **kwargs)))
+
+
+def _reads_media(pipeline: Pipeline) -> bool:
+    return pipeline.task in _MEDIA_TASKS and pipeline.model.can_generate()
 
 
 def _call_paths(model: PreTrainedModel, work: Callable[[], Any]) -> Paths:

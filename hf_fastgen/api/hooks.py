@@ -28,6 +28,7 @@ from hf_fastgen.planning import conflicts, plan, report
 from hf_fastgen.planning.call import ASSISTANT, CURRENT, HOOK_MARK, Call, CallMode, call_mode, call_on, settings_of
 from hf_fastgen.planning.reasons.inputs import MEDIA
 from hf_fastgen.planning.reasons.loop import LOOPS, level_reason, why_not_our_loop, why_not_our_loop_late
+from hf_fastgen.planning.reasons.samples import why_keep_bits
 from hf_fastgen.runtime.cache.attention import attention
 from hf_fastgen.runtime.kernels import matmul
 from hf_fastgen.utils.holes import attention_hole
@@ -111,9 +112,10 @@ def prepare_config(stock: Callable, model: PreTrainedModel, *args: Any, **kwargs
     config, model_kwargs = configs.prepare_config(stock, model, *args, **kwargs)
     if (call := call_on(model)) is not None:
         call.settings = settings_of(config)
-        configs.choose_products(call, config)
+        configs.choose_rounding(call, config, why_keep_bits(call, config))
         configs.take_prompt_lookup(call, config)
         take_assistant(call, config, model_kwargs)
+        configs.keep_bits_for_stocks_loop(call, config)
     return config, model_kwargs
 
 

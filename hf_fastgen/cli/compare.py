@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 import hf_fastgen
 from hf_fastgen.cli.workloads import fill_mask_workloads, generation_workloads
+from hf_fastgen.planning import plan
 from hf_fastgen.planning.model.facts import ModelFacts
 
 
@@ -43,11 +44,25 @@ def _load(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedM
     return model.to(target), tokenizer, auto is transformers.AutoModelForMaskedLM
 
 
-def _timed(work: Callable[[], list], is_fast: bool, exact: bool) -> tuple[list, float]:
+def _timed(work: Callable[[], list], is_fast: bool, exact: bool | None) -> tuple[list, float]:
     """Returns the answers and the seconds. The answers are lists on the host, so the device has finished."""
     with hf_fastgen.install(exact=exact) if is_fast else contextlib.nullcontext():
         start = time.perf_counter()
         return work(), time.perf_counter() - start
+
+
+def _case_in_half_precision(model: PreTrainedModel, exact: bool | None) -> str:
+    """Which product, if any, lets a greedy call take drafts and batches on this machine."""
+    ids = torch.ones(1, 1, dtype=torch.long, device=model.device)
+    with hf_fastgen.install(exact=exact):
+        explanation = hf_fastgen.explain(model, ids, do_sample=False, num_beams=1, max_new_tokens=8)
+    if plan.ROUNDING in explanation.fast:
+        return "Calls may round otherwise than in stock."
+    if plan.DRAFTS not in explanation.fast:
+        reason = explanation.stock.get(plan.DRAFTS) or explanation.stock[plan.LOOP]
+        return f"Greedy calls keep stock's bits, and take no drafts: {reason}."
+    product = "torch's own" if plan.STACKING in explanation.fast else "our"
+    return f"Greedy calls keep stock's bits, and take drafts and batches through {product} product."
 
 
 def compare(
@@ -56,7 +71,7 @@ def compare(
     dtype: str | None = None,
     runs: int = 3,
     max_new_tokens: int = 16,
-    exact: bool = True,
+    exact: bool | None = None,
 ) -> int:
     """Returns the exit code, which is 1 if an answer differs in float32."""
     transformers.logging.set_verbosity_error()
@@ -64,6 +79,8 @@ def compare(
     is_half = bool(ModelFacts(model).half_precision)
     print(f"{name} in {str(model.dtype).removeprefix('torch.')} on {model.device}", end=", ")
     print(f"hf_fastgen {hf_fastgen.__version__}, transformers {transformers.__version__}, torch {torch.__version__}\n")
+    if is_half and not is_masked:
+        print(f"{_case_in_half_precision(model, exact)}\n")
     print(f"{'Job':<44}{'Stock':>9}{'hf_fastgen':>12}{'Speed-up':>10}  Answers", flush=True)
     if is_masked:
         jobs = fill_mask_workloads(model, tokenizer)

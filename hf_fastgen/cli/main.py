@@ -24,7 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m hf_fastgen", _USAGE, description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hf_fastgen {hf_fastgen.__version__}")
     parser.add_argument(
-        "--no-exact", action="store_true", help="let half precision round otherwise, where that is quicker"
+        "--exact",
+        action=argparse.BooleanOptionalAction,
+        help="whether half precision keeps stock's bits (default: unless a call samples without a seed)",
     )
     running = parser.add_argument_group("running code")
     running.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
@@ -48,7 +50,7 @@ def main() -> None:
     if arguments.compare is not None:
         if arguments.command or arguments.is_module or arguments.quiet or arguments.prefix_cache:
             parser.error("--compare runs no code, so it takes no script, -m, --prefix-cache or --quiet")
-        raise SystemExit(compare.compare(arguments.compare, exact=not arguments.no_exact, **settings))
+        raise SystemExit(compare.compare(arguments.compare, exact=arguments.exact, **settings))
     if settings:
         parser.error(f"--{next(iter(settings)).replace('_', '-')} needs --compare. A script's options go after it")
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
@@ -57,7 +59,7 @@ def main() -> None:
     if not (arguments.is_module or os.path.exists(command[0])):
         parser.error(f"there is no file {command[0]!r}. For a module, use -m")
     try:
-        Plugin(arguments.prefix_cache, exact=not arguments.no_exact, has_summary=not arguments.quiet)
+        Plugin(arguments.prefix_cache, exact=arguments.exact, has_summary=not arguments.quiet)
     except ValueError as error:
         parser.error(f"--prefix-cache: {error}")
     if arguments.is_module and command[0] == "lm_eval":

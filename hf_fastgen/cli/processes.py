@@ -24,7 +24,9 @@ from hf_fastgen.utils.reason import Paths
 class Plugin:
     """The command line's settings. A spawned process gets them in a pickle, which installs the plugin as it opens."""
 
-    def __init__(self, prefix_cache: str | None, exact: bool, has_summary: bool, folder: str | None = None) -> None:
+    def __init__(
+        self, prefix_cache: str | None, exact: bool | None, has_summary: bool, folder: str | None = None
+    ) -> None:
         """Children save their summaries in `folder`, after each call, since they may be killed at any time."""
         hf_fastgen.install(prefix_cache=prefix_cache, exact=exact)
         self._prefix_cache, self._exact, self._has_summary = prefix_cache, exact, has_summary

@@ -1,5 +1,6 @@
 """`Job`: a call that is prepared and planned, and has only to be decoded."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -58,7 +59,8 @@ class Job:
 
     def steps(self) -> Steps[Any]:
         """Yields the passes and reads that the job needs, and returns what `generate` does."""
-        output = yield from self.loop(self)
+        with contextlib.closing(self.runner):
+            output = yield from self.loop(self)
         replayer = self.forward.replayer
         if replayer is not None and replayer.failure is not None:
             self.call.paths[REPLAY] = replayer.failure

@@ -99,6 +99,7 @@ class Call:
     is_outermost: bool = True  # and not made within another call, as an assistant's is
     # The hooks fill in the rest, in this order.
     given_max_length: int | None = None  # before `generate` adds the prompt's length to it
+    allows_rounding: bool = False  # its passes may round otherwise than stock's, and by the calls that share them
     products: Products | None = None  # what `fast_matmul` may do
     processor_arguments: dict[str, Any] = field(default_factory=dict)
     processors: list = field(default_factory=list)
@@ -137,6 +138,11 @@ class Call:
     @property
     def has_custom_cache(self) -> bool:
         return any(self.arguments.get(name) is not None for name in compat.CACHE_NAMES)
+
+    @property
+    def samples_freely(self) -> bool:
+        """Whether it allows other rounding only because nobody could tell."""
+        return self.allows_rounding and self.speed_option("exact") is None
 
     def require(self, path: str, reason: Reason | None) -> None:
         """A path that the call asks for by name must be open."""

@@ -15,8 +15,9 @@ from hf_fastgen.planning.plan import Plan, Sharing
 from hf_fastgen.planning.prompts import DistinctPrompts, read_prompts
 from hf_fastgen.planning.reasons import precision
 from hf_fastgen.planning.reasons.adapters import why_not_follow_adapters
-from hf_fastgen.planning.reasons.inputs import media_in, why_not_direct, why_not_select_rows
+from hf_fastgen.planning.reasons.inputs import media_in, why_not_direct, why_not_feed_prompts, why_not_select_rows
 from hf_fastgen.planning.reasons.model import can_attend_pools, unusual_layers, why_not_pool, why_not_skip_padding
+from hf_fastgen.planning.reasons.own_cache import HAS_OWN_CACHE
 from hf_fastgen.planning.reasons.replay import why_not_graphs, why_not_replay
 from hf_fastgen.planning.reasons.sharing import sharing_of, why_not_join_rows
 from hf_fastgen.planning.splitting import prefill_for
@@ -219,6 +220,10 @@ class Planner:
         prompts = self._prompts
         if self._is_seq2seq:
             return plan.HAS_ENCODER
+        if self.call.has_custom_cache:
+            return HAS_OWN_CACHE
+        if reason := why_not_feed_prompts(self.call, self.model_kwargs):
+            return reason
         if prompts.ids is None:
             return plan.NO_IDS
         if (prompts.mask[:, :-1] > prompts.mask[:, 1:]).any():

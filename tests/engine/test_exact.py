@@ -65,7 +65,10 @@ def test_a_list_with_seeds_a_prefix_cache_and_prompt_logprobs():
         together = generator(PROMPTS, **options, per_row=seeds)
         assert steps and together == generator(PROMPTS, **options, per_row=seeds, batch_size=1)
         cached = generator(
-            [PROMPTS[2] * 3 + end for end in "ab"], max_new_tokens=2, prefix_cache=hf_fastgen.PrefixCache("1MB")
+            [PROMPTS[2] * 3 + end for end in "ab"],
+            do_sample=False,
+            max_new_tokens=2,
+            prefix_cache=hf_fastgen.PrefixCache("1MB"),
         )
     assert sorted(one["cached_tokens"] > 20 for (one,) in cached) == [False, True]
 
@@ -94,7 +97,7 @@ def test_exact_false_opens_wide_passes_and_whole_batches(either_path):
 def test_without_its_means_a_wide_pass_is_closed(option):
     generator = generator_of()
     with hf_fastgen.install(**{option: False}):
-        explanation = hf_fastgen.explain(generator, PROMPTS)
+        explanation = hf_fastgen.explain(generator, PROMPTS, do_sample=False)
     assert all(f"`{option}` is False" in explanation.stock[path] for path in (BATCHING, plan.DRAFTS))
 
 

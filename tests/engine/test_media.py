@@ -2,28 +2,33 @@
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor, LlavaConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
+import hf_fastgen
 from hf_fastgen import PrefixCache
 from hf_fastgen.planning import plan
+from hf_fastgen.planning.model import tested
 from hf_fastgen.utils.compat import CACHE
-from tests.support.compare import EOS_IDS, EVERYTHING, assert_close, fast, paths, skip_if_it_has_its_own_cache
+from tests.support.compare import (
+    EOS_IDS,
+    EVERYTHING,
+    assert_close,
+    fast,
+    paths,
+    skip_if_it_has_its_own_cache,
+    skip_if_masks_cannot_be_recorded,
+)
+from tests.support.forcing import early_recordings, guesses, small_products
+from tests.support.images import image_inputs, tiny_captioner, tiny_vision_model
 from tests.support.models import inputs_for, left_padded, random_ids, tiny_model
-from tests.support.spies import rows_fed, tokens_fed
+from tests.support.spies import replays, rows_fed, tokens_fed
 
 SEARCHES = [{}, dict(num_beams=3), dict(do_sample=True, top_k=1, num_return_sequences=3)]
 
 
-def tiny_llava():
-    vision = dict(model_type="clip_vision_model", hidden_size=16, intermediate_size=16, num_hidden_layers=2)
-    vision.update(num_attention_heads=2, image_size=8, patch_size=4, initializer_factor=9.0)
-    config = LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config.to_dict(), image_token_index=3)
-    return AutoModelForImageTextToText.from_config(config).eval()
-
-
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
 def test_each_input_with_images_is_computed_once(search):
-    model = tiny_llava()
+    model = tiny_vision_model("llava")
     image, text = [3] * 4, random_ids(5, 0)
     options = left_padded([image + text, image + text, text + image + [9] + image + text, image + text[:2]])
     options.update(search, pixel_values=9 * torch.randn(5, 3, 8, 8), max_new_tokens=16, pad_token_id=0)
@@ -40,8 +45,45 @@ def test_each_input_with_images_is_computed_once(search):
         fast(model, **options, prefix_cache=PrefixCache("1MB"))
 
 
+def _assert_replays(model, options, has_drafts):
+    """A single row in half precision keeps stock's very bits."""
+    options = dict(options, max_new_tokens=24, pad_token_id=0, return_dict_in_generate=True, output_logits=True)
+    expected = model.generate(**options)
+    with small_products(), early_recordings(), guesses(expected.sequences, 0.8), replays() as served:
+        output = fast(model, **options)
+    assert torch.equal(output.sequences, expected.sequences) and served
+    assert not has_drafts or max(served) > len(output.sequences)
+    tolerance = dict(atol=1e-3 if model.dtype == torch.float32 else 0, rtol=0)
+    torch.testing.assert_close(output.logits, expected.logits, **tolerance)
+
+
+CALLS = [(torch.bfloat16, (5,), 1), (torch.float32, (5, 12), 1), (torch.float32, (7,), 2)]
+
+
+@pytest.mark.usefixtures("our_order")
+@pytest.mark.parametrize(("dtype", "lengths", "beams"), CALLS, ids=str)
+@pytest.mark.parametrize("family", ["llava", "idefics3", "smolvlm", "gemma3", "qwen3_vl"])
+def test_steps_after_an_image_are_replayed(family, dtype, lengths, beams):
+    skip_if_masks_cannot_be_recorded(len(lengths) > 1 or family in ("gemma3", "qwen3_vl"))
+    model = tiny_vision_model(family).to(dtype)
+    assert tested.decodes_like_text(model) and len(tested.LIKE_TEXT) == 5
+    options = dict(image_inputs(model, lengths), num_beams=beams, suppress_tokens=[1, 3])
+    _assert_replays(model, options, has_drafts=beams == 1)
+
+
+@pytest.mark.usefixtures("our_order")
+@pytest.mark.parametrize(("dtype", "lengths", "beams"), CALLS, ids=str)
+@pytest.mark.parametrize("decoder", ["trocr", "gpt2", "mbart"])
+def test_steps_behind_an_image_encoder_are_replayed(decoder, dtype, lengths, beams):
+    skip_if_masks_cannot_be_recorded(decoder == "gpt2")
+    model = tiny_captioner(decoder).to(dtype)
+    assert type(model.decoder).__name__ in tested.IMAGE_DECODERS and len(tested.IMAGE_DECODERS) == 3
+    options = dict(pixel_values=torch.randn(len(lengths), 3, 8, 8).to(dtype), num_beams=beams, suppress_tokens=[1])
+    _assert_replays(model, dict(options, decoder_start_token_id=2), has_drafts=beams == 1)
+
+
 def test_text_alone_closes_nothing():
-    model = tiny_llava()
+    model = tiny_vision_model("llava")
     options = dict(
         left_padded([random_ids(40, 0) + [4], random_ids(40, 0) + [5] * 30]), max_new_tokens=8, pad_token_id=0
     )
@@ -88,3 +130,20 @@ def test_smolvlm():
         output = fast(model, **inputs, num_beams=2, max_new_tokens=5)
     assert fed[0] == inputs["input_ids"].numel()
     assert torch.equal(output, model.generate(**inputs, num_beams=2, max_new_tokens=5))
+    generator = pipeline("image-text-to-text", model, processor=processor, device="cpu")
+    chat[0]["content"][0]["image"] = image
+    expected = generator(text=chat, max_new_tokens=16, return_full_text=False)
+    with hf_fastgen.install(), early_recordings(), replays() as served:
+        assert {plan.REPLAY, plan.DRAFTS} <= set(hf_fastgen.explain(generator, text=chat, max_new_tokens=16).fast)
+        assert generator(text=chat, max_new_tokens=16, return_full_text=False) == expected and served
+
+
+@pytest.mark.checkpoint
+def test_explain_takes_a_speech_pipeline():
+    generator = pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    audio, options = torch.arange(16000).div(9).sin().numpy(), dict(generate_kwargs=dict(max_new_tokens=8, num_beams=1))
+    assert "does not gain" in hf_fastgen.explain(generator, audio, **options)
+    expected = generator(audio, **options)
+    with hf_fastgen.install():
+        assert plan.REPLAY in hf_fastgen.explain(generator, audio, **options).fast
+        assert generator(audio, **options) == expected

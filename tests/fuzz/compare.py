@@ -7,13 +7,16 @@ import random
 from unittest import mock
 
 import torch
+from transformers import DynamicCache
 
 import hf_fastgen
 from hf_fastgen.controls.sampling.faults import DecodingError
+from hf_fastgen.planning.reasons.model import unusual_layers
 from hf_fastgen.utils import compat, device
+from hf_fastgen.utils.compat import CACHE
 from tests.fuzz.cases import case
 from tests.support.compare import EVERYTHING, assert_close, cache_layers, fast
-from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products
+from tests.support.forcing import cheap_passes, early_recordings, guesses, small_products, stacking_vendor
 
 _JUNK = -1e6  # stock scores missing hypotheses near -1e9, before the length penalty
 
@@ -153,6 +156,12 @@ def _stock_fails_too(model, options, new, error):
     return isinstance(error, DecodingError) and (not has_token or is_junk)
 
 
+def _takes_a_cache(model, options, expected):
+    cache = expected.get(CACHE)
+    is_plain = type(cache) is DynamicCache and not unusual_layers(cache) and not model.config.is_encoder_decoder
+    return is_plain and not options.get("cache_implementation")
+
+
 def compare_half(seed):
     """One row of the same call in half precision, under default settings, has stock's very logits."""
     (model, options, _), pick = case(seed), random.Random(-seed)
@@ -171,8 +180,16 @@ def compare_half(seed):
         return False
     if not torch.stack(expected.scores).amax(2).isfinite().all():
         return False
-    with small_products(), early_recordings(), guesses(expected.sequences, 0.8, pick.choice([2, 4, 16])):
+    drafts = guesses(expected.sequences, 0.8, pick.choice([2, 4, 16]))
+    product = pick.choice([contextlib.nullcontext, stacking_vendor])()
+    has_own_cache = pick.random() < 0.4 and _takes_a_cache(model, options, expected)
+    if has_own_cache:
+        options[CACHE] = DynamicCache(config=model.config)
+    with small_products(), early_recordings(), drafts, product:
         vars(model).pop("_cache", None)
         output = fast(model, **options, **EVERYTHING)
     assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits))
+    if has_own_cache:
+        pairs = zip(options[CACHE].layers, expected[CACHE].layers, strict=True)
+        assert all(torch.equal(ours.values, theirs.values) for ours, theirs in pairs)
     return True

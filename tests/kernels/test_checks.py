@@ -36,7 +36,7 @@ def test_it_rejects_an_order_that_ordinary_inputs_do_not_show(monkeypatch, dtype
 @either_half
 @pytest.mark.parametrize("features", [64, 65, 203, 577])
 def test_its_inputs_cancel_at_any_width(dtype, features):
-    inputs, weight, _ = checks._cancelling(3, 8, features, dtype)
+    inputs, weight, _ = checks.cancelling(3, 8, features, dtype)
     assert (inputs.double() @ weight.double().T).abs().max() < 1e-9
 
 

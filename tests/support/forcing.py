@@ -4,12 +4,15 @@ import contextlib
 import random
 from unittest import mock
 
+import torch
+
 from hf_fastgen.engine.drafts.ngrams import NgramIndex
 from hf_fastgen.engine.drafts.proposer import Draft
 from hf_fastgen.engine.drafts.verifier import Verifier
 from hf_fastgen.planning import splitting as prefill
-from hf_fastgen.runtime.kernels import matmul, onednn
+from hf_fastgen.runtime.kernels import checks, matmul, onednn, vendor
 from hf_fastgen.runtime.replay import replayer
+from hf_fastgen.utils.bounded_cache import BoundedCache
 
 
 @contextlib.contextmanager
@@ -29,6 +32,21 @@ def small_products():
     """Our product and AMD's rule, for weights of any size."""
     any_size = mock.patch.object(matmul, "SMALLEST_WEIGHT", 1)
     with any_size, mock.patch.multiple(onednn, cpu_make=lambda: "AMD", _has_one_avx2_core=bool, SMALLEST_WEIGHT=1):
+        yield
+
+
+@contextlib.contextmanager
+def stacking_vendor():
+    """Our product has other bits than torch's, and torch's gives each of several rows its own, on any CPU."""
+    multiply = vendor._multiply
+
+    def row_by_row(rows, matrix, bias):
+        return torch.cat([multiply(row.clone(), matrix, bias) for row in rows.split(1)])
+
+    with (
+        mock.patch.object(checks, "has_torchs_bits", lambda *_: False),
+        mock.patch.multiple(vendor, _multiply=row_by_row, _verdicts=BoundedCache(64)),
+    ):
         yield
 
 

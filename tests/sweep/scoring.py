@@ -39,7 +39,7 @@ def compare(kind, model_type):
             break
         paths = set(hf_fastgen.explain(hf_fastgen.score, model, *_PAIRS).fast)
         limits = small_limits(40, 5, 400, VOCABULARY)
-        with cheap_passes(), limits, calls_to(head._Once) as bodies, calls_to(head._HeadAt) as heads:
+        with cheap_passes(), limits, calls_to(head._RunOnce) as bodies, calls_to(head._HeadAt) as heads:
             scores = hf_fastgen.score(model, *_PAIRS)
         assert_right(scores, model, *_PAIRS, atol=1e-3)
         assert bool(heads) == (HEAD in paths) and len(bodies) >= len(heads), "`forward` goes around a stand-in"

@@ -18,7 +18,7 @@ from hf_fastgen.planning.model import tested
 from hf_fastgen.planning.reasons import precision
 from hf_fastgen.planning.reasons.loop import SYNCED, why_not_our_loop
 from hf_fastgen.planning.reasons.model import why_not_change_inputs
-from hf_fastgen.runtime.kernels import matmul, onednn
+from hf_fastgen.runtime.kernels import matmul, onednn, vendor
 from hf_fastgen.runtime.kernels.library import why_missing
 from hf_fastgen.utils.reason import Reason
 
@@ -99,20 +99,31 @@ def prepare_config(
     return prepared, model_kwargs
 
 
-def choose_products(call: Call, config: GenerationConfig) -> None:
-    """Sets what `fast_matmul` may do for the rest of the call, its encoder included."""
+def choose_rounding(call: Call, config: GenerationConfig, why_keep_bits: str | None) -> None:
+    """Sets how the rest of the call may round, its encoder included, and so what `fast_matmul` may do."""
     if not call.settings.level:
         return
+    call.allows_rounding = why_keep_bits is None
+    if call.facts.half_precision:
+        call.paths[plan.ROUNDING] = None if why_keep_bits is None else Reason(why_keep_bits, is_moot=True)
     closed, keeps_bits = precision.why_not_matmul(call), precision.keeps_bits(call, config)
     # A layer on which our product has other bits keeps torch's, and the others are still served.
     call.paths[plan.MATMUL] = closed or (matmul.other_bits(call.facts.modules) if keeps_bits else None)
     call.require(plan.MATMUL, call.paths[plan.MATMUL])
+    if keeps_bits and call.paths[plan.MATMUL] and precision.may_ask_vendor(call, closed):
+        call.paths[plan.STACKING] = vendor.why_not_stack(call.facts.modules)
     call.products = None if closed else matmul.Products(keeps_bits, onednn.rule())
     matmul.choose(call.products)
     if not closed:
         call.exits.enter_context(matmul.patched_layers())
         if missing := why_missing():  # oneDNN serves in its place
             call.paths["our own product"] = missing
+
+
+def keep_bits_for_stocks_loop(call: Call, config: GenerationConfig) -> None:
+    """It draws stock's very tokens, so other rounding would show."""
+    if call.samples_freely and (why_not_our_loop(call.model, call, config, call.settings) or why_synced(call)):
+        choose_rounding(call, config, "stock's loop draws stock's tokens")
 
 
 def take_prompt_lookup(call: Call, config: GenerationConfig) -> None:

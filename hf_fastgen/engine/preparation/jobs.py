@@ -26,6 +26,7 @@ from hf_fastgen.runtime.replay.replayer import Replayer
 from hf_fastgen.runtime.runner.buckets import LengthBucket, processors_by_bucket, runner_for, split_by_length
 from hf_fastgen.runtime.runner.forward import Forward
 from hf_fastgen.runtime.runner.model_runner import ModelRunner
+from hf_fastgen.runtime.runner.own_cache import OwnCacheRunner
 from hf_fastgen.runtime.runner.request import Request
 from hf_fastgen.runtime.runner.rowwise import RowwiseRunner
 from hf_fastgen.runtime.runner.runner import Runner
@@ -101,7 +102,8 @@ def _runner(planner: Planner, job_plan: Plan, forward: Forward, buckets: list[Le
 
     def runner_of(own_plan: Plan, kwargs: dict) -> ModelRunner:
         add_drafts = functools.partial(with_drafts, call, config, own_plan)
-        return ModelRunner(forward, config, own_plan.feeding, kwargs, add_drafts)
+        kind = OwnCacheRunner if call.has_custom_cache else ModelRunner
+        return kind(forward, config, own_plan.feeding, kwargs, add_drafts)
 
     def runner_of_bucket(input_ids: torch.Tensor, kwargs: dict) -> ModelRunner:
         feeding = replace(planner, input_ids=input_ids, model_kwargs=kwargs).feeding()

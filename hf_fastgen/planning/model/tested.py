@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 from hf_fastgen.utils import compat
 
@@ -13,6 +14,10 @@ UNPADDED = "unpadded"  # padding changes no answer: at the left of a prompt, or 
 REPLAY = "replay"  # a step can be recorded, and its replay has the same bits
 TRAITS = (ROWS, POOLED, POOL_ATTENTION, DIRECT, UNPADDED, REPLAY)
 TABLE = Path(__file__).with_name("tested.json")  # transformers version, traits, model classes
+# The sweep has no images, so tests/engine/test_media.py runs each of these.
+IMAGE_DECODERS = {"TrOCRForCausalLM", "GPT2LMHeadModel", "MBartForCausalLM"}  # behind an image's encoder
+# After a first pass with images, their steps need only tokens, a mask and positions.
+LIKE_TEXT = {f"{name}ForConditionalGeneration" for name in ("Llava", "Idefics3", "SmolVLM", "Gemma3", "Qwen3VL")}
 
 
 @functools.cache
@@ -24,7 +29,17 @@ def _traits_of(name: str) -> frozenset[str]:
     return frozenset(set.intersection(*found))
 
 
-def traits_of(model: object) -> frozenset[str]:
-    """A subclass has its base's. Whether it adds code of its own is checked elsewhere."""
+def _stock_name(model: object) -> str:
+    """A subclass goes by its base. Whether it adds code of its own is checked elsewhere."""
     bases = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
-    return _traits_of(next(bases, object).__name__)
+    return next(bases, object).__name__
+
+
+def traits_of(model: Any) -> frozenset[str]:
+    if _stock_name(model) == "VisionEncoderDecoderModel" and _stock_name(model.decoder) in IMAGE_DECODERS:
+        return traits_of(model.decoder) - {POOL_ATTENTION, UNPADDED}
+    return _traits_of(_stock_name(model))
+
+
+def decodes_like_text(model: object) -> bool:
+    return _stock_name(model) in LIKE_TEXT

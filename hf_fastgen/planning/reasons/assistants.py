@@ -7,7 +7,7 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import DRAFTS, NO_IDS
-from hf_fastgen.planning.reasons.inputs import why_not_direct
+from hf_fastgen.planning.reasons.inputs import why_not_direct, why_not_feed_prompts
 from hf_fastgen.planning.reasons.model import unusual_layers, why_not_change_inputs, why_not_pool, why_not_skip_padding
 from hf_fastgen.utils.device import is_host
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Reason
@@ -61,6 +61,7 @@ def _why_not_draft_with(call: Call, config: GenerationConfig, model_kwargs: dict
     if model.config.is_encoder_decoder:
         return Reason(f"{type(model).__name__} has an encoder")
     reason = why_not_change_inputs(model, config, call)
+    reason = reason or why_not_feed_prompts(call, model_kwargs)
     if reason := reason or why_not_direct(call, model_kwargs, model.device):
         return reason
     cache = DynamicCache(config=model.config.get_text_config(decoder=True))

@@ -13,6 +13,7 @@ from transformers import (
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.model import tested
 from hf_fastgen.planning.reasons.model import untested, unusual_layers, why_not_causal, why_not_change_inputs
+from hf_fastgen.planning.reasons.own_cache import why_not_take_over
 from hf_fastgen.runtime.cache.kv_cache import caches_in
 from hf_fastgen.utils import compat
 from hf_fastgen.utils.reason import Reason
@@ -46,7 +47,7 @@ def why_not_select_inputs(model: PreTrainedModel, model_kwargs: dict[str, Any], 
         if not (is_flag or is_read_once or name in known or name in compat.CACHE_NAMES):
             return Reason(f"the call has the input `{name}`")
     encoded = model_kwargs.get("encoder_outputs", {})
-    if not isinstance(encoded, dict) or set(encoded) - {"last_hidden_state"}:
+    if not isinstance(encoded, dict) or set(encoded) - {"last_hidden_state", "pooler_output"}:
         return Reason("the encoder gives more than its last hidden state")
     for name, tensor in tensors_in(model_kwargs).items():
         dimensions = {"inputs_embeds": (3,), "last_hidden_state": (3,), "position_ids": (2, 3)}.get(name, (2,))
@@ -58,11 +59,8 @@ def why_not_select_inputs(model: PreTrainedModel, model_kwargs: dict[str, Any], 
 def why_not_select_rows(call: Call, config: GenerationConfig, model_kwargs: dict[str, Any], rows: int) -> Reason | None:
     """The reason against dropping finished rows, or computing equal prompts once. It closes all further paths."""
     model, cache = call.model, model_kwargs.get(compat.CACHE)
-    if call.has_custom_cache:
-        return Reason(
-            "the caller supplied the cache",
-            "Pass no cache. `prefix_cache=`, or `--prefix-cache 2GiB` on the command line, reuses earlier turns.",
-        )
+    if call.has_custom_cache and (reason := why_not_take_over(call, rows)):
+        return reason
     if (cache is None and config.use_cache) or hasattr(model, "_reorder_cache"):
         return Reason("the model has its own kind of cache")
     has_own_inputs = type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
@@ -78,15 +76,25 @@ def why_not_select_rows(call: Call, config: GenerationConfig, model_kwargs: dict
     return why_not_change_inputs(model, config, call) or why_not_select_inputs(model, model_kwargs, rows)
 
 
+def _why_not_without(names: list[str], model_kwargs: dict[str, Any]) -> Reason | None:
+    name = next((name for name in names if model_kwargs.get(name) is not None), None)
+    return None if name is None else Reason(f"the call has the input `{name}`")
+
+
+def why_not_feed_prompts(call: Call, model_kwargs: dict[str, Any]) -> Reason | None:
+    """The reason why the first pass needs more than token ids."""
+    names = [*sorted(media_in(call.model, model_kwargs)), "token_type_ids", "mm_token_type_ids"]
+    return _why_not_without(names, model_kwargs)
+
+
 def why_not_direct(call: Call, model_kwargs: dict[str, Any], device: torch.device) -> Reason | None:
-    """The reason against making the model's inputs ourselves, for passes that stock does not make."""
+    """The reason against making the model's inputs ourselves, after the first pass at least."""
     model = call.model
-    names = ["token_type_ids", "mm_token_type_ids", "decoder_attention_mask", *media_in(model, model_kwargs)]
-    if call.arguments.get("position_ids") is not None:  # and not made by `generate`
-        names.append("position_ids")
-    for name in names:
-        if model_kwargs.get(name) is not None:
-            return Reason(f"the call has the input `{name}`")
+    if not tested.decodes_like_text(model) and (reason := why_not_feed_prompts(call, model_kwargs)):
+        return reason
+    given_positions = ["position_ids"] if call.arguments.get("position_ids") is not None else []  # not by `generate`
+    if reason := _why_not_without(["decoder_attention_mask", *given_positions], model_kwargs):
+        return reason
     if model.device.type != "meta" and model.device != device:
         return Reason("the inputs are not on the model's device", "Move the inputs to `model.device`.")
     return why_not_causal(model) or untested(model, tested.DIRECT, "take several tokens after a cache")

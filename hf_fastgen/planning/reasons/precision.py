@@ -3,15 +3,16 @@
 from transformers import GenerationConfig
 
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.plan import MATMUL
+from hf_fastgen.planning.plan import MATMUL, STACKING
 from hf_fastgen.planning.reasons.loop import level_reason
-from hf_fastgen.runtime.kernels import matmul
+from hf_fastgen.runtime.kernels import matmul, vendor
+from hf_fastgen.utils.quantized import quantizer_of
 from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
 
 
 def may_round(call: Call) -> bool:
     """Whether passes of other shapes than stock's are allowed."""
-    return call.speed_option("exact") is False or not call.facts.half_precision
+    return call.allows_rounding or not call.facts.half_precision
 
 
 def keeps_bits(call: Call, config: GenerationConfig) -> bool:
@@ -35,12 +36,24 @@ def why_not_widen(call: Call, config: GenerationConfig, against_replay: Reason |
 
 def why_not_rowwise(call: Call, against_replay: Reason | None) -> Reason | None:
     """The reason against giving several tokens one pass in which each has the bits that it has alone."""
-    if call.model.device.type != "cpu":
+    if call.model.device.type not in vendor.DEVICE_TYPES:
         return Reason("a wider pass rounds differently in half precision on this device", ALLOW_ROUNDING)
-    if reason := call.paths.get(MATMUL) or against_replay:
+    if reason := why_not_stack_rows(call) or against_replay:
         need = "in half precision a wider pass keeps stock's bits only with `fast_matmul` and `replay`"
         return Reason(f"{need}, and {reason}", reason.advice or ALLOW_ROUNDING)
     return None
+
+
+def why_not_stack_rows(call: Call) -> Reason | None:
+    """The reason why no product, ours or torch's, takes several lanes' rows and keeps their bits."""
+    return None if STACKING in call.paths and call.paths[STACKING] is None else call.paths.get(MATMUL)
+
+
+def may_ask_vendor(call: Call, against_matmul: Reason | None) -> bool:
+    """Whether torch's product may stand in for ours. On a CPU, lanes pay only with the rest of our C code."""
+    device = call.model.device.type
+    is_usable = device in vendor.DEVICE_TYPES and not (device == "cpu" and against_matmul)
+    return is_usable and not any(map(quantizer_of, call.facts.modules))
 
 
 def why_not_matmul(call: Call) -> Reason | None:

@@ -5,6 +5,7 @@ import torch
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import Sharing
 from hf_fastgen.planning.reasons.model import can_attend_pools, why_not_skip_padding
+from hf_fastgen.planning.reasons.precision import why_not_stack_rows
 from hf_fastgen.utils.compat import takes_input
 from hf_fastgen.utils.cores import usable_cores
 from hf_fastgen.utils.reason import Reason
@@ -29,11 +30,11 @@ def sharing_of(call: Call, against_replay: Reason | None, against_joining: Reaso
     is_cpu = call.model.device.type == "cpu"
     if is_cpu and not option and 4 * torch.get_num_threads() <= usable_cores():
         return Reason("torch is set to few of the cores, so other calls run on the rest", is_moot=True)
-    against_lanes = against_replay or call.paths.get("fast_matmul")
-    if is_cpu and not against_lanes:
+    against_lanes = against_replay or why_not_stack_rows(call)
+    if not against_lanes:
         return "lanes"
-    if option or call.speed_option("exact") is False:
+    if option or call.allows_rounding:
         return against_joining or "rows"
-    if is_cpu and against_lanes:
+    if is_cpu:
         return against_lanes
     return against_joining or Reason("on this device, a row's rounding depends on the others in its pass", _ALLOW)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_fastgen.runtime.cache.attention import PoolLayout, SharedKeys
@@ -47,6 +48,17 @@ class PooledLayer(DynamicLayer):
     def set_stores(self, count: int, size: int, stores: list[torch.Tensor]) -> None:
         self.stores, self.is_initialized = stores, True
         self._pools = [store[:, :-1].unflatten(1, (count, size)).transpose(0, 1) for store in stores]
+
+    def take_over(self, access: Access, length: int) -> None:
+        """Moves the entries of stock's layer here. One with a window holds only the last of the `length` columns."""
+        if self.stock.keys is None or not self.stock.keys.numel():  # it reads another layer's entries
+            return
+        keys, values = self.stock.keys, self.stock.values
+        self.write_and_read(
+            access, *(functional.pad(part, (0, 0, length - part.shape[2], 0)) for part in (keys, values))
+        )
+        self.keys = self.stock.keys = keys[:, :, :0].clone()
+        self.values = self.stock.values = values[:, :, :0].clone()
 
     def gather(self, slots: torch.Tensor) -> list[torch.Tensor]:
         """Copies the keys and values [heads, slots, features] of these slots. The trash gives zeros."""

@@ -1,6 +1,5 @@
 """`SharedCache`: rows of their own length, which share the keys and values of the tokens that they have in common."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -201,6 +200,12 @@ class SharedCache(KVCache):
                 for store, part in zip(layer.stores, pair, strict=False):
                     store[:, starts[segment] : starts[segment] + count] = part[:, :count]
 
+    def take_over(self, length: int) -> None:
+        """Begins the only row with the `length` columns that stock's layers hold."""
+        access = self.prepare(np.array([length]), length)
+        for layer in self._layers:
+            layer.take_over(access.by_window[layer.window], length)
+
     def run(self, row: int, start: int, end: int) -> Run:
         """A copy of some of a row's tokens, for a `PrefixCache`."""
         # These copies block, since the call may end before the device is read again.
@@ -254,7 +259,7 @@ class SharedCache(KVCache):
     def to_stock(self, length: int) -> Cache:
         for i, layer in enumerate(self.cache.layers):
             if isinstance(layer, PooledLayer):
-                stock = self.cache.layers[i] = copy.copy(layer.stock)
+                stock = self.cache.layers[i] = layer.stock
                 if layer.stores:
                     keys, values = self._stock_entries(layer, np.arange(len(self.ends)), length)
                     stock.update(keys[:, :, :0], values[:, :, :0])  # it notes their type and device

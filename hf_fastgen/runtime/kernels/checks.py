@@ -22,6 +22,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def settings() -> tuple:
+    """What torch picks a product's kernel by, besides the tensors."""
+    return torch.get_num_threads(), torch.backends.mkldnn.enabled
+
+
 def wide_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     """Random values of many magnitudes, so that sums of them round."""
     return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-3, 3, generator=generator).pow(5) / 16
@@ -36,7 +41,7 @@ def torch_product(
     return torch.nn.functional.linear(inputs, weight.T if is_transposed else weight, bias)
 
 
-def _cancelling(rows: int, outputs: int, features: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+def cancelling(rows: int, outputs: int, features: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
     """Inputs, a weight and a small bias. Each term has its opposite, so a sum is nothing but its rounding errors.
 
     Those depend on the order, which the rounding of an ordinary result to half precision would nearly always hide.
@@ -53,7 +58,7 @@ def _cancelling(rows: int, outputs: int, features: int, dtype: torch.dtype) -> t
 def _compare(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
     outputs, features = weight.shape[:: -1 if is_transposed else 1]
     rows = inputs.numel() // features
-    own_inputs, own_weight, own_bias = _cancelling(rows, min(outputs, _TELLING_OUTPUTS), features, weight.dtype)
+    own_inputs, own_weight, own_bias = cancelling(rows, min(outputs, _TELLING_OUTPUTS), features, weight.dtype)
     # Repeated, since torch picks its kernel by size too. The layer itself then stands for the full size.
     repeats = max(min(outputs, 2**20 // (features * rows)) // len(own_weight), 1)
     own_weight, own_bias = own_weight.repeat(repeats, 1), own_bias.repeat(repeats)
@@ -64,8 +69,7 @@ def _compare(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 def has_torchs_bits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
     """Whether our product gives torch's bits, for any contiguous inputs and weights of these shapes."""
-    settings = torch.get_num_threads(), torch.backends.mkldnn.enabled
-    layer = weight.dtype, *weight.shape, bias is None, is_transposed, *settings
+    layer = weight.dtype, *weight.shape, bias is None, is_transposed, *settings()
     rows = inputs.numel() // inputs.shape[-1]
     if rows > 1 and layer in _differs_on_rows:
         return False

@@ -1,7 +1,8 @@
 """`Executable`: a tape with buffers of its own, which one thread at a time may run.
 
 It may have several lanes: copies of the buffers, each for a step of its own. The lanes go through the tape side by
-side. Our product takes them together, so the weights are read once, and each has the bits that it has alone.
+side. Our product, or torch's, takes them together, so the weights are read once, and each has the bits that it has
+alone.
 """
 
 import itertools
@@ -12,11 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_fastgen.runtime.kernels import vendor
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.runtime.kernels.program import Operand
 from hf_fastgen.runtime.replay.in_place import in_place
 from hf_fastgen.runtime.replay.lean import LeanTape, last_uses
 from hf_fastgen.runtime.replay.native import Instruction, encoded, lowered
+from hf_fastgen.runtime.replay.stacking import RowProduct, is_weight, row_product
 from hf_fastgen.runtime.replay.tape import Buffer, GuardFailed, Op, Value, View, Weight, leaves, mapped
 
 Values = list[Any]  # what one lane holds: the step's inputs, the results of eager ops, and the views of its buffers
@@ -32,6 +35,7 @@ class _PlannedOp(NamedTuple):
     op: Op
     last_used: list[Buffer | Value]  # what can be freed after it
     instructions: list[Instruction]  # for the C kernels. Empty if torch runs it
+    product: RowProduct | None  # if torch can run it for all lanes at once
     allocations: int  # the number of ops up to this one that write a transient buffer
 
 
@@ -89,13 +93,14 @@ class Executable:
         for op, last_used in zip(tape.ops, last_uses(tape.ops), strict=True):
             allocations += not tape.transient.isdisjoint(op.writes)
             freed = [item for item in last_used if item is not result]
-            planned.append(_PlannedOp(op, freed, lowered(op) if library() else [], allocations))
+            product = row_product(op, weights) if self.lanes > 1 else None
+            planned.append(_PlannedOp(op, freed, lowered(op) if library() else [], product, allocations))
         stages: list[Stage] = []
         for (is_native, _), group in itertools.groupby(planned, lambda op: (bool(op.instructions), op.allocations)):
             run = list(group)
             new = tape.transient.intersection(run[0].op.writes) - self._transient.keys()
             stages += map(self._allocation, new)
-            stages.append(self._native_stage(run, weights) if is_native else self._torch_stage(run, capture))
+            stages += [self._native_stage(run, weights)] if is_native else self._torch_stages(run, capture)
         return stages
 
     def _new_value(self) -> Value:
@@ -144,7 +149,31 @@ class Executable:
 
         return stage
 
-    def _torch_stage(self, run: list[_PlannedOp], capture: Capture | None) -> Stage:
+    def _torch_stages(self, run: list[_PlannedOp], capture: Capture | None) -> list[Stage]:
+        stages: list[Stage] = []
+        for is_stacked, group in itertools.groupby(run, lambda planned: planned.product is not None):
+            ops = list(group)
+            stages += map(self._stacked_stage, ops) if is_stacked else [self._lane_by_lane(ops, capture)]
+        return stages
+
+    def _stacked_stage(self, planned: _PlannedOp) -> Stage:
+        assert planned.product is not None
+        row, matrix, bias, result = (self._getter(self._argument(view)) for view in planned.product)
+        alone, dead = self._call_of(planned.op, planned.last_used), self._dead(planned.last_used)
+
+        def stage(lanes: list[Values]) -> None:
+            if len(lanes) == 1:
+                alone(lanes[0])
+                return
+            products = vendor.stacked(list(map(row, lanes)), matrix(lanes[0]), bias(lanes[0]) if bias else None)
+            for values, product in zip(lanes, products, strict=True):
+                result(values).copy_(product)
+                for index in dead:
+                    values[index] = None
+
+        return stage
+
+    def _lane_by_lane(self, run: list[_PlannedOp], capture: Capture | None) -> Stage:
         calls: list[Call] = []
         for is_fixed, group in itertools.groupby(run, lambda planned: self._is_fixed(planned.op)):
             group_calls = [self._call_of(planned.op, planned.last_used) for planned in group]
@@ -167,7 +196,7 @@ class Executable:
     def _argument(self, leaf: Any) -> Any:
         """Gives a `Value` to each part of the model, and to each view of a buffer that is kept. Other leaves stay."""
         table: dict
-        if isinstance(leaf, Weight | weakref.ref) or (isinstance(leaf, View) and leaf.buffer.weight is not None):
+        if isinstance(leaf, Weight | weakref.ref) or is_weight(leaf):
             table = self._borrowed
         elif isinstance(leaf, View) and leaf.buffer not in self._tape.transient:
             table, leaf = self._views, leaf._replace(buffer=self._tape.homes[leaf.buffer])
@@ -225,13 +254,4 @@ def _resolved(borrowed: View | Weight | weakref.ref, weights: list[torch.Tensor]
         return borrowed()
     if isinstance(borrowed, Weight):
         return weights[borrowed.position]
-    assert borrowed.buffer.weight is not None
-    return _view_of(weights[borrowed.buffer.weight.position], borrowed)
-
-
-def _view_of(weight: torch.Tensor, view: View) -> torch.Tensor:
-    layout = view.dtype, view.size, view.stride, view.offset
-    if (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == layout:
-        return weight
-    typed = weight if weight.dtype == view.dtype else weight.view(view.dtype)
-    return typed.as_strided(view.size, view.stride, view.offset)
+    return borrowed.of_weights(weights)

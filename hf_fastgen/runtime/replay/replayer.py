@@ -8,6 +8,7 @@ import itertools
 
 import torch
 
+from hf_fastgen.runtime.kernels import checks
 from hf_fastgen.runtime.replay.executable import Executable, Values
 from hf_fastgen.runtime.replay.graphs import graphs_on
 from hf_fastgen.runtime.replay.lean import lean
@@ -43,7 +44,7 @@ def _surroundings(device: torch.device, has_graphs: bool) -> tuple:
 def thread_state(device: torch.device, has_graphs: bool = False) -> tuple:
     """The settings that differ between threads. Work on another stream may still be using a recording's buffers."""
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-    return *_surroundings(device, has_graphs), stream, torch.get_num_threads()
+    return *_surroundings(device, has_graphs), stream, *checks.settings()
 
 
 def known_failure(modules: list[torch.nn.Module], device: torch.device, has_graphs: bool) -> Reason | None:

@@ -46,6 +46,16 @@ class View(NamedTuple):
         base = base.view(self.dtype)
         return base.as_strided(self.size, self.stride, base.storage_offset() + self.offset)
 
+    def of_weights(self, weights: list[torch.Tensor]) -> torch.Tensor:
+        """Makes the tensor, for a view of one of the model's."""
+        assert self.buffer.weight is not None
+        weight = weights[self.buffer.weight.position]
+        layout = self.dtype, self.size, self.stride, self.offset
+        if (weight.dtype, weight.shape, weight.stride(), weight.storage_offset()) == layout:
+            return weight
+        typed = weight if weight.dtype == self.dtype else weight.view(self.dtype)
+        return typed.as_strided(self.size, self.stride, self.offset)
+
 
 @dataclass(frozen=True, eq=False)
 class Value:

@@ -83,6 +83,10 @@ class InputBuilder:
     def fork(self, prompt_of_row: list[int]) -> None:
         self._padding = self._padding[prompt_of_row]
 
+    def continue_at(self, positions: np.ndarray) -> None:
+        """Gives each row's next token this position."""
+        self._padding = self.cache.ends - positions
+
     def filter(self, indices: list[int]) -> None:
         self._constant = take(self._constant, index_of(indices, self.cache.device))
         self._padding = self._padding[indices]

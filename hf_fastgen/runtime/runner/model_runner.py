@@ -96,6 +96,8 @@ class ModelRunner(Runner):
                 cache.fork(prompt_of_row)
         if isinstance(self._feeder, DirectFeeder):
             self._feeder.build.fork(prompt_of_row)
+            if self._feeding.media and (positions := self._stock.next_image_positions()) is not None:
+                self._feeder.build.continue_at(positions)
             if self._add_drafts is not None:
                 self._feeder = self._add_drafts(self._feeder)
         index = index_of(prompt_of_row, batch.device) if has_repeats else slice(None)

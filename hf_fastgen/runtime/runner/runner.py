@@ -62,6 +62,9 @@ class Runner:
     def release(self, batch: Batch, indices: list[int]) -> None:
         """Notes that these rows have ended."""
 
+    def close(self) -> None:
+        """Is called when the job ends, also by an error."""
+
     def outputs(self, batch: Batch) -> dict[str, Any]:
         """The keys of stock's output that come from the model."""
         return {}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -71,6 +72,11 @@ class StockForward:
         outputs = compat.first_forward(self._model, input_ids, self._config, kwargs)
         self.kwargs = {name: value for name, value in kwargs.items() if name not in extra} | replaced
         return outputs
+
+    def next_image_positions(self) -> np.ndarray | None:
+        """Each row's next position, where positions have several axes and an image takes fewer than its tokens."""
+        positions = self.kwargs.get("position_ids")  # [axes, rows, length], and text has the same on the last three
+        return positions[-1, :, -1].cpu().numpy() if positions is not None and positions.dim() == 3 else None
 
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self._absorb(compat.next_forward(self._model, self._forward, input_ids, self.kwargs))

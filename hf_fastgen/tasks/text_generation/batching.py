@@ -15,6 +15,7 @@ from hf_fastgen.planning import plan, report
 from hf_fastgen.planning.call import Call, settings_of
 from hf_fastgen.planning.reasons.model import why_not_change_inputs
 from hf_fastgen.planning.reasons.precision import keeps_bits, may_round, why_not_rowwise
+from hf_fastgen.planning.reasons.samples import why_rows_keep_bits
 from hf_fastgen.tasks.text_generation.batch_rules import (
     BATCHING,
     PADDING,
@@ -81,6 +82,8 @@ def _probed_rules(stages: Stages, params: Mapping[str, Any], is_asked: bool) -> 
     options = settings_of(config).options
     if reason := _why_not_these_options(config, options) or why_not_change_inputs(call.model, config):
         return reason
+    if call.samples_freely and why_rows_keep_bits(config, options, stages.per_row):  # the probe had one entry
+        return _probed_rules(stages, {**params, "exact": True}, is_asked)
     is_rowwise = not (is_asked or may_round(call))
     reason = _why_not_in_half_precision(call, config) if is_rowwise else None
     return reason or rules_of(call, stages, is_rowwise)
