@@ -31,6 +31,7 @@ from bench import (
     scoring,
     steps,
     threads,
+    transcribe,
     words,
 )
 from bench.context import DEFAULT_TEXT, Context
@@ -49,6 +50,7 @@ _GROUPS = (
     replies,
     scoring,
     threads,
+    transcribe,
     assisted,
     first_calls,
     inexact,

@@ -13,8 +13,13 @@ from pathlib import Path
 
 import torch
 
+from hf_fastgen.runtime.kernels.vendor import keeps_row_bits
+
 WORKLOADS = ["ban-step", "sample-step", "top-p-draw", "bart-beams", "1b-one-row", "1b-best-of-16", "1b-beam-short"]
 _QUICK_TESTS = ["tests/test_devices.py", "tests/cache", "tests/sampling", "tests/beam"]
+# Layers of models with 135M, 1B and 8B parameters.
+_SHAPES = (576, 576), (576, 1536), (1536, 576), (2048, 512), (2048, 8192), (8192, 2048), (4096, 4096), (14336, 4096)
+_NOT_SLOW = ["-m", "not slow and not checkpoint"]
 _PYTEST = ["-m", "pytest", "-q", "--tb=line", "--disable-warnings"]
 
 
@@ -34,6 +39,15 @@ def section(title: str, seconds: float | None, *command: str) -> bool:
     return has_passed
 
 
+def print_row_bits(device: str) -> None:
+    """Where all of a model's shapes keep the bits, greedy calls could take drafts and batches on this device."""
+    print("\n### Does torch's product give several rows the bits that it gives one?\n")
+    for dtype in (torch.bfloat16, torch.float16):
+        for features, outputs in _SHAPES:
+            matrix = torch.empty(outputs, features, dtype=dtype, device=device).T
+            print(f"- {dtype}, {features} to {outputs}: {'yes' if keeps_row_bits(matrix, has_bias=False) else 'no'}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}, and on cuda 8b-one-row")
@@ -44,10 +58,11 @@ def main() -> None:
     print(
         f"## hf_fastgen on {arguments.device}\n\n{platform.platform()}, Python {platform.python_version()}, {packages}"
     )
+    print_row_bits(arguments.device)
     device = f"--device={arguments.device}"
     is_cuda = torch.device(arguments.device).type == "cuda"
     workloads = arguments.workloads or WORKLOADS + ["8b-one-row"] * is_cuda
-    others = ["--ignore=tests/replay", "-m", "not checkpoint"] if arguments.full else ["--quick", *_QUICK_TESTS]
+    others = ["--ignore=tests/replay", "-m", "not checkpoint"] if arguments.full else [*_NOT_SLOW, *_QUICK_TESTS]
     sections = [
         ("Tests of replay", 200, [*_PYTEST, "-m", "not checkpoint", "tests/replay"]),
         ("Other tests", 150, [*_PYTEST, *others]),

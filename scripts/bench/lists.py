@@ -9,8 +9,8 @@ from transformers import pipeline
 import hf_fastgen
 from bench.context import Context
 from bench.generation import SMOL, generate_batch
-from bench.measure import Target, Workload
-from bench.rounding import is_half
+from bench.measure import OTHER_ORDER, Target, Workload
+from bench.rounding import SAMPLING, is_half, sample_agreement
 from hf_fastgen.tasks.text_generation import batcher
 
 _DRAINING = "no refill"
@@ -42,6 +42,17 @@ def prompt_list(context: Context) -> Workload:
     return Workload(variants, list.__eq__, [Target(at_least=6), Target(at_least=3.5, precision="half")])
 
 
+def sampled_list(context: Context) -> Workload:
+    generator, options = _generator(context), {"max_new_tokens": 24, "min_new_tokens": 24, "return_tensors": True}
+    variants = _variants(generator, context.sentences(16), None, **SAMPLING, **options)
+    are_alike = sample_agreement(generator.model, 24)
+
+    def agree(*answers: list) -> bool:
+        return are_alike(*([result["generated_token_ids"] for (result,) in answer] for answer in answers))
+
+    return Workload(variants, agree, [Target(under=OTHER_ORDER, at_least=5, precision="half")])
+
+
 def uneven_chats(context: Context) -> list[list[dict[str, str]]]:
     texts = [
         _TASKS[place % len(_TASKS)].format(text) for place, text in enumerate(context.sentences(context.part_of(256)))
@@ -71,4 +82,4 @@ def uneven_replies(context: Context) -> Workload:
     return Workload(variants, agree, [*targets, Target(_DRAINING, at_least=1.2, precision="any")])
 
 
-WORKLOADS = {"prompt-list": prompt_list, "uneven-replies": uneven_replies}
+WORKLOADS = {"prompt-list": prompt_list, "sampled-list": sampled_list, "uneven-replies": uneven_replies}

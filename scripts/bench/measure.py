@@ -10,16 +10,17 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench.tally import Tally, counting
-from hf_fastgen.runtime.kernels import matmul, onednn
+from hf_fastgen.runtime.kernels import checks, matmul, onednn
 from hf_fastgen.runtime.replay.store import forget_recordings
 
 NO_MATMUL, NO_DRAFTS, NO_REPLAY = "no fast_matmul", "no speculate", "no replay"
-INEXACT, FLOAT32, GRAPHS = "exact=False", "float32", "graphs"
+INEXACT, FLOAT32, GRAPHS, OTHER_ORDER = "exact=False", "float32", "graphs", "other order"
 _SHORTEST_RUN = 0.1  # seconds; quicker calls are repeated within a run
 _NEEDS_NO_WARMING = 3  # seconds; a longer call that had nothing to record counts as a run
 _MOST_WARM_UPS = 12
@@ -136,12 +137,21 @@ def _own_share(call: Callable[[], Any], repeats: int) -> float:
     return seconds[True] / sum(seconds.values())
 
 
-def _with_switches(workload: Workload, tally: Tally, device: torch.device) -> Workload:
+def _in_other_order(call: Callable[[], Any]) -> Any:
+    """As on a CPU where our product never has torch's bits. Other settings keep its recordings apart."""
+    settings = checks.settings
+    with mock.patch.multiple(checks, has_torchs_bits=lambda *_: False, settings=lambda: (*settings(), OTHER_ORDER)):
+        return call()
+
+
+def _with_switches(workload: Workload, tally: Tally, device: torch.device, is_half: bool) -> Workload:
     """Adds our side with each speed option off, where that changes anything."""
     fast, variants, targets = workload.variants["fast"], dict(workload.variants), list(workload.targets)
     if "speed" in inspect.signature(fast).parameters:
         if device.type == "cpu":
             variants[NO_MATMUL] = functools.partial(fast, fast_matmul=False)
+        if device.type == "cpu" and is_half:
+            variants[OTHER_ORDER] = functools.partial(_in_other_order, fast)
         if tally.took("speculate"):
             variants[NO_DRAFTS] = functools.partial(fast, speculate=False)
             targets.append(Target(NO_DRAFTS, at_least=0.98))
@@ -219,14 +229,14 @@ def measure(
         return {"targets": [], "figures": list(map(vars, workload.figures))}
     forget_recordings()
     first = {name: _call(workload.variants[name], device) for name in ("fast", "stock")}
-    workload = _with_switches(workload, first["fast"].tally, device)
+    workload = _with_switches(workload, first["fast"].tally, device, is_half)
     calls = {name: call for name, call in workload.variants.items() if name in first or only is None or name in only}
-    checks, last = {"fast": workload.agree, **workload.checks}, {}
+    agreements, last = {"fast": workload.agree, OTHER_ORDER: workload.agree, **workload.checks}, {}
     times: dict[str, list[float]] = {}
     for name, call in calls.items():
         first[name] = first.get(name) or _call(call, device)
         last[name] = warm = _warm_up(call, first[name], device, budget if workload.keeps_recordings else 0)
-        if name in checks and not _agrees(checks[name], first["stock"], first[name], warm):
+        if name in agreements and not _agrees(agreements[name], first["stock"], first[name], warm):
             return {"error": f"The answers differ from stock's in the variant {name!r}, so no time is reported."}
         # Our very first call also checks the kernels, once for the process.
         is_run = warm.seconds > _NEEDS_NO_WARMING and warm.tally.is_settled and warm is not first["fast"]

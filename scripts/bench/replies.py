@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 import hf_fastgen
 from bench import llama_cpp
 from bench.context import Context
 from bench.generation import REPLAY_GAINS, SMOL
-from bench.measure import Figure, Target, Workload, by_make
+from bench.measure import OTHER_ORDER, Figure, Target, Workload, by_make
+from bench.rounding import SAMPLING, sample_agreement
 from bench.tally import Tally
 
 _OPEN = "Why is the sky blue?", "Give me three tips for a job interview.", "What should I cook tonight, and how?"
@@ -43,8 +45,13 @@ def _replies(context: Context, requests: list[str], targets: list[Target], **opt
     variants: dict[str, Callable] = {"stock": run, "fast": fast}
     if any(target.over == _LOOKUP for target in targets):
         variants[_LOOKUP] = lambda: run(prompt_lookup_num_tokens=10)
-    if options.get("do_sample"):  # stock draws other tokens
-        return Workload(variants, lambda _, ours: ours == fast(speculate=False), targets, count=_tokens_a_pass)
+    if options.get("do_sample"):
+        are_alike, prompts = sample_agreement(model, 96), [one.input_ids[0].tolist() for one in inputs]
+
+        def agree(*answers: list[list[int]]) -> bool:
+            return are_alike(*(list(map(list.__add__, prompts, replies)) for replies in answers))
+
+        return Workload(variants, agree, targets, count=_tokens_a_pass)
     if requests == list(_OPEN):
         variants[_ALONE] = lambda: fast(share_passes=False)
         variants |= llama_cpp.variant(context, [one.input_ids[0].tolist() for one in inputs], 96)
@@ -62,11 +69,39 @@ def open_chat(context: Context) -> Workload:
     return _replies(context, list(_OPEN), targets)
 
 
-def edit(context: Context) -> Workload:
+def _edits(context: Context) -> list[str]:
     texts = [text.replace(" the ", " teh ") for text in _passages(context, 4, 3)]
-    requests = [f"Fix the spelling in this text and return all of it:\n\n{text}" for text in texts]
+    return [f"Fix the spelling in this text and return all of it:\n\n{text}" for text in texts]
+
+
+def edit(context: Context) -> Workload:
     targets = [Target(at_least=by_make(2.5, 1.6)), Target(_LOOKUP, at_least=1), Target(at_least=2.5, precision="half")]
-    return _replies(context, requests, targets)
+    return _replies(context, _edits(context), targets)
+
+
+def sampled_edit(context: Context) -> Workload:
+    targets = [Target(under=OTHER_ORDER, at_least=2, precision="half")]
+    return _replies(context, _edits(context), targets, **SAMPLING, min_new_tokens=96)
+
+
+def own_cache(context: Context) -> Workload:
+    """Four turns of 48 tokens, with one cache that the caller keeps."""
+    model, tokenizer = context.load(SMOL)
+
+    def run() -> list[int]:
+        cache, text = DynamicCache(config=model.config), []
+        for question in (*_OPEN, _MATHS[0]):
+            turn = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+            ids = torch.tensor([text + tokenizer.encode(turn)], device=context.device)
+            options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 48, "min_new_tokens": 48}
+            text = model.generate(ids, past_key_values=cache, **options)[0].tolist() + tokenizer.encode("<|im_end|>\n")
+        return text
+
+    def fast(**speed: Any) -> list[int]:
+        with hf_fastgen.install(**speed):
+            return run()
+
+    return Workload({"stock": run, "fast": fast}, list.__eq__, [Target(at_least=1.8, precision="any")])
 
 
 def grounded(context: Context) -> Workload:
@@ -80,5 +115,7 @@ WORKLOADS = {
     "open-chat": open_chat,
     "open-sampled": lambda context: _replies(context, list(_OPEN), [], do_sample=True, min_new_tokens=96),
     "edit": edit,
+    "sampled-edit": sampled_edit,
+    "own-cache": own_cache,
     "grounded": grounded,
 }

@@ -10,6 +10,8 @@ import torch
 _ROWS = 2  # of those that differ from stock's
 # In log-probability. A wrong cache costs several units a token.
 _TIE, _MEAN_LOSS, _MEAN_BEAM_LOSS = 0.75, 0.05, 0.2
+_MEAN_SAMPLE_LOSS = 1
+SAMPLING = {"do_sample": True, "temperature": 0.7}
 
 
 def is_half(model: Any) -> bool:
@@ -75,3 +77,22 @@ def part_at_a_tie(model: Any, stock: torch.Tensor, fast: torch.Tensor) -> bool:
     place = int((stock != fast)[0].nonzero()[0])
     logits = in_float32(model)(stock[:, :place], logits_to_keep=1, use_cache=False).logits[0, -1]
     return bool((logits[stock[0, place]] - logits[fast[0, place]]).abs() <= _TIE)
+
+
+def sample_agreement(model: Any, new_tokens: int) -> Callable[[list[list[int]], list[list[int]]], bool]:
+    """For texts that end in so many sampled tokens. Ours are others than stock's, and have to be about as likely."""
+
+    @torch.no_grad()
+    def mean_log_probability(texts: list[list[int]]) -> float:
+        total = 0.0
+        for text in texts:
+            ids = torch.tensor(text, device=model.device)
+            logits = in_float32(model)(ids[None, :-1], use_cache=False, logits_to_keep=new_tokens).logits[0]
+            total += logits.log_softmax(1).gather(1, ids[-new_tokens:, None]).mean().item()
+        return total / len(texts)
+
+    def agree(stock: list[list[int]], fast: list[list[int]]) -> bool:
+        has_same_lengths = list(map(len, stock)) == list(map(len, fast))
+        return has_same_lengths and abs(mean_log_probability(stock) - mean_log_probability(fast)) < _MEAN_SAMPLE_LOSS
+
+    return agree

@@ -12,7 +12,8 @@ import hf_fastgen
 from bench import llama_cpp
 from bench.context import Context
 from bench.generation import SMOL, generate_batch
-from bench.measure import Figure, Target, Workload
+from bench.measure import OTHER_ORDER, Figure, Target, Workload
+from bench.rounding import SAMPLING, sample_agreement
 
 _QUESTIONS = (
     "Why is the sky blue?",
@@ -48,15 +49,16 @@ class _Clock(BaseStreamer):
         self.wait = self.times[2] - self.times[0]  # it gets the prompt first
 
 
-def threads(context: Context) -> Workload:
+def threads(context: Context, is_sampled: bool = False) -> Workload:
     model, tokenizer = context.load(SMOL)
     template = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}
     chats = ([{"role": "user", "content": question}] for question in _QUESTIONS)
     inputs = [tokenizer.apply_chat_template(chat, **template).to(context.device) for chat in chats]
     prompts, waits = [one.input_ids[0].tolist() for one in inputs], {}
+    sampling = {**SAMPLING, "min_new_tokens": _TOKENS} if is_sampled else {}
 
     def reply(place: int, **options: Any) -> list[int]:
-        return model.generate(**inputs[place], max_new_tokens=_TOKENS, **options)[0].tolist()
+        return model.generate(**inputs[place], max_new_tokens=_TOKENS, **sampling, **options)[0].tolist()
 
     def served(name: str) -> list[list[int]]:
         def timed(place: int) -> tuple[list[int], float]:
@@ -65,8 +67,8 @@ def threads(context: Context) -> Workload:
         replies, waits[name] = zip(*_arriving(timed), strict=True)
         return list(replies)
 
-    def fast(name: str = "fast", **options: Any) -> list[list[int]]:
-        with hf_fastgen.install(**options):
+    def fast(name: str = "fast", **speed: Any) -> list[list[int]]:
+        with hf_fastgen.install(**speed):
             return served(name)
 
     def first_tokens(*_: Any) -> list[Figure]:
@@ -78,6 +80,9 @@ def threads(context: Context) -> Workload:
 
     variants = {"stock": lambda: served("stock"), "fast": fast, _ALONE: lambda: fast(_ALONE, share_passes=False)}
     variants["stock, in turn"] = lambda: [reply(place) for place in range(len(inputs))]
+    if is_sampled:
+        targets = [Target(name, OTHER_ORDER, at_least=3.5, precision="half") for name in ("stock", "stock, in turn")]
+        return Workload(variants, sample_agreement(model, _TOKENS), targets)
     variants |= generate_batch(model, prompts, max_new_tokens=_TOKENS)
     if complete := llama_cpp.serve(context, slots=len(prompts)):
         variants["llama.cpp"] = lambda: _arriving(lambda place: complete(prompts[place], _TOKENS))
@@ -86,4 +91,4 @@ def threads(context: Context) -> Workload:
     return Workload(variants, list.__eq__, targets, count=first_tokens)
 
 
-WORKLOADS = {"threads": threads}
+WORKLOADS = {"threads": threads, "sampled-threads": lambda context: threads(context, is_sampled=True)}
