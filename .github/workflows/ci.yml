@@ -50,7 +50,25 @@ jobs:
           python-version: "3.11"
       - run: pip install -c constraints.txt -e ".[test]"
       - run: python -c "import torch; print(torch.ones(1, device='mps'))"
-      - run: pytest -q --quick --device mps
+      - run: pytest -q -m "not slow and not checkpoint" --device mps
+
+  torch:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["torch==2.6.*", "torch"] # the oldest in setup.cfg, and the newest
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install "${{ matrix.torch }}" -e ".[test]"
+      - run: pytest -q -n 2 --quick
 
   newest-transformers:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
