@@ -7,11 +7,12 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 import hf_fastgen
+from hf_fastgen.engine.engine import Engine
 from hf_fastgen.planning import plan
 from tests.support.compare import assert_close, fast, paths, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
 from tests.support.models import inputs_for, random_ids, tiny_model
-from tests.support.spies import replays, tokens_fed
+from tests.support.spies import calls_to, replays, tokens_fed
 
 MODELS = [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 11})]
 
@@ -34,10 +35,12 @@ def test_a_chat_gets_replay_and_drafts(either_path, family, overrides):
     skip_if_masks_cannot_be_recorded(family == "mistral")
     model = tiny_model(family, **overrides)
     text, contents = chat(model.generate, DynamicCache(config=model.config))
-    with hf_fastgen.install(), early_recordings(), guesses(text, 0.8), replays() as served:
-        ours, our_contents = chat(model.generate, DynamicCache(config=model.config))
-    assert torch.equal(ours, text) and max(served) > 1
-    assert_close(our_contents, contents)
+    with hf_fastgen.install(speculate=False), early_recordings(), replays() as served:
+        replayed = chat(model.generate, DynamicCache(config=model.config))
+    with hf_fastgen.install(), early_recordings(), guesses(text, 0.8), calls_to(Engine, "run") as passes:
+        drafted = chat(model.generate, DynamicCache(config=model.config))
+    assert len(served) > 20 > len(passes)  # stock makes 32 after the prompts
+    assert_close([replayed, drafted], [(text, contents)] * 2)
 
 
 @pytest.mark.usefixtures("our_order")
