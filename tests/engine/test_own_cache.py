@@ -102,7 +102,15 @@ def test_a_copied_prompt_cache_serves_many_calls_and_is_not_fed_again():
 def test_other_calls_keep_the_cache_as_it_is_and_hear_of_prefix_cache():
     model, windowed = tiny_model("llama"), tiny_model("mistral", sliding_window=6)
     one, options = inputs_for(model, (7,)), dict(max_new_tokens=6, pad_token_id=0)
+
+    @torch.no_grad()
+    def pruned():
+        cache = model(one["input_ids"][:, :6]).past_key_values
+        cache.layers[1].keys, cache.layers[1].values = cache.layers[1].keys[:, :, 2:], cache.layers[1].values[:, :, 2:]
+        return cache
+
     cases = {
+        "different numbers": (model, one, pruned),
         "several rows": (model, inputs_for(model, (7, 4)), DynamicCache),
         "without padding": (
             model,

@@ -43,7 +43,17 @@ def _why_not_this_cache(call: Call, prompt_length: int) -> str | None:
     found = _layout(cache) or [(kind, None) for kind, _ in usual]
     if found != usual or not all(kind in POOLED_KINDS for kind, _ in usual):
         return "its layers are not the model's usual ones for keys and values"
-    return "it holds the whole prompt" if cache.get_seq_length() >= prompt_length else None
+    length = cache.get_seq_length()
+    if not all(_holds(layer, length) for layer in cache.layers):
+        return "its layers hold different numbers of tokens"
+    return "it holds the whole prompt" if length >= prompt_length else None
+
+
+def _holds(layer: Any, length: int) -> bool:
+    """Whether the layer has what `length` tokens leave in it, and has not been pruned."""
+    held = layer.keys.shape[2] if layer.keys is not None and layer.keys.numel() else 0
+    expected = min(length, layer.sliding_window - 1) if layer.is_sliding else length
+    return (layer.get_seq_length(), held) == (length, expected)
 
 
 def _layout(cache: DynamicCache) -> list[tuple[type, int | None]]:
