@@ -134,6 +134,13 @@ def test_the_rule_in_half_precision(monkeypatch, ours, is_transposed, rows, has_
     assert (len(ours), len(widened)) == (expected == "ours", expected == "widened")
 
 
+def test_without_onednn_torch_has_no_use_of_half_instructions(monkeypatch, ours):
+    monkeypatch.setattr(matmul, "_has_half_instructions", lambda _: True)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    run_layer(17, 256, torch.bfloat16, False, keeps_bits=False)
+    assert len(ours) == 1
+
+
 @pytest.mark.parametrize("verdict", [False, True])
 def test_where_bits_are_kept_the_check_decides(monkeypatch, ours, verdict):
     monkeypatch.setattr(checks, "has_torchs_bits", lambda *_: verdict)

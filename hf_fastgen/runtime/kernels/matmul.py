@@ -135,7 +135,8 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
         is_served = products.rule is not None and products.rule.serves(rows, size, is_conv1d)
         return onednn.linear if is_served and outputs != products.spared_outputs else None
 
-    if not has_ours or (rows > _FEW_ROWS and _has_half_instructions(weight.dtype)):
+    is_torch_quicker = rows > _FEW_ROWS and torch.backends.mkldnn.enabled and _has_half_instructions(weight.dtype)
+    if not has_ours or is_torch_quicker:
         return None
     if products.keeps_bits:
         is_checkable = type(rows) is int and inputs.is_contiguous()  # in a recording, `rows` may be a symbol
