@@ -218,7 +218,8 @@ def test_ten_times_the_pairs_take_no_more_room():
 
 
 def test_memory_does_not_grow_with_length_times_vocabulary():
-    model, ids = tiny_model("llama", vocab_size=8000), random_ids(1000, 0)
+    """Heads are not grouped, since torch 2.6 would then hold all attention weights."""
+    model, ids = tiny_model("llama", vocab_size=8000, num_key_value_heads=4), random_ids(1000, 0)
     with small_limits(places=20, vocabulary=8000):
         peak = peak_bytes(lambda: score(model, [[2]], [ids]), model.device)
     assert peak < 1000 * 8000 * 4 / 8
