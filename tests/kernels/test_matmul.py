@@ -47,6 +47,7 @@ def test_it_serves_the_layers_under_peft(small):
 def test_it_leaves_other_threads_autograd_and_autocast_alone(small):
     layer, inputs = torch.nn.Linear(8, 8), torch.randn(2, 8)
     expected = layer(inputs)
+    torch.compiler.reset()  # torch 2.6 runs code eagerly that it has given up on in an earlier test
     with matmul.products(layer, None, keeps_bits=False):
         assert layer(inputs).requires_grad
         with torch.no_grad():
