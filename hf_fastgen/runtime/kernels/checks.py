@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hf_fastgen.runtime.kernels.product import linear
+from hf_fastgen.runtime.kernels.product import ProductOrder, linear, orders_for
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
-_TELLING_OUTPUTS = 64
-_verdicts: BoundedCache[bool] = BoundedCache(4096)
+_TELLING_ROWS, _TELLING_OUTPUTS = 3, 64
+_verdicts: BoundedCache[ProductOrder | None] = BoundedCache(4096)
 _differs_on_rows: set[tuple] = set()  # then other numbers of rows are not tried
 
 
@@ -55,7 +55,19 @@ def cancelling(rows: int, outputs: int, features: int, dtype: torch.dtype) -> tu
     return inputs.contiguous(), weight.contiguous(), (wide_noise((outputs,), generator) * 1e-5).to(dtype)
 
 
-def _compare(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
+def _cancelling_inputs(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    """Inputs for a given weight [outputs, features]. For each row, the terms of one output cancel."""
+    generator = torch.Generator().manual_seed(0)
+    features = weight.shape[1]
+    outputs = torch.randint(len(weight), (rows,), generator=generator, device="cpu")
+    first, second = torch.randperm(features, generator=generator, device="cpu")[: features // 2 * 2].view(2, -1)
+    sizes = 2.0 ** torch.randint(-4, 8, (rows, features // 2), generator=generator, device="cpu")
+    lines, inputs = weight[outputs], weight.new_zeros(rows, features)
+    inputs[:, first], inputs[:, second] = (lines[:, second] * sizes).to(weight), (-lines[:, first] * sizes).to(weight)
+    return inputs
+
+
+def _matching_order(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> ProductOrder | None:
     outputs, features = weight.shape[:: -1 if is_transposed else 1]
     rows = inputs.numel() // features
     own_inputs, own_weight, own_bias = cancelling(rows, min(outputs, _TELLING_OUTPUTS), features, weight.dtype)
@@ -63,23 +75,32 @@ def _compare(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     repeats = max(min(outputs, 2**20 // (features * rows)) // len(own_weight), 1)
     own_weight, own_bias = own_weight.repeat(repeats, 1), own_bias.repeat(repeats)
     own_weight = own_weight.T.contiguous() if is_transposed else own_weight
-    cases = (own_inputs.view_as(inputs), own_weight, None if bias is None else own_bias), (inputs, weight, bias)
-    return all(torch.equal(linear(*case, is_transposed), torch_product(*case, is_transposed)) for case in cases)
+    cases = [(own_inputs.view_as(inputs), own_weight, None if bias is None else own_bias), (inputs, weight, bias)]
+    telling = _cancelling_inputs(weight.T if is_transposed else weight, rows * -(-_TELLING_ROWS // rows))
+    cases += [(part.view_as(inputs), weight, bias) for part in telling.split(rows)]
+    orders = orders_for(inputs, weight, is_transposed)
+    for case in cases:
+        if orders:
+            expected = torch_product(*case, is_transposed)
+            orders = [order for order in orders if torch.equal(linear(*case, is_transposed, order), expected)]
+    return orders[0] if orders else None
 
 
-def has_torchs_bits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
-    """Whether our product gives torch's bits, for any contiguous inputs and weights of these shapes."""
+def torchs_order(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
+) -> ProductOrder | None:
+    """The order in which our product gives torch's bits, for any contiguous inputs and weights of these shapes."""
     layer = weight.dtype, *weight.shape, bias is None, is_transposed, *settings()
     rows = inputs.numel() // inputs.shape[-1]
     if rows > 1 and layer in _differs_on_rows:
-        return False
+        return None
 
-    def check() -> bool:
+    def check() -> ProductOrder | None:
         with unobserved():
-            is_same = _compare(inputs.nan_to_num(), weight, bias, is_transposed)
-        if rows > 1 and not is_same:
+            order = _matching_order(inputs.nan_to_num(), weight, bias, is_transposed)
+        if rows > 1 and order is None:
             _differs_on_rows.add(layer)
-        return is_same
+        return order
 
     return _verdicts.get((layer, rows), check)
 

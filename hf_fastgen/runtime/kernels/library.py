@@ -21,11 +21,11 @@ class Library:
     _instruction_set: int
     _parallel: int
 
-    def run(self, program: bytes, count: int, lanes: int = 1, bases: Sequence[int] = ()) -> None:
+    def run(self, program: bytes, count: int, lanes: int = 1, bases: Sequence[int] = (), parts: bytes = b"") -> None:
         addresses = (ctypes.c_int64 * len(bases))(*bases) if bases else None
         threads = torch.get_num_threads()
-        if not self._run(self._instruction_set, self._parallel, threads, program, count, lanes, addresses):
-            raise MemoryError("There is not enough memory for a matrix product.")
+        if not self._run(self._instruction_set, self._parallel, threads, program, count, lanes, addresses, parts):
+            raise MemoryError("There is not enough memory for hf_fastgen's kernels.")
 
 
 def load(path: str, names: Sequence[str] = INSTRUCTION_SETS) -> Library | Reason:
@@ -40,7 +40,7 @@ def load(path: str, names: Sequence[str] = INSTRUCTION_SETS) -> Library | Reason
         return Reason(f"hf_fastgen's C extension does not load ({error})", NOT_BUILT.advice)
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     kernels.fastgen_instruction_set.restype = pointer
-    kernels.fastgen_run.argtypes = pointer, pointer, integer, pointer, integer, integer, pointer
+    kernels.fastgen_run.argtypes = pointer, pointer, integer, pointer, integer, integer, pointer, pointer
     for name in names:
         if instruction_set := kernels.fastgen_instruction_set(name.encode()):
             return Library(name, kernels.fastgen_run, instruction_set, ctypes.cast(parallel, pointer).value or 0)
@@ -55,7 +55,9 @@ NOT_BUILT = Reason(
 @functools.cache
 def _loaded() -> Library | Reason:
     spec = importlib.util.find_spec("hf_fastgen.runtime.kernels._kernels")
-    return NOT_BUILT if spec is None or spec.origin is None else load(spec.origin)
+    # torch's softmax sums in an order that depends on the width of its vectors.
+    names = ["AVX2"] if torch.backends.cpu.get_cpu_capability() == "AVX2" else INSTRUCTION_SETS
+    return NOT_BUILT if spec is None or spec.origin is None else load(spec.origin, names)
 
 
 def library() -> Library | None:

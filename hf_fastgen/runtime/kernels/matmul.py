@@ -81,7 +81,7 @@ def other_bits(modules: Iterable[torch.nn.Module]) -> Reason | None:
             continue
         is_conv1d = kind is Conv1D
         inputs = checks.one_row(shape[0] if is_conv1d else shape[1], dtype)
-        if _is_plain(inputs, layer) and not checks.has_torchs_bits(inputs, layer.weight, layer.bias, is_conv1d):
+        if _is_plain(inputs, layer) and not checks.torchs_order(inputs, layer.weight, layer.bias, is_conv1d):
             what = f"a layer of {shape[0]} by {shape[1]} in {str(dtype).removeprefix('torch.')}"
             return Reason(f"on this CPU, torch sums {what} in another order than we do", ALLOW_ROUNDING)
     return None
@@ -140,9 +140,12 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
         return None
     if products.keeps_bits:
         is_checkable = type(rows) is int and inputs.is_contiguous()  # in a recording, `rows` may be a symbol
-        has_same_bits = is_checkable and checks.has_torchs_bits(inputs, weight, layer.bias, is_conv1d)
-        return product.linear if has_same_bits else None
-    return _widened if rows >= 4 * products.rows_for_ours and size <= _LARGEST_WIDENED else product.linear
+        order = checks.torchs_order(inputs, weight, layer.bias, is_conv1d) if is_checkable else None
+        return functools.partial(product.linear, order=order) if order else None
+    order = product.orders_for(inputs, weight, is_conv1d)[0]
+    if order == product.OWN_ORDER and rows >= 4 * products.rows_for_ours and size <= _LARGEST_WIDENED:
+        return _widened
+    return functools.partial(product.linear, order=order)
 
 
 def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ import torch
 from hf_fastgen.runtime.kernels import product
 from hf_fastgen.runtime.kernels.checks import unobserved, wide_noise
 from hf_fastgen.runtime.kernels.library import library
-from hf_fastgen.runtime.kernels.program import DIMS, DTYPES, Code, Operand, instruction
+from hf_fastgen.runtime.kernels.program import DIMS, DTYPES, PLAIN, Code, Operand, Settings, instruction
 from hf_fastgen.runtime.replay.tape import Op, View, is_same, leaves, mapped
 
 aten = torch.ops.aten
@@ -36,6 +36,7 @@ class Instruction(NamedTuple):
     code: int
     sizes: tuple[int, ...]
     operands: tuple[Argument | None, ...]  # each with strides for those sizes; the result first
+    settings: Settings = PLAIN
 
     @property
     def has_constant(self) -> bool:
@@ -48,7 +49,9 @@ def encoded(instructions: list[Instruction], operand_of: Callable[[View], Operan
             return Operand(argument.data_ptr(), argument.dtype, ())
         return None if argument is None else operand_of(argument)
 
-    return b"".join(instruction(code, sizes, *map(operand, operands)) for code, sizes, operands in instructions)
+    return b"".join(
+        instruction(one.code, one.sizes, *map(operand, one.operands), settings=one.settings) for one in instructions
+    )
 
 
 def lowered(op: Op) -> list[Instruction]:
@@ -77,19 +80,19 @@ def _hashable(args: tuple) -> tuple:
     return tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
 
 
-def _product(out: Any, inputs: View, weight: View, bias: View | None, is_transposed: bool) -> list[Instruction]:
+def _product(out: Any, inputs: View, weight: View, bias: View | None, is_transposed: bool, order: Any) -> list[Instruction]:
     sizes, (strides,) = _merged(inputs.size[:-1], [inputs.stride[:-1]])
     if len(sizes) > 1:
         return []
-    order = -1 if is_transposed else 1
-    outputs, features = weight.size[::order]
+    step = -1 if is_transposed else 1
+    outputs, features = weight.size[::step]
     operands = (
         out._replace(stride=(outputs, 1)),
         inputs._replace(stride=(sum(strides), inputs.stride[-1])),
-        weight._replace(stride=weight.stride[::order]),
+        weight._replace(stride=weight.stride[::step]),
         bias,
     )
-    return [Instruction(Code.PRODUCT, (math.prod(sizes), outputs, features), operands)]
+    return [Instruction(Code.PRODUCT, (math.prod(sizes), outputs, features), operands, Settings(tuple(order)))]
 
 
 def _merged(sizes: tuple[int, ...], strides: list[tuple[int, ...]]) -> tuple[list[int], list[list[int]]]:

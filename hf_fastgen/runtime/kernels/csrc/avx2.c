@@ -13,12 +13,11 @@
 
 #define WIDTH 8
 #define TILE_ROWS 3
-#include "x86.h"
+#define WIDE(name) _mm256_##name
 
 typedef __m256 vector;
+#include "x86.h"
 
-INLINE vector splat(float value) { return _mm256_set1_ps(value); }
-INLINE vector multiply_add(vector a, vector b, vector sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE __m256 to_eight(vector v) { return v; }
 
 INLINE vector load(const void *from, int dtype) {
@@ -27,9 +26,13 @@ INLINE vector load(const void *from, int dtype) {
   return dtype == FLOAT16 ? _mm256_cvtph_ps(halves) : (vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
 }
 
+INLINE vector load_quads(const char *from, int64_t stride) {
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(quad_at(from)), quad_at(from + stride), 1);
+}
+
 #include "body.h"
 
-const instruction_set fastgen_avx2 = {product, elementwise};
+const instruction_set fastgen_avx2 = {product, attention, elementwise};
 
 #ifdef __clang__
 #pragma clang attribute pop

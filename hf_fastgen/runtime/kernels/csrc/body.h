@@ -3,10 +3,20 @@
 //
 #include "elementwise.h"
 #include "linear.h"
+#include "panel.h"
+#include "softmax.h"
 #include "transposed.h"
+//
+#include "attention.h"
+#ifdef HAS_PAIRS
+#include "pairs.h"
+#endif
 
 static void product(void *shared) {
-  product_job *job = shared;
+  shared_job *job = shared;
+#ifdef HAS_PAIRS
+  if (job->op->order[0] != ANY_ORDER) return linear_in_pairs(job);
+#endif
   const operand *weight = &job->op->b;
   int is_linear = weight->stride[1] == size_of(weight->dtype);
   (is_linear ? linear : transposed)(job);

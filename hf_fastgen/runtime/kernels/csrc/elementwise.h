@@ -62,11 +62,6 @@ static void line(const instruction *op, char *out, const char *a, const char *b)
   }
 }
 
-INLINE char *line_of(const operand *tensor, int64_t lane, int64_t i, int64_t j, int64_t k) {
-  const int64_t *stride = tensor->stride;
-  return (char *)(tensor->address + lane * tensor->lane_stride + i * stride[0] + j * stride[1] + k * stride[2]);
-}
-
 static void elementwise(const instruction *op, int64_t lanes) {
   for (int64_t lane = 0; lane < lanes; lane++)
     for (int64_t i = 0; i < op->size[0]; i++)

@@ -136,7 +136,7 @@ INLINE void strip(const instruction *op, const row_block *block, int64_t first, 
   for (int64_t row = 0; row < block->rows; row++) finish(op, block->first + row, first, count, block->sums + row * STRIP);
 }
 
-static void linear(product_job *job) {
+static void linear(shared_job *job) {
   const instruction *op = job->op;
   int64_t rows = op->size[0] * job->lanes, outputs = op->size[1], features = op->size[2];
   int64_t most_rows = BLOCK_FLOATS / features < 24 ? 24 : MIN(BLOCK_FLOATS / features, 192);

@@ -1,12 +1,13 @@
 // Reading and writing the three types. All arithmetic is in float32.
 
+typedef uint32_t word_vector __attribute__((vector_size(sizeof(vector))));
+
 // Calls `function` with the type as a constant, so that it is compiled once for each.
 #define WITH_DTYPE(dtype, function, ...)                       \
   ((dtype) == FLOAT32    ? function(__VA_ARGS__, FLOAT32)      \
    : (dtype) == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16)     \
                          : function(__VA_ARGS__, FLOAT16))
 
-INLINE int64_t size_of(int dtype) { return dtype == FLOAT32 ? 4 : 2; }
 INLINE void store(float *to, vector v) { memcpy(to, &v, sizeof v); }
 
 INLINE float read_one(const char *from, int dtype) {
@@ -48,6 +49,23 @@ static void write_many(char *to, const float *from, int64_t stride, int64_t coun
   WITH_DTYPE(dtype, write_typed, to, from, stride, count);
 }
 
+// Reads one cache line from each of WIDTH rows, and stores a vector for each of its words. With `widens`, a word holds
+// two values in bfloat16, and gives two vectors.
+INLINE void transpose(float *to, int64_t to_stride, const char *from, int64_t stride, int widens) {
+  vector words[LINE_WORDS];
+  UNROLLED for (int row = 0; row < 4; row++)  // only a few lines at a time, since all may fall into one set of the cache
+    UNROLLED for (int i = 0; i < LINE_WORDS; i += 4) words[i + row] = load_quads(from + row * stride + 4 * i, 4 * stride);
+  UNROLLED for (int i = 0; i < LINE_WORDS; i++) {
+    if (i % 4 == 0) transpose_quads(words + i);
+    if (widens) {
+      store(to + 2 * i * to_stride, (vector)((word_vector)words[i] << 16));
+      store(to + (2 * i + 1) * to_stride, (vector)((word_vector)words[i] & 0xffff0000));
+    } else {
+      store(to + i * to_stride, words[i]);
+    }
+  }
+}
+
 // A product counts its rows through all lanes.
 INLINE char *row_of(const operand *matrix, const instruction *op, int64_t row) {
   return (char *)matrix->address + row / op->size[0] * matrix->lane_stride + row % op->size[0] * matrix->stride[0];
@@ -65,4 +83,4 @@ static void finish(const instruction *op, int64_t row, int64_t first, int64_t co
   write_many(row_of(out, op, row) + first * out->stride[1], sums, out->stride[1], count, out->dtype);
 }
 
-INLINE int64_t next_task(product_job *job) { return __atomic_fetch_add(&job->next_task, 1, __ATOMIC_RELAXED); }
+INLINE int64_t next_task(shared_job *job) { return __atomic_fetch_add(&job->next_task, 1, __ATOMIC_RELAXED); }

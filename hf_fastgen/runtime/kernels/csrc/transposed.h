@@ -2,7 +2,7 @@
 // feature k goes to partial sum k % 4, the features left over go to the first, and the four are added in turn.
 
 #define CHAINS 4
-#define PANEL 64          // features that are read side by side
+#define SWEPT 64          // features that are read side by side
 #define TILE_VECTORS 4
 #define MOST_ROWS 48
 #define MOST_SUMS (48 * 1024)
@@ -32,7 +32,7 @@ INLINE void chain_tile(float *sums, int64_t sums_stride, const float *x, int64_t
 INLINE void chains(const instruction *op, float *sums, const float *x, int64_t rows, int64_t first, int64_t count,
                    int dtype) {
   int64_t features = op->size[2], whole = features / CHAINS * CHAINS, stride = op->b.stride[1];
-  int64_t tiled = count / (TILE_VECTORS * WIDTH) * TILE_VECTORS * WIDTH, panel = rows > TILE_ROWS ? 2 * PANEL : PANEL / 2;
+  int64_t tiled = count / (TILE_VECTORS * WIDTH) * TILE_VECTORS * WIDTH, panel = rows > TILE_ROWS ? 2 * SWEPT : SWEPT / 2;
   const char *weight = (const char *)op->b.address + first * size_of(dtype);
   memset(sums, 0, CHAINS * rows * count * sizeof(float));
   for (int64_t start = 0; start < whole; start += panel)
@@ -52,7 +52,7 @@ INLINE void chains(const instruction *op, float *sums, const float *x, int64_t r
     }
 }
 
-static void transposed(product_job *job) {
+static void transposed(shared_job *job) {
   const instruction *op = job->op;
   int64_t all_rows = op->size[0] * job->lanes, outputs = op->size[1], features = op->size[2];
   int64_t block_rows = MIN(all_rows, MOST_ROWS), most_outputs = MOST_SUMS / CHAINS / block_rows;
