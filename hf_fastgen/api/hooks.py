@@ -29,9 +29,7 @@ from hf_fastgen.planning.call import ASSISTANT, CURRENT, HOOK_MARK, Call, CallMo
 from hf_fastgen.planning.reasons.inputs import MEDIA
 from hf_fastgen.planning.reasons.loop import LOOPS, level_reason, why_not_our_loop, why_not_our_loop_late
 from hf_fastgen.planning.reasons.samples import why_keep_bits
-from hf_fastgen.runtime.cache.attention import attention
 from hf_fastgen.runtime.kernels import matmul
-from hf_fastgen.utils.holes import attention_hole
 from hf_fastgen.utils.reason import Reason
 
 _CUSTOM = Reason(
@@ -255,10 +253,6 @@ def _job_of(call: Call, stock: Callable, args: tuple, kwargs: dict[str, Any]) ->
         return None
     call.has_job = True
     return make_job(call, input_ids, processors, criteria, config, rest)
-
-
-def sdpa(stock: Callable, *args: Any, **kwargs: Any) -> Any:
-    return attention_hole(attention, stock, *args, **kwargs)
 
 
 def merge_lists(stock: Callable, model: PreTrainedModel, default_list: list, custom_list: list) -> list:

@@ -13,6 +13,7 @@ from hf_fastgen.api import hooks, pipeline_hooks
 from hf_fastgen.api.patches import Patch, State, attach, detach_if_unused
 from hf_fastgen.options.settings import Level, check, check_level
 from hf_fastgen.planning.call import HELD, Defaults, Installed
+from hf_fastgen.runtime.cache.native_attention import sdpa
 from hf_fastgen.runtime.cache.prefix_cache import PrefixCache
 from hf_fastgen.runtime.replay.store import forget_recordings
 from hf_fastgen.tasks.fill_mask.pipeline import FastFillMaskPipeline
@@ -42,7 +43,7 @@ State.patches = [
         "inputs_tensor model_kwargs model_input_name generation_config",
     ),
     *(Patch(GenerationMixin, name, hooks.encode_media, "inputs_tensor model_kwargs") for name in compat.ENCODE_MEDIA),
-    Patch(_Kernels(), "sdpa", hooks.sdpa, "query key value attention_mask"),
+    Patch(_Kernels(), "sdpa", sdpa, "query key value attention_mask"),
     Patch(GenerationMixin, "generate", hooks.generate, "inputs generation_config"),
     Patch(GenerationMixin, "_prepare_generation_config", hooks.prepare_config, "generation_config"),
     Patch(GenerationConfig, "get_generation_mode", hooks.generation_mode, "assistant_model"),

@@ -69,13 +69,18 @@ class PoolLayout:
             if bias is not None:  # [1, heads, tokens, columns]
                 columns = torch.from_numpy(self.columns()).to(bias.device)
                 bias = bias[0][:, :, columns].permute(2, 0, 1, 3).repeat(1, 1, self.pool_rows, 1)
-        if mask is None:
-            return bias
-        if mask.dtype != torch.bool:
-            return mask if bias is None else mask + bias
-        if bias is None:  # mps's fused kernel wants a boolean mask. The others would convert it in each layer
-            return mask if query.is_mps else torch.where(mask, 0.0, -torch.inf).to(query.dtype)
-        return torch.where(mask, bias, torch.finfo(query.dtype).min)
+        mask = with_bias(mask, bias, query.dtype)
+        # mps's fused kernel wants a boolean mask. The others would convert it in each layer.
+        if mask is None or mask.dtype != torch.bool or query.is_mps:
+            return mask
+        return torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+
+
+def with_bias(mask: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
+    """One mask that also adds a position bias to the scores."""
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, torch.finfo(dtype).min) if mask.dtype == torch.bool else mask + bias
 
 
 class SharedKeys(torch.Tensor):
@@ -101,7 +106,7 @@ class JoinedKeys(SharedKeys):
 
 
 def attention(stock: Callable, module: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `stock`, which is transformers' `sdpa` function."""
+    """Attends with torch's kernels. `stock` is transformers' `sdpa` function."""
     if isinstance(key, JoinedKeys):
         return _attend_each(stock, module, query, key, *args, **kwargs)
     if isinstance(key, SharedKeys):

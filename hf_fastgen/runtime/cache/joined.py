@@ -16,11 +16,16 @@ class JoinedAccess:
     parts: list[tuple[Access, slice, torch.Tensor | None]]
     layout = None
 
+    @property
+    def reads_in_place(self) -> bool:
+        return all(access.reads_in_place for access, _, _ in self.parts)
+
 
 class JoinedLayer(PooledLayer):
     def __init__(self, members: tuple[PooledLayer, ...]) -> None:
         self.__dict__.update(vars(members[0]))
         self.members = members
+        self.packed = b"".join(layer.packed for layer in members)
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple:
         self.cumulative_length += key_states.shape[2]

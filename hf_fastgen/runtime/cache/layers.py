@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_fastgen.runtime.cache.attention import PoolLayout, SharedKeys
 from hf_fastgen.runtime.cache.states import State
+from hf_fastgen.runtime.kernels.attention import packed_entries
 from hf_fastgen.utils.device import needs_contiguous_attention
 from hf_fastgen.utils.holes import cache_hole
 
@@ -25,6 +26,16 @@ class Access:
     read: slice | torch.Tensor | None  # None if the pass attends to its own tokens alone
     layout: PoolLayout | None = None
 
+    @property
+    def reads_in_place(self) -> bool:
+        return isinstance(self.read, slice)
+
+    @property
+    def slots(self) -> range:
+        """Of each pool, for a pass that reads them in place."""
+        assert isinstance(self.read, slice)
+        return range(self.size)[self.read]
+
 
 class PooledLayer(DynamicLayer):
     """Keeps keys and values in pools of slots. One more slot, the trash, takes what is written for padding."""
@@ -37,6 +48,7 @@ class PooledLayer(DynamicLayer):
         self.window: int | None = self.sliding_window if self.is_sliding else None
         self.stores: list[torch.Tensor] = []  # keys and values [heads, pools * slots + 1, features]
         self._pools: list[torch.Tensor] = []  # views of them [pools, heads, slots, features]
+        self.packed = b""  # where those lie, for the C attention
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
@@ -48,6 +60,7 @@ class PooledLayer(DynamicLayer):
     def set_stores(self, count: int, size: int, stores: list[torch.Tensor]) -> None:
         self.stores, self.is_initialized = stores, True
         self._pools = [store[:, :-1].unflatten(1, (count, size)).transpose(0, 1) for store in stores]
+        self.packed = packed_entries(*self._pools) if stores else b""
 
     def take_over(self, access: Access, length: int) -> None:
         """Moves the entries of stock's layer here. One with a window holds only the last of the `length` columns."""
@@ -83,8 +96,8 @@ class PooledLayer(DynamicLayer):
         if read is None:
             return key_states, value_states
         if isinstance(read, slice):
-            start = read.start or 0
-            keys, values = (pools.narrow(2, start, read.stop - start) for pools in self._pools)
+            slots = access.slots
+            keys, values = (pools.narrow(2, slots.start, len(slots)) for pools in self._pools)
         else:
             flat = read.to(key_states.device).flatten()
             gathered = (store.index_select(1, flat) for store in self.stores)

@@ -24,7 +24,7 @@ ORDERS: list[Orders] = [
 ]
 # On both sides of the edges of a group of terms, a vector, two vectors, and a block of 512 keys.
 _LENGTHS = 47, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 70, 261, 511, 512, 513, 530, 1024, 1035
-_TRIALS, _NEARBY = 3, 16
+_TRIALS, _NEARBY, _SHORT_PROMPT = 3, 16, 64
 _verdicts: BoundedCache[Orders | None] = BoundedCache(1024)
 
 
@@ -46,13 +46,15 @@ def torchs_orders(case: Case) -> Orders | None:
     """The orders in which our kernel gives the bits of transformers' `sdpa` function, if it has them."""
 
     def check() -> Orders | None:
+        if case.tokens > _SHORT_PROMPT and not torchs_orders(case._replace(tokens=_SHORT_PROMPT, slots=_SHORT_PROMPT)):
+            return None  # which spares a CPU with another order the check of each long prompt
         orders = ORDERS if case.tokens < 4 else [_OF_MANY_QUERIES]
         with checks.unobserved():
             for length in _LENGTHS if case.slots is None else [case.slots]:
                 orders = orders and _matching(orders, case, length)
         return orders[0] if orders else None
 
-    return _verdicts.get((case, *checks.settings(), torch.backends.cuda.flash_sdp_enabled()), check)
+    return _verdicts.get((case, *checks.settings()), check)
 
 
 def _matching(orders: list[Orders], case: Case, length: int) -> list[Orders]:
@@ -104,7 +106,11 @@ def _cancelling_values(length: int, features: int, dtype: torch.dtype) -> torch.
 def _masks(case: Case, bias: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor | None]:
     """The keywords that lead transformers down the case's path, and what they add to the scores."""
     if case.has_bias:
-        mask = None if case.mask_dtype is None else torch.full_like(bias, case.mask_dtype == torch.bool, dtype=case.mask_dtype)
+        mask = (
+            None
+            if case.mask_dtype is None
+            else torch.full_like(bias, case.mask_dtype == torch.bool, dtype=case.mask_dtype)
+        )
         return {"attention_mask": mask, "position_bias": bias}, bias
     if case.mask_dtype == torch.bool:
         return {"attention_mask": torch.ones_like(bias[:, :1], dtype=torch.bool)}, None

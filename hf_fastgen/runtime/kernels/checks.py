@@ -23,8 +23,8 @@ def unobserved() -> Iterator[None]:
 
 
 def settings() -> tuple:
-    """What torch picks a product's kernel by, besides the tensors."""
-    return torch.get_num_threads(), torch.backends.mkldnn.enabled
+    """What torch picks its kernels by, besides the tensors."""
+    return torch.get_num_threads(), torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()
 
 
 def wide_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
@@ -67,7 +67,9 @@ def _cancelling_inputs(weight: torch.Tensor, rows: int) -> torch.Tensor:
     return inputs
 
 
-def _matching_order(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> ProductOrder | None:
+def _matching_order(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
+) -> ProductOrder | None:
     outputs, features = weight.shape[:: -1 if is_transposed else 1]
     rows = inputs.numel() // features
     own_inputs, own_weight, own_bias = cancelling(rows, min(outputs, _TELLING_OUTPUTS), features, weight.dtype)

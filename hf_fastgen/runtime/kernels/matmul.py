@@ -99,14 +99,20 @@ def _is_plain(inputs: torch.Tensor, layer: Any) -> bool:
 
 
 @functools.cache
+def has_tiles(dtype: torch.dtype) -> bool:
+    """Whether torch multiplies this type with Intel's AMX."""
+    name = "_is_amx_tile_supported" if dtype == torch.bfloat16 else "_is_amx_fp16_supported"
+    return getattr(torch.cpu, name, bool)()
+
+
+@functools.cache
 def _has_half_instructions(dtype: torch.dtype) -> bool:
     """Whether torch multiplies this type with instructions that we do not use, such as AMX or Arm's BFMMLA."""
     is_bfloat16 = dtype == torch.bfloat16
     if platform.machine().lower() in ("aarch64", "arm64"):  # where torch reaches them through oneDNN alone
         name = "_is_mkldnn_bf16_supported" if is_bfloat16 else "_is_mkldnn_fp16_supported"
         return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
-    names = ["_is_avx512_bf16_supported", "_is_amx_tile_supported"] if is_bfloat16 else ["_is_amx_fp16_supported"]
-    return any(getattr(torch.cpu, name, bool)() for name in names)
+    return has_tiles(dtype) or (is_bfloat16 and torch.cpu._is_avx512_bf16_supported())
 
 
 def _widened(

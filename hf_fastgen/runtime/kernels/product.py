@@ -86,7 +86,13 @@ _OPS.impl("linear", _linear, "CPU")
 LINEAR = torch.ops.hf_fastgen.linear.default
 
 
-def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool, order: ProductOrder = OWN_ORDER) -> torch.Tensor:
+def linear(
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    is_transposed: bool,
+    order: ProductOrder = OWN_ORDER,
+) -> torch.Tensor:
     """The dispatcher costs as much as a small product, so it is used only where something watches the ops."""
     modes = torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
     is_watched = modes or torch.autograd._profiler_enabled()

@@ -16,6 +16,7 @@ import torch
 from hf_fastgen.runtime.kernels import vendor
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.runtime.kernels.program import Operand
+from hf_fastgen.runtime.replay.attention import describer
 from hf_fastgen.runtime.replay.in_place import in_place
 from hf_fastgen.runtime.replay.lean import LeanTape, last_uses
 from hf_fastgen.runtime.replay.native import Instruction, encoded, lowered
@@ -36,7 +37,7 @@ class _PlannedOp(NamedTuple):
     last_used: list[Buffer | Value]  # what can be freed after it
     instructions: list[Instruction]  # for the C kernels. Empty if torch runs it
     product: RowProduct | None  # if torch can run it for all lanes at once
-    allocations: int  # the number of ops up to this one that write a transient buffer
+    allocation: int  # ops with the same number get their transient buffers at once
 
 
 class Executable:
@@ -86,20 +87,22 @@ class Executable:
         self._lanes.append(values)
 
     def _compile(self, weights: list[torch.Tensor], capture: Capture | None) -> list[Stage]:
-        """Groups the ops into stages. One ends where C and torch take turns, or a transient buffer is allocated."""
+        """Groups the ops into stages. One ends where C and torch take turns, or it has allocated enough."""
         tape = self._tape
         result = tape.result.buffer if isinstance(tape.result, View) else tape.result
-        planned, allocations = [], 0
+        planned, allocation, allocated, most_allocated = [], 0, 0, 2 * getattr(result, "nbytes", 0)
         for op, last_used in zip(tape.ops, last_uses(tape.ops), strict=True):
-            allocations += not tape.transient.isdisjoint(op.writes)
+            needed = sum(buffer.nbytes for buffer in tape.transient.intersection(op.writes))
+            if needed and (allocated := allocated + needed) > most_allocated:
+                allocation, allocated = allocation + 1, needed
             freed = [item for item in last_used if item is not result]
             product = row_product(op, weights) if self.lanes > 1 else None
-            planned.append(_PlannedOp(op, freed, lowered(op) if library() else [], product, allocations))
+            planned.append(_PlannedOp(op, freed, lowered(op) if library() else [], product, allocation))
         stages: list[Stage] = []
-        for (is_native, _), group in itertools.groupby(planned, lambda op: (bool(op.instructions), op.allocations)):
+        for (is_native, _), group in itertools.groupby(planned, lambda op: (bool(op.instructions), op.allocation)):
             run = list(group)
-            new = tape.transient.intersection(run[0].op.writes) - self._transient.keys()
-            stages += map(self._allocation, new)
+            written = tape.transient.intersection(buffer for one in run for buffer in one.op.writes)
+            stages += map(self._allocation, written - self._transient.keys())
             stages += [self._native_stage(run, weights)] if is_native else self._torch_stages(run, capture)
         return stages
 
@@ -140,9 +143,11 @@ class Executable:
         program, count = encoded(instructions, operand), len(instructions)
         dead = self._dead([item for planned in run for item in planned.last_used])
         execute = library().run  # type: ignore[union-attr]
+        describe = describer([instruction.source for instruction in instructions if instruction.source])
 
         def stage(lanes: list[Values]) -> None:
-            execute(program, count, len(lanes), [lanes[0][index].data_ptr() for index in bases])
+            parts, _alive = describe(lanes)
+            execute(program, count, len(lanes), [lanes[0][index].data_ptr() for index in bases], parts)
             for index in dead:
                 for values in lanes:
                     values[index] = None

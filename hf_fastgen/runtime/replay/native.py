@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_fastgen.runtime.cache.native_attention import attend_natively
 from hf_fastgen.runtime.kernels import product
 from hf_fastgen.runtime.kernels.checks import unobserved, wide_noise
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.runtime.kernels.program import DIMS, DTYPES, PLAIN, Code, Operand, Settings, instruction
+from hf_fastgen.runtime.replay.attention import Source
 from hf_fastgen.runtime.replay.tape import Op, View, is_same, leaves, mapped
 
 aten = torch.ops.aten
@@ -37,6 +39,7 @@ class Instruction(NamedTuple):
     sizes: tuple[int, ...]
     operands: tuple[Argument | None, ...]  # each with strides for those sizes; the result first
     settings: Settings = PLAIN
+    source: Source | None = None  # of an attention
 
     @property
     def has_constant(self) -> bool:
@@ -56,6 +59,8 @@ def encoded(instructions: list[Instruction], operand_of: Callable[[View], Operan
 
 def lowered(op: Op) -> list[Instruction]:
     """The instructions that do this op, or none if it has to stay torch's."""
+    if op.function is attend_natively and not op.is_eager:
+        return _attention(op.results[0], *op.args)
     views = [leaf for leaf in leaves((op.args, op.results)) if isinstance(leaf, View)]
     if op.is_eager or not views or not all(view.dtype in DTYPES and view.buffer.device.type == "cpu" for view in views):
         return []
@@ -80,7 +85,9 @@ def _hashable(args: tuple) -> tuple:
     return tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
 
 
-def _product(out: Any, inputs: View, weight: View, bias: View | None, is_transposed: bool, order: Any) -> list[Instruction]:
+def _product(
+    out: Any, inputs: View, weight: View, bias: View | None, is_transposed: bool, order: Any
+) -> list[Instruction]:
     sizes, (strides,) = _merged(inputs.size[:-1], [inputs.stride[:-1]])
     if len(sizes) > 1:
         return []
@@ -93,6 +100,12 @@ def _product(out: Any, inputs: View, weight: View, bias: View | None, is_transpo
         bias,
     )
     return [Instruction(Code.PRODUCT, (math.prod(sizes), outputs, features), operands, Settings(tuple(order)))]
+
+
+def _attention(out: Any, settings: Settings, source: Source, query: View, *new: View) -> list[Instruction]:
+    row, token, head, feature = out.stride
+    operands = out._replace(stride=(row, head, token, feature)), query, *new
+    return [Instruction(Code.ATTEND, query.size, operands, settings, source)]
 
 
 def _merged(sizes: tuple[int, ...], strides: list[tuple[int, ...]]) -> tuple[list[int], list[list[int]]]:

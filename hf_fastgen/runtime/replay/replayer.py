@@ -9,6 +9,7 @@ import itertools
 import torch
 
 from hf_fastgen.runtime.kernels import checks
+from hf_fastgen.runtime.replay.attention import with_fixed_attention
 from hf_fastgen.runtime.replay.executable import Executable, Values
 from hf_fastgen.runtime.replay.graphs import graphs_on
 from hf_fastgen.runtime.replay.lean import lean
@@ -137,7 +138,7 @@ class Replayer:
             self._fail(tape)
         else:
             self._trusted = self._trusted or {next(_epochs)}
-            self._store.put_first(key, Recording(lean(tape), min(self._trusted)))
+            self._store.put_first(key, Recording(lean(with_fixed_attention(tape)), min(self._trusted)))
         return result
 
     def _replay(self, steps: list[Step], key: tuple) -> list[torch.Tensor]:

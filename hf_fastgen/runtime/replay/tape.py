@@ -73,6 +73,7 @@ class Op:
     value: Value | None = None  # an eager op's result
     is_eager: bool = False
     has_effect: bool = False  # it runs even if nothing reads what it writes
+    writes_in_place: bool = False  # it is a cache write, whose results are views of the pools
 
 
 @dataclass

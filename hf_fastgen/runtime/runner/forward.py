@@ -83,7 +83,7 @@ class Forward:
         given += [(tensor, ()) for tensor in state]
 
         objects = [*access.layers, *access.by_window.values()]
-        layouts = tuple((type(one), one.layout is None) for one in access.by_window.values())
+        layouts = tuple((type(one), one.layout is None, one.reads_in_place) for one in access.by_window.values())
         settings = matmul.current(), self._adapters.current
         return Step(
             run=functools.partial(self._run, inputs),
