@@ -24,6 +24,7 @@ from bench import (
     inexact,
     launches,
     lists,
+    long_chat,
     prompts,
     quantized,
     random_weights,
@@ -48,6 +49,7 @@ _GROUPS = (
     lists,
     batch_file,
     replies,
+    long_chat,
     scoring,
     threads,
     transcribe,
@@ -148,6 +150,7 @@ def main() -> None:
     parser.add_argument(
         "--gguf", type=Path, metavar="FILE", help="time llama.cpp too, on this SmolLM2-135M-Instruct, of any type"
     )
+    parser.add_argument("--larger-gguf", type=Path, metavar="FILE", help="the same for Qwen3-0.6B, in chat-0.6b")
     parser.add_argument("--launches", action="store_true", help="time nothing, and count the ops in a step")
     arguments = parser.parse_args()
     workloads = random_weights.WORKLOADS if arguments.random_weights else WORKLOADS
@@ -157,7 +160,7 @@ def main() -> None:
         parser.error(f"this torch has no {arguments.device.type} device")
     if arguments.runs < 1 or min(arguments.seconds, arguments.fraction) <= 0:
         parser.error("--runs, --seconds and --fraction have to be above 0")
-    for path in filter(None, (arguments.text, arguments.phrases, arguments.gguf)):
+    for path in filter(None, (arguments.text, arguments.phrases, arguments.gguf, arguments.larger_gguf)):
         if not path.is_file():
             parser.error(f"{path} is not a file")
 
@@ -170,6 +173,7 @@ def main() -> None:
     device = arguments.device
     text = arguments.text.read_text(encoding="utf-8-sig")
     context = Context(device, text, arguments.ctranslate2, arguments.phrases, arguments.random_weights, arguments.gguf)
+    context.larger_gguf = arguments.larger_gguf
     context.dtype, context.fraction = _DTYPES.get(arguments.dtype), arguments.fraction
     setup = {
         "device": torch.cuda.get_device_name(device)

@@ -22,7 +22,7 @@ def small_shapes(monkeypatch):
     monkeypatch.setitem(shapes, "1b", {**shapes["1b"], **SMALL, "intermediate_size": 64, "num_key_value_heads": 2})
     monkeypatch.setitem(shapes, "bart", {**shapes["bart"], **SMALL, **BART})
     monkeypatch.setitem(random_weights._DTYPES, "cpu", torch.bfloat16)
-    random_weights._model.cache_clear()
+    random_weights.model_of.cache_clear()
 
 
 def result_of(name, device, **options):
@@ -65,7 +65,7 @@ def test_a_slow_call_is_not_repeated_past_the_budget(device, monkeypatch):
 
 @pytest.mark.parametrize("num_beams", [1, 3])
 def test_unlikely_tokens_do_not_pass_for_rounding(device, num_beams):
-    model = random_weights._model("1b", device, torch.bfloat16)
+    model = random_weights.model_of("1b", device, torch.bfloat16)
     ids = torch.arange(4, 28, device=device).view(3, 8)
     options = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 8, "num_beams": num_beams}
     stock, agree = model.generate(**options), batch_agreement(model, options)

@@ -18,6 +18,7 @@ class Context:
     phrases: Path | None = None
     has_random_weights: bool = False
     gguf: Path | None = None  # SmolLM2-135M-Instruct of any type, if llama.cpp's column is wanted
+    larger_gguf: Path | None = None  # Qwen3-0.6B, for the same column
     dtype: torch.dtype | None = None  # without one, each checkpoint is as it loads
     dtypes: set[torch.dtype] = field(default_factory=set)  # of the models that were placed
     fraction: float = 1  # of the long lists, on which stock takes minutes

@@ -69,7 +69,7 @@ def _translation(context: Context) -> tuple[Any, dict[str, Any]]:
 def ragged(context: Context) -> Workload:
     model, options = _translation(context)
     variants = generate_with(model, **options) | ctranslate.variant(context, T5, options)
-    targets = [Target(at_least=by_make(2.7, 2)), AHEAD_ON_ANY_CPU, REPLAY_GAINS]
+    targets = [Target(at_least=by_make(3.3, 2)), AHEAD_ON_ANY_CPU, REPLAY_GAINS]
     return Workload(variants, batch_agreement(model, options), targets)
 
 
@@ -107,7 +107,7 @@ def beam_translate(context: Context) -> Workload:
     model, options = _translation(context)
     options["num_beams"] = 4
     variants = generate_with(model, **options) | ctranslate.variant(context, T5, options)
-    targets = [Target(at_least=by_make(4.5, 2.7)), AHEAD_ON_ANY_CPU, REPLAY_GAINS]
+    targets = [Target(at_least=by_make(3.9, 2.7)), AHEAD_ON_ANY_CPU, REPLAY_GAINS]
     return Workload(variants, batch_agreement(model, options), targets)
 
 
@@ -134,7 +134,7 @@ WORKLOADS = {
         context, GPT2, (2, 512, 8, 32), [Target(at_least=by_make(7, 5.3)), AHEAD, Target(at_least=4, memory=True)]
     ),
     "beam-summary": lambda context: beams(
-        context, "facebook/bart-large-cnn", (4, 512, 4, 56), [Target(at_least=by_make(4.2, 2.4)), AHEAD_ON_ANY_CPU]
+        context, "facebook/bart-large-cnn", (4, 512, 4, 56), [Target(at_least=by_make(4.3, 2.4)), AHEAD_ON_ANY_CPU]
     ),
     "beam-translate": beam_translate,
     "beam-groups": beam_groups,

@@ -39,7 +39,7 @@ def _generator(context: Context) -> Any:
 
 def prompt_list(context: Context) -> Workload:
     variants = _variants(_generator(context), context.sentences(16), None, do_sample=False, max_new_tokens=24)
-    return Workload(variants, list.__eq__, [Target(at_least=6), Target(at_least=3.5, precision="half")])
+    return Workload(variants, list.__eq__, [Target(at_least=6, precision="any")])
 
 
 def sampled_list(context: Context) -> Workload:

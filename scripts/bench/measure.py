@@ -16,7 +16,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench.tally import Tally, counting
-from hf_fastgen.runtime.kernels import checks, matmul, onednn
+from hf_fastgen.runtime.kernels import attention_checks, checks, matmul, onednn
 from hf_fastgen.runtime.replay.store import forget_recordings
 
 NO_MATMUL, NO_DRAFTS, NO_REPLAY = "no fast_matmul", "no speculate", "no replay"
@@ -64,6 +64,14 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class Timed:
+    """What a variant returns if only a part of its call counts."""
+
+    answer: Any
+    seconds: float
+
+
+@dataclass(frozen=True)
 class _Call:
     seconds: float
     answer: Any
@@ -78,6 +86,8 @@ def _seconds(call: Callable[[], Any], repeats: int, device: torch.device) -> tup
     for _ in range(repeats):
         answer = call()
     synchronize()
+    if isinstance(answer, Timed):
+        return answer.seconds, answer.answer
     return (time.perf_counter() - start) / repeats, answer
 
 
@@ -108,7 +118,7 @@ def _is_ours(frame: Any) -> bool:
     """By the innermost function that is ours, transformers' or a layer's. Stock too computes attention and products."""
     while frame:
         package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
-        if package == "transformers" or function in ("forward", "attend") or frame.f_globals is vars(matmul):
+        if package == "transformers" or function in ("forward", "attend", "attend_natively") or frame.f_globals is vars(matmul):
             return False
         if package == "hf_fastgen":
             return True
@@ -138,9 +148,12 @@ def _own_share(call: Callable[[], Any], repeats: int) -> float:
 
 
 def _in_other_order(call: Callable[[], Any]) -> Any:
-    """As on a CPU where our product never has torch's bits. Other settings keep its recordings apart."""
+    """As on a CPU where our C code never has torch's bits. Other settings keep its recordings apart."""
     settings = checks.settings
-    with mock.patch.multiple(checks, has_torchs_bits=lambda *_: False, settings=lambda: (*settings(), OTHER_ORDER)):
+    with (
+        mock.patch.multiple(checks, torchs_order=lambda *_: None, settings=lambda: (*settings(), OTHER_ORDER)),
+        mock.patch.object(attention_checks, "torchs_orders", lambda _: None),
+    ):
         return call()
 
 

@@ -18,6 +18,15 @@ from hf_fastgen.controls.sampling.sampler import Sampler
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _LLAMA |= {"max_position_embeddings": 8192, "pad_token_id": 0}
 SHAPES: dict[str, dict[str, Any]] = {
+    "0.6b": {  # Qwen3-0.6B
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
     "1b": {
         **_LLAMA,
         "hidden_size": 2048,
@@ -35,7 +44,7 @@ _MOST_MEAN_ERROR = 0.1  # in a log-probability. Half precision gives a few hundr
 
 
 @functools.lru_cache(1)
-def _model(shape: str, device: torch.device, dtype: torch.dtype | None) -> Any:
+def model_of(shape: str, device: torch.device, dtype: torch.dtype | None) -> Any:
     config = AutoConfig.for_model(**SHAPES[shape])
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     torch.manual_seed(0)
@@ -59,7 +68,7 @@ def _follows_the_model(model: Any, options: dict[str, Any]) -> bool:
 
 def _generation(shape: str, rows: int, length: int, tokens: int, *targets: Target, **options: Any) -> Any:
     def workload(context: Context) -> Workload:
-        model = context.place(_model(shape, context.device, context.dtype))
+        model = context.place(model_of(shape, context.device, context.dtype))
         ids = torch.randint(4, model.config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
         given = {**options, "max_new_tokens": tokens, "min_new_tokens": tokens}
         given |= {"input_ids": ids.to(context.device), "attention_mask": torch.ones_like(ids).to(context.device)}

@@ -65,7 +65,7 @@ def _passages(context: Context, count: int, sentences: int) -> list[str]:
 
 def open_chat(context: Context) -> Workload:
     targets = [Target(at_least=by_make(1.5, 1)), REPLAY_GAINS, Target("fast", _ALONE, at_most=1.02, precision="any")]
-    targets += [Target(at_least=2, precision="half"), Target("llama.cpp", at_least=1, precision="half")]
+    targets += [Target(at_least=2.4, precision="half"), Target("llama.cpp", at_least=1, precision="half")]
     return _replies(context, list(_OPEN), targets)
 
 
@@ -75,7 +75,7 @@ def _edits(context: Context) -> list[str]:
 
 
 def edit(context: Context) -> Workload:
-    targets = [Target(at_least=by_make(2.5, 1.6)), Target(_LOOKUP, at_least=1), Target(at_least=2.5, precision="half")]
+    targets = [Target(at_least=by_make(2.5, 1.6)), Target(_LOOKUP, at_least=1), Target(at_least=4, precision="half")]
     return _replies(context, _edits(context), targets)
 
 

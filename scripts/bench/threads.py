@@ -38,7 +38,7 @@ def _arriving(work: Callable[[int], Any]) -> list[Any]:
         return list(pool.map(request, range(len(_QUESTIONS))))
 
 
-class _Clock(BaseStreamer):
+class Clock(BaseStreamer):
     def __init__(self) -> None:
         self.times = [time.perf_counter()]
 
@@ -62,7 +62,7 @@ def threads(context: Context, is_sampled: bool = False) -> Workload:
 
     def served(name: str) -> list[list[int]]:
         def timed(place: int) -> tuple[list[int], float]:
-            return reply(place, streamer=(clock := _Clock())), clock.wait
+            return reply(place, streamer=(clock := Clock())), clock.wait
 
         replies, waits[name] = zip(*_arriving(timed), strict=True)
         return list(replies)
@@ -84,9 +84,9 @@ def threads(context: Context, is_sampled: bool = False) -> Workload:
         targets = [Target(name, OTHER_ORDER, at_least=3.5, precision="half") for name in ("stock", "stock, in turn")]
         return Workload(variants, sample_agreement(model, _TOKENS), targets)
     variants |= generate_batch(model, prompts, max_new_tokens=_TOKENS)
-    if complete := llama_cpp.serve(context, slots=len(prompts)):
+    if complete := llama_cpp.serve(context.gguf, slots=len(prompts)):
         variants["llama.cpp"] = lambda: _arriving(lambda place: complete(prompts[place], _TOKENS))
-    targets = [Target(name, at_least=3.5, precision="half") for name in ("stock", "stock, in turn")]
+    targets = [Target(name, at_least=5.5, precision="half") for name in ("stock", "stock, in turn")]
     targets += [Target(name, at_least=1, precision="any") for name in ("generate_batch", "llama.cpp", _ALONE)]
     return Workload(variants, list.__eq__, targets, count=first_tokens)
 
