@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from hf_fastgen.runtime.cache.attention import JoinedKeys, PoolLayout, SharedKeys, attention, with_bias
-from hf_fastgen.runtime.kernels import attention_checks, matmul
+from hf_fastgen.runtime.kernels import attention_checks, matmul, onednn
 from hf_fastgen.runtime.kernels.attention import MASK_DTYPES, Reading, as_mask, attend, packed_entries
 from hf_fastgen.runtime.kernels.attention_checks import Case
 from hf_fastgen.runtime.kernels.library import library
@@ -96,8 +96,9 @@ def _settings(
 
 
 def _gains_on_prompts(dtype: torch.dtype) -> bool:
-    """Intel's tiles, and the libraries on Arm, multiply many queries sooner than we do."""
-    return dtype != torch.float32 and library().name != "NEON" and not matmul.has_tiles(dtype)  # type: ignore[union-attr]
+    """torch hands many queries to a matrix library. MKL is slow on AMD, and in half precision without Intel's tiles."""
+    make = onednn.cpu_make()
+    return make == "AMD" or (make == "Intel" and dtype != torch.float32 and not matmul.has_tiles(dtype))
 
 
 def _can_read(tensor: Any, dtypes: dict) -> bool:

@@ -71,7 +71,7 @@ def _matching(orders: list[Orders], case: Case, length: int) -> list[Orders]:
     one_query, its_keys, _ = checks.cancelling(1, length, case.features, case.dtype)
     query[0, 0], keys[0, 0] = one_query * 256, its_keys * 256
     # The second has equal weights, and values that cancel.
-    keys[0, 1], bias[0, 1], values[0, 1] = 0, 0, _cancelling_values(length, case.features, case.dtype) * 256
+    keys[0, 1], bias[0, 1], values[0, 1] = 0, 0, _cancelling_values(length, case) * 256
     query, bias = query.repeat_interleave(case.group, 1), bias.repeat_interleave(case.group, 1)
     given, added = _masks(case, bias)
     reading = Reading(range(1), 1, range(length), mask=as_mask(added, *query.shape[:3], length))
@@ -95,11 +95,12 @@ def _matching(orders: list[Orders], case: Case, length: int) -> list[Orders]:
     return [order for order in orders if torch.equal(ours(order), expected)]
 
 
-def _cancelling_values(length: int, features: int, dtype: torch.dtype) -> torch.Tensor:
-    """Each feature sums to nothing. Half of them do so every few slots too, for the queries that see only some."""
-    values = checks.cancelling(1, features, length, dtype)[1].T
-    nearby = checks.cancelling(1, features // 2, _NEARBY, dtype)[1].T
-    values[:, : features // 2] = nearby.repeat(-(-length // _NEARBY), 1)[:length]
+def _cancelling_values(length: int, case: Case) -> torch.Tensor:
+    """Each feature sums to nothing. Under a causal mask, every second one does so every few slots too."""
+    values = checks.cancelling(1, case.features, length, case.dtype)[1].T
+    if case.is_causal:
+        nearby = checks.cancelling(1, case.features // 2, _NEARBY, case.dtype)[1].T
+        values[:, 1::2] = nearby.repeat(-(-length // _NEARBY), 1)[:length]
     return values
 
 

@@ -11,7 +11,8 @@ import torch
 
 from hf_fastgen.utils.reason import Reason
 
-INSTRUCTION_SETS = "AVX-512", "AVX2", "NEON"  # the best first
+_WIDTHS = {"AVX-512": 16, "AVX2": 8, "NEON": 4}  # the floats in a vector
+INSTRUCTION_SETS = tuple(_WIDTHS)  # the best first
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Library:
     _run: Any
     _instruction_set: int
     _parallel: int
+
+    @property
+    def width(self) -> int:
+        return _WIDTHS[self.name]
 
     def run(self, program: bytes, count: int, lanes: int = 1, bases: Sequence[int] = (), parts: bytes = b"") -> None:
         addresses = (ctypes.c_int64 * len(bases))(*bases) if bases else None

@@ -132,26 +132,29 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
     if rows * size < SMALLEST_WEIGHT or not _is_plain(inputs, layer):
         return None
     has_ours = library() is not None and size >= SMALLEST_WEIGHT
+    order = product.orders_for(inputs, weight, is_conv1d)[0]
+    quickest = functools.partial(product.linear, order=order)
+    reach = 1 if order == product.OWN_ORDER else 2  # the other kernels stay ahead for twice as many rows
     if weight.dtype == torch.float32:
         if products.keeps_bits:  # such as LoRA in a half model, whose next cast would show another order of summation
             return None
-        if has_ours and rows <= products.rows_for_ours:
-            return product.linear
+        if has_ours and rows <= reach * products.rows_for_ours:
+            return quickest
         outputs = weight.shape[1] if is_conv1d else weight.shape[0]
         is_served = products.rule is not None and products.rule.serves(rows, size, is_conv1d)
         return onednn.linear if is_served and outputs != products.spared_outputs else None
 
-    is_torch_quicker = rows > _FEW_ROWS and torch.backends.mkldnn.enabled and _has_half_instructions(weight.dtype)
+    # Their small lead would not pay for a check of each number of rows, and Intel's tiles leave them none.
+    most_rows = _FEW_ROWS * (1 if products.keeps_bits or has_tiles(weight.dtype) else reach)
+    is_torch_quicker = rows > most_rows and torch.backends.mkldnn.enabled and _has_half_instructions(weight.dtype)
     if not has_ours or is_torch_quicker:
         return None
     if products.keeps_bits:
         is_checkable = type(rows) is int and inputs.is_contiguous()  # in a recording, `rows` may be a symbol
-        order = checks.torchs_order(inputs, weight, layer.bias, is_conv1d) if is_checkable else None
-        return functools.partial(product.linear, order=order) if order else None
-    order = product.orders_for(inputs, weight, is_conv1d)[0]
-    if order == product.OWN_ORDER and rows >= 4 * products.rows_for_ours and size <= _LARGEST_WIDENED:
-        return _widened
-    return functools.partial(product.linear, order=order)
+        checked = checks.torchs_order(inputs, weight, layer.bias, is_conv1d) if is_checkable else None
+        return functools.partial(product.linear, order=checked) if checked else None
+    is_wide = order == product.OWN_ORDER and rows >= 4 * products.rows_for_ours
+    return _widened if is_wide and size <= _LARGEST_WIDENED else quickest
 
 
 def _linear(self: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:

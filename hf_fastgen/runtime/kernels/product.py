@@ -11,13 +11,14 @@ from hf_fastgen.runtime.kernels.program import DTYPES, PLAIN, Code, Operand, Ord
 _OPS = torch.library.Library("hf_fastgen", "FRAGMENT")
 _OPS.define("linear(Tensor input, Tensor weight, Tensor? bias, bool is_transposed, int[] order) -> Tensor")
 _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
-_PAIRED = 32  # the orders in pairs take so many features at a time, and need as many outputs
-_MOST_PAIRED_ROWS = 256
+# The kernels for other orders than our own read whole cache lines, and finish a strip of outputs at a time.
+_LINE, _STRIP, _MOST_ROWS = 64, 48, 256
+_FEWEST_COLUMNS = 12
 ProductOrder = tuple[int, int]  # an `Order`, and the features in one of its blocks
 OWN_ORDER: ProductOrder = PLAIN.order
-IN_LANES: ProductOrder = Order.PAIRS_IN_LANES, 0
+IN_COLUMNS: ProductOrder = Order.IN_TURN, 0
 # oneDNN's on a CPU with AVX-512 BF16. It takes the first for one row from torch 2.16 on.
-_PAIR_ORDERS: list[ProductOrder] = [IN_LANES, (Order.PAIRS_IN_TURN, 512), (Order.PAIRS_IN_TURN, 1024)]
+_PAIR_ORDERS: list[ProductOrder] = [(Order.PAIRS_IN_LANES, 0), (Order.PAIRS_IN_TURN, 512), (Order.PAIRS_IN_TURN, 1024)]
 
 
 def can_multiply(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> bool:
@@ -48,10 +49,17 @@ def has_pairs() -> bool:
 
 def orders_for(inputs: torch.Tensor, weight: torch.Tensor, is_transposed: bool) -> list[ProductOrder]:
     """The orders in which the kernels can sum this product, with the quickest first."""
-    outputs, features = weight.shape
-    has_lines = not is_transposed and weight.stride(1) == inputs.stride(-1) == 1 and features % _PAIRED == 0
-    fits = has_lines and outputs >= _PAIRED and inputs.numel() <= _MOST_PAIRED_ROWS * features
-    return [*_PAIR_ORDERS, OWN_ORDER] if fits and weight.dtype == torch.bfloat16 and has_pairs() else [OWN_ORDER]
+    (outputs, features), kernels = weight.shape, library()
+    has_lines = not is_transposed and weight.stride(1) == inputs.stride(-1) == 1
+    if kernels is None or not has_lines or features * weight.itemsize % _LINE or outputs < _STRIP:
+        return [OWN_ORDER]
+    rows = inputs.numel() // features
+    if rows > _MOST_ROWS:
+        return [OWN_ORDER]
+    if weight.dtype == torch.float32:
+        fills_its_vectors = rows >= _FEWEST_COLUMNS and -rows % kernels.width <= rows // 3
+        return [IN_COLUMNS, OWN_ORDER] if fills_its_vectors else [OWN_ORDER]
+    return [*_PAIR_ORDERS, OWN_ORDER] if weight.dtype == torch.bfloat16 and has_pairs() else [OWN_ORDER]
 
 
 @functools.lru_cache(1024)

@@ -42,8 +42,12 @@ int main(int count, char **arguments) {
       for (int i = 0; i < 42; i++)
         check_product(1 + i % 14, 1 + below(140), 1 + below(280), below(4) ? 1 : 2, dtype, is_transposed);
     }
-  for (int i = 0; i < 40 && has_pairs(arguments[1]); i++)
-    check_pairs(1 + i % 20, 32 + below(i ? 100 : 4200), 32 * (1 + below(i % 8 == 1 ? 40 : 4)), 1 + below(2));
+  const int orders[] = {IN_TURN, PAIRS_IN_LANES, PAIRS_IN_TURN};
+  for (int order = 0; order < (has_pairs(arguments[1]) ? 3 : 1); order++)
+    for (int i = 0; i < 36; i++) {
+      int64_t rows = 1 + (i < 24 ? i : below(130)), features = 32 * (1 + below(i % 8 == 1 ? 40 : 4));
+      check_in_order(orders[order], rows, 48 + below(i ? 100 : 4200), features, 1 + below(2));
+    }
   for (int i = 0; i < 240; i++) check_attention(i % 3, i / 3 % 8, i % 5 ? 1 + below(80) : 490 + below(600));
   for (int code = COPY; code <= MEAN; code++)
     for (int i = 0; i < 40; i++) check_elementwise(code, 1 + below(i % 4 ? 70 : 1200));

@@ -58,13 +58,14 @@ static void check_product(int64_t rows, int64_t outputs, int64_t features, int64
 }
 
 // Sums of small whole numbers are exact in any order. Python checks the orders themselves, against torch's.
-static void check_pairs(int64_t rows, int64_t outputs, int64_t features, int64_t lanes) {
+static void check_in_order(int order, int64_t rows, int64_t outputs, int64_t features, int64_t lanes) {
+  int dtype = order == IN_TURN ? FLOAT32 : BFLOAT16;
   instruction op = {.code = PRODUCT, .size = {rows, outputs, features}};
-  op.order[0] = below(2) ? PAIRS_IN_LANES : PAIRS_IN_TURN, op.order[1] = 512 << below(2);
-  op.out = tensor(below(2) ? BFLOAT16 : FLOAT32, (int64_t[]){rows, outputs}, 2, lanes, 1 + below(2), ORDINARY);
-  op.a = tensor(BFLOAT16, (int64_t[]){rows, features}, 2, lanes, 1, WHOLE);
-  op.b = tensor(BFLOAT16, (int64_t[]){outputs, features}, 2, 1, 1, WHOLE);
-  if (below(2)) op.c = tensor(BFLOAT16, &outputs, 1, 1, 1, WHOLE);
+  op.order[0] = order, op.order[1] = 512 << below(2);
+  op.out = tensor(below(2) ? dtype : FLOAT32, (int64_t[]){rows, outputs}, 2, lanes, 1 + below(2), ORDINARY);
+  op.a = tensor(dtype, (int64_t[]){rows, features}, 2, lanes, 1, WHOLE);
+  op.b = tensor(dtype, (int64_t[]){outputs, features}, 2, 1, 1, WHOLE);
+  if (below(2)) op.c = tensor(dtype, &outputs, 1, 1, 1, WHOLE);
   run(op, lanes, NULL);
   for (int64_t line = 0; line < lanes * rows; line++)
     for (int64_t output = 0; output < outputs; output++) {

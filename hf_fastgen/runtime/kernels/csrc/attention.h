@@ -52,9 +52,9 @@ INLINE void pack_keys(const attention_task *task, const char *keys, int64_t stri
   }
 }
 
-// With many queries, MKL sums up to 192 terms in turn, and then adds that to the result. Two last stretches are even.
-INLINE int64_t stretch_of(int64_t terms_left, int64_t order) {
-  return order != IN_STRETCHES || terms_left <= 192 ? terms_left : MIN(terms_left / 2, 192);
+// With many queries, MKL sums so many of the terms in turn, and then adds that to the result.
+INLINE int64_t stretch_of(int64_t terms, int64_t order) {
+  return order != IN_STRETCHES || terms <= 192 ? terms : MIN(terms / 2, 192);
 }
 
 // The block has `count` keys, and no query sees more than `seen` of them.
@@ -68,7 +68,7 @@ static void score_block(attention_task *task, const char *keys, int64_t stride, 
     multiply_panel(p, task->count, order, 1);
     p.sums = task->spare, p.sums_stride = PANEL;
     for (int64_t done = p.terms; done < terms; done += p.terms) {
-      p.x = task->x + done, p.panel = task->panel + done * PANEL, p.terms = stretch_of(terms - done, order);
+      p.x = task->x + done, p.panel = task->panel + done * PANEL, p.terms = MIN(p.terms, terms - done);
       multiply_panel(p, task->count, order, 1);
       for (int64_t i = 0; i < task->count * PANEL; i++) scores[i / PANEL * SCORES_STRIDE + i % PANEL] += p.sums[i];
     }
@@ -152,7 +152,7 @@ static void attend(attention_task *task, const entries *stored, const reading *r
       prefetch(values + k * stored->values.stride[2], op->size[3] * size_of(op->a.dtype));
     weigh_block(task, first, seen, count, read->mask_dtype);
     for (int64_t start = 0, end; start < seen; start = end) {
-      end = start + stretch_of(count - start, op->order[1]);
+      end = start + stretch_of(count, op->order[1]);
       add_values(task, values, stored->values.stride[2], start, MIN(end, seen));
     }
   }

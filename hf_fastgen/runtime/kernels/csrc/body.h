@@ -1,6 +1,7 @@
 // The kernels, over the few primitives that an instruction set's file defines.
 #include "numbers.h"
 //
+#include "columns.h"
 #include "elementwise.h"
 #include "linear.h"
 #include "panel.h"
@@ -14,6 +15,7 @@
 
 static void product(void *shared) {
   shared_job *job = shared;
+  if (job->op->order[0] == IN_TURN) return linear_in_columns(job);
 #ifdef HAS_PAIRS
   if (job->op->order[0] != ANY_ORDER) return linear_in_pairs(job);
 #endif

@@ -60,6 +60,7 @@ INLINE void tile(float *sums, const float *x, const float *w, int64_t steps, con
     vector own[TILE_ROWS][TILE_OUTPUTS] = {0};
     for (int64_t step = 0; step < steps; step++) {
       __builtin_prefetch(fetched);
+      if (fetch_step > LINE) __builtin_prefetch(fetched + LINE);
       vector inputs[TILE_ROWS];
       UNROLLED for (int row = 0; row < rows; row++) inputs[row] = load(x + row * WIDTH, FLOAT32);
       UNROLLED for (int output = 0; output < TILE_OUTPUTS; output++) {
