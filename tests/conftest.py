@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import hf_fastgen
 from hf_fastgen.api import patches
 from hf_fastgen.planning.reasons import sharing
-from hf_fastgen.runtime.kernels import checks, matmul, vendor
+from hf_fastgen.runtime.kernels import attention_checks, checks, matmul, vendor
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.tasks.text_generation.batcher import Batcher
 from hf_fastgen.utils import device as device_paths
@@ -76,7 +76,8 @@ def our_order(monkeypatch, device):
 def other_order(monkeypatch):
     """No product keeps a row's bits in a wider pass, as on a GPU."""
     monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr(checks, "has_torchs_bits", lambda *_: False)
+    monkeypatch.setattr(checks, "torchs_order", lambda *_: None)
+    monkeypatch.setattr(attention_checks, "torchs_orders", lambda _: None)
     monkeypatch.setattr(vendor, "keeps_row_bits", lambda *_: False)
 
 

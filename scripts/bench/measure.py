@@ -118,7 +118,11 @@ def _is_ours(frame: Any) -> bool:
     """By the innermost function that is ours, transformers' or a layer's. Stock too computes attention and products."""
     while frame:
         package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
-        if package == "transformers" or function in ("forward", "attend", "attend_natively") or frame.f_globals is vars(matmul):
+        if (
+            package == "transformers"
+            or function in ("forward", "attend", "attend_natively")
+            or frame.f_globals is vars(matmul)
+        ):
             return False
         if package == "hf_fastgen":
             return True

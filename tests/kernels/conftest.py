@@ -1,6 +1,6 @@
 import pytest
 
-from hf_fastgen.runtime.kernels import checks, onednn, product
+from hf_fastgen.runtime.kernels import attention_checks, checks, onednn, product
 from tests.support.spies import calls_to
 
 
@@ -8,6 +8,7 @@ from tests.support.spies import calls_to
 def fresh_verdicts(monkeypatch):
     """A verdict on a stand-in for the product must not outlive its test."""
     monkeypatch.setattr(checks, "_verdicts", checks.BoundedCache(4096))
+    monkeypatch.setattr(attention_checks, "_verdicts", checks.BoundedCache(1024))
     monkeypatch.setattr(checks, "_differs_on_rows", set())
 
 

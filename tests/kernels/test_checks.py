@@ -16,7 +16,7 @@ def in_our_order(*arguments):
     return reference.linear(*arguments, library.library().name)
 
 
-def in_another_order(inputs, weight, bias, is_transposed):
+def in_another_order(inputs, weight, bias, is_transposed, _order=None):
     order = torch.randperm(inputs.shape[-1], generator=torch.Generator().manual_seed(1))
     return in_our_order(inputs[..., order], weight.index_select(int(not is_transposed), order), bias, is_transposed)
 
@@ -28,9 +28,9 @@ def test_it_rejects_an_order_that_ordinary_inputs_do_not_show(monkeypatch, dtype
     cases = (operands(1, 4, features, dtype, is_transposed) for _ in range(20))
     case = next(case for case in cases if torch.equal(in_another_order(*case), product.linear(*case)))
     monkeypatch.setattr(checks, "torch_product", in_our_order)
-    assert checks._compare(*case)
+    assert checks._matching_order(*case) == product.OWN_ORDER
     monkeypatch.setattr(checks, "torch_product", in_another_order)
-    assert not checks.has_torchs_bits(*case)
+    assert not checks.torchs_order(*case)
 
 
 @either_half
@@ -44,9 +44,15 @@ def test_its_inputs_cancel_at_any_width(dtype, features):
 @either_layout
 @pytest.mark.parametrize("shape", [(1, 96, 256), (1, 70, 211), (1, 192, 576), (3, 96, 256), (20, 192, 576)], ids=str)
 def test_its_verdict_holds_on_other_inputs(dtype, is_transposed, shape):
-    verdict = checks.has_torchs_bits(*operands(*shape, dtype, is_transposed))
+    verdict = checks.torchs_order(*operands(*shape, dtype, is_transposed))
     others = [cancelling(*shape, dtype, is_transposed) for _ in range(4)]
-    assert all(torch.equal(product.linear(*case), checks.torch_product(*case)) for case in others) == verdict
+    orders = product.orders_for(*others[0][:2], is_transposed)
+    right = [
+        order
+        for order in orders
+        if all(torch.equal(product.linear(*case, order), checks.torch_product(*case)) for case in others)
+    ]
+    assert verdict == (right[0] if right else None)
 
 
 def test_a_verdict_is_for_one_type_shape_and_number_of_threads(monkeypatch):
@@ -54,19 +60,19 @@ def test_a_verdict_is_for_one_type_shape_and_number_of_threads(monkeypatch):
     first = operands(1, 8, 64, torch.bfloat16, False)
     others = [operands(*shape, torch.bfloat16, False) for shape in [(2, 8, 64), (1, 9, 64), (1, 8, 65)]]
     others += operands(1, 8, 64, torch.float16, False), (*first[:2], None, False)
-    assert checks.has_torchs_bits(*first)
+    assert checks.torchs_order(*first)
     monkeypatch.setattr(checks, "torch_product", lambda *arguments: in_our_order(*arguments) + 1)
-    assert checks.has_torchs_bits(*first)
-    assert not any(checks.has_torchs_bits(*case) for case in others)
+    assert checks.torchs_order(*first)
+    assert not any(checks.torchs_order(*case) for case in others)
     with threads(2):
-        assert not checks.has_torchs_bits(*first)
+        assert not checks.torchs_order(*first)
 
 
 def test_a_check_is_invisible():
     case = operands(1, 8, 64, torch.bfloat16, False)
     state = torch.get_rng_state()
     with Ops() as ops, calls_to(checks, "linear") as products:
-        checks.has_torchs_bits(*case)
+        checks.torchs_order(*case)
     assert products and not ops.calls and torch.equal(torch.get_rng_state(), state)
 
 

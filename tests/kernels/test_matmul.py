@@ -5,7 +5,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 import hf_fastgen
-from hf_fastgen.runtime.kernels import checks, matmul, onednn
+from hf_fastgen.runtime.kernels import checks, matmul, onednn, product
 from tests.kernels.helpers import either_layout, needs_kernels, operands
 from tests.support.compare import EVERYTHING, assert_close, fast, paths
 from tests.support.forcing import small_products
@@ -81,17 +81,18 @@ def run_layer(rows, size, dtype, is_transposed, **allowed):
     [
         ("AMD", 1, 384, False, "ours"),
         ("AMD", 64, 384, True, "ours"),
-        ("AMD", 65, 384, False, "onednn"),
+        ("AMD", 128, 384, False, "ours"),
+        ("AMD", 129, 384, False, "onednn"),
         ("AMD", 65, 384, True, "onednn"),
         ("AMD", 1, 64, False, "torch"),
         ("AMD", 512, 64, False, "onednn"),
         ("AMD", 0, 384, False, "torch"),
-        ("Intel", 16, 384, False, "ours"),
-        ("Intel", 17, 384, False, "onednn"),
+        ("Intel", 32, 384, False, "ours"),
+        ("Intel", 33, 384, False, "onednn"),
         ("Intel", 17, 384, True, "torch"),
         ("Intel", 57, 384, False, "torch"),
         (None, 16, 384, False, "ours"),
-        (None, 17, 384, False, "torch"),
+        (None, 33, 384, False, "torch"),
     ],
 )
 def test_the_rule_in_float32(monkeypatch, ours, onednns, make, rows, size, is_transposed, expected):
@@ -104,7 +105,7 @@ def test_the_rule_in_float32(monkeypatch, ours, onednns, make, rows, size, is_tr
 @needs_onednn
 @pytest.mark.parametrize(
     ("capability", "threads", "rows", "count"),
-    [("AVX2", 1, 577, 0), ("AVX2", 1, 128, 1), ("AVX2", 2, 577, 1), ("AVX512", 1, 577, 1)],
+    [("AVX2", 1, 577, 0), ("AVX2", 1, 256, 1), ("AVX2", 2, 577, 1), ("AVX512", 1, 577, 1)],
 )
 def test_many_rows_on_one_avx2_core_stay_with_torch(monkeypatch, onednns, capability, threads, rows, count):
     monkeypatch.setattr(onednn, "cpu_make", lambda: "AMD")
@@ -118,7 +119,7 @@ def test_many_rows_on_one_avx2_core_stay_with_torch(monkeypatch, onednns, capabi
 def test_a_spared_layer_does_not_go_to_onednn(monkeypatch, onednns):
     monkeypatch.setattr(onednn, "cpu_make", lambda: "AMD")
     for spared, count in (384, 0), (383, 1):
-        run_layer(65, 384, torch.float32, False, keeps_bits=False, spared_outputs=spared)
+        run_layer(129, 384, torch.float32, False, keeps_bits=False, spared_outputs=spared)
         assert len(onednns) == count
 
 
@@ -129,14 +130,23 @@ def test_a_spared_layer_does_not_go_to_onednn(monkeypatch, onednns):
 )
 def test_the_rule_in_half_precision(monkeypatch, ours, is_transposed, rows, has_instructions, expected):
     monkeypatch.setattr(onednn, "cpu_make", lambda: None)
-    monkeypatch.setattr(matmul, "_has_half_instructions", lambda _: has_instructions)
+    monkeypatch.setattr(matmul, "has_half_instructions", lambda _: has_instructions)
+    monkeypatch.setattr(product, "has_pairs", lambda: False)
     with calls_to(matmul, "_widened") as widened:
         run_layer(rows, 256, torch.bfloat16, is_transposed, keeps_bits=False)
     assert (len(ours), len(widened)) == (expected == "ours", expected == "widened")
 
 
+@pytest.mark.skipif(not product.has_pairs(), reason="this CPU has no AVX-512 BF16")
+@pytest.mark.parametrize(("rows", "has_tiles", "count"), [(32, False, 1), (33, False, 0), (16, True, 1), (17, True, 0)])
+def test_the_rule_for_pairs(monkeypatch, ours, rows, has_tiles, count):
+    monkeypatch.setattr(matmul, "_has_tiles", lambda _: has_tiles)
+    run_layer(rows, 256, torch.bfloat16, False, keeps_bits=False)
+    assert len(ours) == count
+
+
 def test_without_onednn_torch_has_no_use_of_half_instructions(monkeypatch, ours):
-    monkeypatch.setattr(matmul, "_has_half_instructions", lambda _: True)
+    monkeypatch.setattr(matmul, "has_half_instructions", lambda _: True)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     run_layer(17, 256, torch.bfloat16, False, keeps_bits=False)
     assert len(ours) == 1
@@ -144,8 +154,8 @@ def test_without_onednn_torch_has_no_use_of_half_instructions(monkeypatch, ours)
 
 @pytest.mark.parametrize("verdict", [False, True])
 def test_where_bits_are_kept_the_check_decides(monkeypatch, ours, verdict):
-    monkeypatch.setattr(checks, "has_torchs_bits", lambda *_: verdict)
-    monkeypatch.setattr(matmul, "_has_half_instructions", lambda _: False)
+    monkeypatch.setattr(checks, "torchs_order", lambda *_: product.OWN_ORDER if verdict else None)
+    monkeypatch.setattr(matmul, "has_half_instructions", lambda _: False)
     with calls_to(matmul, "_widened") as widened:
         run_layer(256, 256, torch.bfloat16, False, keeps_bits=True)
     assert len(ours) == verdict and not widened
@@ -155,10 +165,11 @@ def test_where_bits_are_kept_the_check_decides(monkeypatch, ours, verdict):
 @pytest.mark.parametrize("keeps_bits", [False, True])
 @pytest.mark.parametrize("has_instructions", [False, True])
 def test_wide_passes_are_left_to_arms_bfloat16_instructions(monkeypatch, ours, has_instructions, keeps_bits):
-    monkeypatch.setattr(matmul, "_has_half_instructions", matmul._has_half_instructions.__wrapped__)
+    monkeypatch.setattr(matmul, "has_half_instructions", matmul.has_half_instructions.__wrapped__)
     monkeypatch.setattr(matmul.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(product, "has_pairs", lambda: False)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_instructions)
-    monkeypatch.setattr(checks, "has_torchs_bits", lambda *_: True)
+    monkeypatch.setattr(checks, "torchs_order", lambda *_: product.OWN_ORDER)
     run_layer(32, 256, torch.bfloat16, False, keeps_bits=keeps_bits)
     assert len(ours) == (not has_instructions)
 

@@ -45,6 +45,24 @@ def assert_as_reference(kernels, *arguments):
 
 
 @each_set
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(12, 48, 32), (31, 100, 1088), (96, 4100, 64), (256, 50, 576)], ids=str)
+def test_its_other_orders_agree_with_float64_and_keep_rows_apart(monkeypatch, kernels, dtype, shape):
+    has_pairs = product.has_pairs.__wrapped__()
+    monkeypatch.setattr(product, "has_pairs", lambda: has_pairs)
+    inputs, weight, bias, _ = operands(*shape, dtype, False)
+    inputs, weight = spread(inputs, (2, 1), 1), spread(weight, (1, 1), 1)
+    expected = (inputs.double() @ weight.double().T + bias).to(dtype)
+    *orders, _ = product.orders_for(inputs, weight, False)
+    assert len(orders) == (1 if dtype == torch.float32 else 3 * has_pairs)
+    for order in orders:
+        with threads(3):
+            found = product.linear(inputs, weight, bias, False, order)
+        torch.testing.assert_close(found, expected, atol=2e-4, rtol=torch.finfo(dtype).eps)
+        assert torch.equal(product.linear(inputs[-12:], weight, bias, False, order), found[-12:])
+
+
+@each_set
 @any_dtype
 @either_layout
 @settings(max_examples=40)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import hf_fastgen
 from hf_fastgen.planning.reasons import replay
+from hf_fastgen.runtime.cache import native_attention
 from hf_fastgen.runtime.replay import executable
 from hf_fastgen.runtime.replay import graphs as capturing
 from tests.replay.common import replayed
@@ -80,6 +81,7 @@ def graphs(device):
         mock.patch.multiple(torch.cuda, CUDAGraph=EmulatedGraph, **streams),
         mock.patch.object(replay, "GRAPH_TYPES", {device.type}),
         mock.patch.object(executable, "library", lambda: None),  # a GPU has none of the C kernels
+        mock.patch.object(native_attention, "library", lambda: None),
     ):
         yield EmulatedGraph
 

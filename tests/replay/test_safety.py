@@ -180,18 +180,28 @@ def test_threads_never_share_buffers(recorded):
     assert len(overlaps) > 100 and not any(overlaps)
 
 
-@pytest.mark.parametrize("nth", [3, 5, 8, 12], ids=["recording", "first replay", "its check", "later replay"])
-def test_ctrl_c_leaves_it_right(nth):
-    model, calls, write = tiny_model("llama"), [], PooledLayer.write_and_read
+@pytest.mark.parametrize(
+    ("owner", "name", "nth"),
+    [
+        (PooledLayer, "write_and_read", 3),
+        (Executable, "run", 1),
+        (PooledLayer, "write_and_read", 7),
+        (Executable, "run", 3),
+    ],
+    ids=["recording", "first replay", "its check", "later replay"],
+)
+def test_ctrl_c_leaves_it_right(owner, name, nth):
+    model, calls, original = tiny_model("llama"), [], getattr(owner, name)
     options = dict(inputs_for(model, (9,)), speculate=False)
 
     def interrupted(*args):
         calls.append(1)
+        result = original(*args)
         if len(calls) == nth:
             raise KeyboardInterrupt
-        return write(*args)
+        return result
 
-    with mock.patch.object(PooledLayer, "write_and_read", interrupted):
+    with mock.patch.object(owner, name, interrupted):
         with hf_fastgen.install(), early_recordings(), pytest.raises(KeyboardInterrupt):
             logits_of(model, **options)
         assert not torch.overrides._get_current_function_mode_stack() and not torch._C._len_torch_dispatch_stack()

@@ -44,7 +44,7 @@ def stacking_vendor():
         return torch.cat([multiply(row.clone(), matrix, bias) for row in rows.split(1)])
 
     with (
-        mock.patch.object(checks, "has_torchs_bits", lambda *_: False),
+        mock.patch.object(checks, "torchs_order", lambda *_: None),
         mock.patch.multiple(vendor, _multiply=row_by_row, _verdicts=BoundedCache(64)),
     ):
         yield

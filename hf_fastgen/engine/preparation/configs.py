@@ -118,6 +118,8 @@ def choose_rounding(call: Call, config: GenerationConfig, why_keep_bits: str | N
         call.exits.enter_context(matmul.patched_layers())
         if missing := why_missing():  # oneDNN serves in its place
             call.paths["our own product"] = missing
+        else:
+            call.paths[plan.ATTENTION] = precision.why_not_attend(call, keeps_bits)
 
 
 def keep_bits_for_stocks_loop(call: Call, config: GenerationConfig) -> None:

@@ -5,7 +5,7 @@ from transformers import GenerationConfig
 from hf_fastgen.planning.call import Call
 from hf_fastgen.planning.plan import MATMUL, STACKING
 from hf_fastgen.planning.reasons.loop import level_reason
-from hf_fastgen.runtime.kernels import matmul, vendor
+from hf_fastgen.runtime.kernels import attention_checks, matmul, vendor
 from hf_fastgen.utils.quantized import quantizer_of
 from hf_fastgen.utils.reason import ALLOW_ROUNDING, Reason
 
@@ -61,3 +61,21 @@ def why_not_matmul(call: Call) -> Reason | None:
     if call.settings.level is not True and not call.settings.options.get(MATMUL):
         return level_reason(call.settings)
     return matmul.why_unavailable(call.model, call.speed_option(MATMUL)) or call.foreign_code
+
+
+def why_not_attend(call: Call, keeps_bits: bool) -> Reason | None:
+    """The reason against our attention in a decode step. Each layer decides by its tensors, and this by the config."""
+    config = call.model.config.get_text_config(decoder=True)
+    if (kernel := config._attn_implementation) != "sdpa":
+        return Reason(f"the model's attention is {kernel!r}, and not 'sdpa'", is_moot=True)
+    if vars(config).get("qk_head_dim") != vars(config).get("v_head_dim"):
+        return Reason("the model's keys and values differ in width", is_moot=True)
+    if not keeps_bits:
+        return None
+    layer = next((vars(one) for one in reversed(call.facts.modules) if "head_dim" in vars(one)), {})
+    features, scale = layer.get("head_dim", 64), layer.get("scaling")
+    scale = scale if isinstance(scale, float) else features**-0.5
+    case = attention_checks.Case(call.model.dtype, layer.get("num_key_value_groups", 1), features, scale)
+    if case.dtype.itemsize == 2 and attention_checks.torchs_orders(case):
+        return None
+    return Reason("on this CPU, torch's attention sums in another order than we do", ALLOW_ROUNDING)

@@ -96,9 +96,9 @@ def _settings(
 
 
 def _gains_on_prompts(dtype: torch.dtype) -> bool:
-    """torch hands many queries to a matrix library. MKL is slow on AMD, and in half precision without Intel's tiles."""
+    """torch hands many queries to a matrix library. MKL is slow on AMD, and on half precision that it has to widen."""
     make = onednn.cpu_make()
-    return make == "AMD" or (make == "Intel" and dtype != torch.float32 and not matmul.has_tiles(dtype))
+    return make == "AMD" or (make == "Intel" and dtype != torch.float32 and not matmul.has_half_instructions(dtype))
 
 
 def _can_read(tensor: Any, dtypes: dict) -> bool:

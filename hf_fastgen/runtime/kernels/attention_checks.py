@@ -13,18 +13,20 @@ from hf_fastgen.runtime.kernels.program import Order, Settings
 from hf_fastgen.utils.bounded_cache import BoundedCache
 
 Orders = tuple[int, int]  # of the scores' sums, and of the values'
-# torch hands both sums to MKL, whose order depends on its version, on the type and on the number of queries.
+# torch hands both sums to MKL, whose order depends on its version, the CPU, the type and the number of queries.
 _OF_MANY_QUERIES: Orders = Order.IN_STRETCHES, Order.IN_STRETCHES
 ORDERS: list[Orders] = [
     (Order.CHAINS_OF_4, Order.HALVES_OF_4),  # torch 2.13, for one query in bfloat16
     (Order.CHAINS_OF_4_OR_8, Order.IN_TURN),  # and for a few, or in float16
     (Order.HALVES_OF_4, Order.HALVES_OF_8),  # the same two on torch 2.16
     (Order.CHAINS_OF_4, Order.NEIGHBOURS_OF_4),
+    (Order.CHAINS_OF_4, Order.CHAINS_OF_4),  # those above are for AMD's CPUs, and these for Intel's with AVX2
+    (Order.CHAINS_OF_4, Order.CHAINS_OF_2),  # and with AVX-512
     _OF_MANY_QUERIES,
 ]
 # On both sides of the edges of a group of terms, a vector, two vectors, and a block of 512 keys.
 _LENGTHS = 47, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 70, 261, 511, 512, 513, 530, 1024, 1035
-_TRIALS, _NEARBY, _SHORT_PROMPT = 3, 16, 64
+_TRIALS, _NEARBY = 3, 16
 _verdicts: BoundedCache[Orders | None] = BoundedCache(1024)
 
 
@@ -46,7 +48,8 @@ def torchs_orders(case: Case) -> Orders | None:
     """The orders in which our kernel gives the bits of transformers' `sdpa` function, if it has them."""
 
     def check() -> Orders | None:
-        if case.tokens > _SHORT_PROMPT and not torchs_orders(case._replace(tokens=_SHORT_PROMPT, slots=_SHORT_PROMPT)):
+        sample = case._replace(tokens=32, slots=400, is_causal=False)
+        if case.tokens > sample.tokens and not torchs_orders(sample):
             return None  # which spares a CPU with another order the check of each long prompt
         orders = ORDERS if case.tokens < 4 else [_OF_MANY_QUERIES]
         with checks.unobserved():
@@ -107,11 +110,8 @@ def _cancelling_values(length: int, case: Case) -> torch.Tensor:
 def _masks(case: Case, bias: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor | None]:
     """The keywords that lead transformers down the case's path, and what they add to the scores."""
     if case.has_bias:
-        mask = (
-            None
-            if case.mask_dtype is None
-            else torch.full_like(bias, case.mask_dtype == torch.bool, dtype=case.mask_dtype)
-        )
+        shows = case.mask_dtype == torch.bool  # True, or an addition of 0
+        mask = case.mask_dtype and torch.full_like(bias, shows, dtype=case.mask_dtype)
         return {"attention_mask": mask, "position_bias": bias}, bias
     if case.mask_dtype == torch.bool:
         return {"attention_mask": torch.ones_like(bias[:, :1], dtype=torch.bool)}, None

@@ -99,20 +99,20 @@ def _is_plain(inputs: torch.Tensor, layer: Any) -> bool:
 
 
 @functools.cache
-def has_tiles(dtype: torch.dtype) -> bool:
+def _has_tiles(dtype: torch.dtype) -> bool:
     """Whether torch multiplies this type with Intel's AMX."""
     name = "_is_amx_tile_supported" if dtype == torch.bfloat16 else "_is_amx_fp16_supported"
     return getattr(torch.cpu, name, bool)()
 
 
 @functools.cache
-def _has_half_instructions(dtype: torch.dtype) -> bool:
+def has_half_instructions(dtype: torch.dtype) -> bool:
     """Whether torch multiplies this type with instructions that we do not use, such as AMX or Arm's BFMMLA."""
     is_bfloat16 = dtype == torch.bfloat16
     if platform.machine().lower() in ("aarch64", "arm64"):  # where torch reaches them through oneDNN alone
         name = "_is_mkldnn_bf16_supported" if is_bfloat16 else "_is_mkldnn_fp16_supported"
         return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
-    return has_tiles(dtype) or (is_bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return _has_tiles(dtype) or (is_bfloat16 and torch.cpu._is_avx512_bf16_supported())
 
 
 def _widened(
@@ -145,8 +145,8 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
         return onednn.linear if is_served and outputs != products.spared_outputs else None
 
     # Their small lead would not pay for a check of each number of rows, and Intel's tiles leave them none.
-    most_rows = _FEW_ROWS * (1 if products.keeps_bits or has_tiles(weight.dtype) else reach)
-    is_torch_quicker = rows > most_rows and torch.backends.mkldnn.enabled and _has_half_instructions(weight.dtype)
+    most_rows = _FEW_ROWS * (1 if products.keeps_bits or _has_tiles(weight.dtype) else reach)
+    is_torch_quicker = rows > most_rows and torch.backends.mkldnn.enabled and has_half_instructions(weight.dtype)
     if not has_ours or is_torch_quicker:
         return None
     if products.keeps_bits:

@@ -29,11 +29,12 @@ _epochs = itertools.count()
 def is_due(passes: float, passes_left: int, step: Step, device: torch.device) -> bool:
     """Whether a step that has run so often is worth recording, which costs a few steps and saves part of each.
 
-    A CPU spends a wide pass on arithmetic, so there it has to come more often.
+    A CPU spends a wide pass on arithmetic, so there it has to come more often. Past a few dozen tokens, the
+    recording's own cost hardly grows any more.
     """
     if is_host(device) and sum(tensor.nbytes for tensor in step.state) > _LARGEST_STATE:
         return False
-    least = 5 + step.tokens // 2 * is_host(device)
+    least = 5 + min(step.tokens // 2, 24) * is_host(device)
     return passes >= (least if passes_left >= 2 * least else 3 * least)
 
 

@@ -4,9 +4,10 @@
 #define MOST_ROWS 6
 #define MOST_TOKENS 20
 
-static const int64_t ORDERS[8][2] = {
+static const int64_t ORDERS[10][2] = {
     {CHAINS_OF_4, HALVES_OF_4}, {CHAINS_OF_4_OR_8, IN_TURN}, {HALVES_OF_4, HALVES_OF_8},
-    {CHAINS_OF_4, NEIGHBOURS_OF_4}, {IN_STRETCHES, IN_STRETCHES},  // and the others are ANY_ORDER
+    {CHAINS_OF_4, NEIGHBOURS_OF_4}, {CHAINS_OF_4, CHAINS_OF_4}, {CHAINS_OF_4, CHAINS_OF_2},
+    {IN_STRETCHES, IN_STRETCHES},  // and the others are ANY_ORDER
 };
 
 // All pools of one head follow each other, as in the cache.

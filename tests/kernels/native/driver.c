@@ -48,7 +48,7 @@ int main(int count, char **arguments) {
       int64_t rows = 1 + (i < 24 ? i : below(130)), features = 32 * (1 + below(i % 8 == 1 ? 40 : 4));
       check_in_order(orders[order], rows, 48 + below(i ? 100 : 4200), features, 1 + below(2));
     }
-  for (int i = 0; i < 240; i++) check_attention(i % 3, i / 3 % 8, i % 5 ? 1 + below(80) : 490 + below(600));
+  for (int i = 0; i < 300; i++) check_attention(i % 3, i / 3 % 10, i % 7 ? 1 + below(80) : 490 + below(600));
   for (int code = COPY; code <= MEAN; code++)
     for (int i = 0; i < 40; i++) check_elementwise(code, 1 + below(i % 4 ? 70 : 1200));
   for (int i = 0; i < 8; i++) check_elementwise(MEAN, i % 2 ? 9000 + below(9000) : 140000 + below(140000));

@@ -15,13 +15,17 @@ typedef struct {
   const instruction *op;
   int64_t count, padded;  // queries, and features in whole panels
   query queries[MOST_QUERIES];
-  float *x, *sums, *spare;  // [count][padded]
+  float *x, *sums, *spare;  // [count][padded], and four times that for the last
   float *scores;            // [count][SCORES_STRIDE]
   float *panel, *plain;     // [padded][PANEL] or [PANEL][padded], and [WIDTH][padded]
 } attention_task;
 
 INLINE void prefetch(const char *from, int64_t bytes) {
   for (int64_t line = 0; line < bytes; line += LINE) __builtin_prefetch(from + line);
+}
+
+INLINE void add_to(float *restrict to, const float *restrict from, int64_t count) {
+  for (int64_t i = 0; i < count; i++) to[i] += from[i];
 }
 
 // Widens `count` keys or values into rows of `padded` features.
@@ -70,7 +74,7 @@ static void score_block(attention_task *task, const char *keys, int64_t stride, 
     for (int64_t done = p.terms; done < terms; done += p.terms) {
       p.x = task->x + done, p.panel = task->panel + done * PANEL, p.terms = MIN(p.terms, terms - done);
       multiply_panel(p, task->count, order, 1);
-      for (int64_t i = 0; i < task->count * PANEL; i++) scores[i / PANEL * SCORES_STRIDE + i % PANEL] += p.sums[i];
+      for (int64_t i = 0; i < task->count; i++) add_to(scores + i * SCORES_STRIDE, p.sums + i * PANEL, PANEL);
     }
     int64_t left_over = count % 4, place = count - left_over - first;
     if (order != CHAINS_OF_4_OR_8 || !left_over || place >= PANEL) continue;
@@ -102,19 +106,47 @@ static void weigh_block(attention_task *task, int64_t first, int64_t seen, int64
   }
 }
 
-// Adds the values of the block's slots from `start` up to `end`.
-static void add_values(attention_task *task, const char *values, int64_t stride, int64_t start, int64_t end) {
+// Adds `terms` weighted values to `sums`.
+static void add_values(const attention_task *task, float *sums, const float *weights, const char *values, int64_t stride,
+                       int64_t terms, int64_t order) {
   const instruction *op = task->op;
-  int is_apart = op->order[1] == IN_STRETCHES, is_in_place = op->a.dtype == FLOAT32 && op->size[3] == task->padded;
-  for (int64_t first = start; first < end; first += PANEL) {
-    panel_product p = {is_apart ? task->spare : task->sums, task->scores + first, task->panel,
-                       task->padded, SCORES_STRIDE, task->padded, MIN(PANEL, end - first)};
+  int is_in_place = op->a.dtype == FLOAT32 && op->size[3] == task->padded;
+  for (int64_t first = 0; first < terms; first += PANEL) {
+    panel_product p = {sums, weights + first, task->panel, task->padded, SCORES_STRIDE, task->padded, MIN(PANEL, terms - first)};
     if (is_in_place) p.panel = (const float *)(values + first * stride), p.panel_stride = stride / sizeof(float);
     else WITH_DTYPE(op->a.dtype, widen, task, task->panel, values + first * stride, stride, p.terms);
     for (int64_t feature = 0; feature < task->padded; feature += PANEL, p.sums += PANEL, p.panel += PANEL)
-      multiply_panel(p, task->count, op->order[1], is_apart && first == start);
+      multiply_panel(p, task->count, order, 0);
   }
-  for (int64_t i = 0; is_apart && i < task->count * task->padded; i++) task->sums[i] += task->spare[i];
+}
+
+// Slot k goes to partial sum k % `chains`. These are added up by halves, and the slots that are left over follow.
+static void add_in_chains(attention_task *task, const char *values, int64_t stride, int64_t seen, int64_t chains) {
+  int64_t size = task->count * task->padded, length = seen / chains, whole = length * chains;
+  for (float *weights = task->scores; weights < task->scores + task->count * SCORES_STRIDE; weights += SCORES_STRIDE) {
+    float plain[BLOCK];
+    memcpy(plain, weights, whole * sizeof *plain);
+    for (int64_t chain = 0; chain < chains; chain++)
+      for (int64_t k = 0; k < length; k++) weights[chain * length + k] = plain[k * chains + chain];
+  }
+  memset(task->spare, 0, chains * size * sizeof(float));
+  for (int64_t chain = 0; chain < chains; chain++)
+    add_values(task, task->spare + chain * size, task->scores + chain * length, values + chain * stride, chains * stride,
+               length, IN_TURN);
+  for (int64_t half = chains / 2; half; half /= 2) add_to(task->spare, task->spare + half * size, half * size);
+  add_to(task->sums, task->spare, size);
+  add_values(task, task->sums, task->scores + whole, values + whole * stride, stride, seen - whole, IN_TURN);
+}
+
+static void sum_block(attention_task *task, const char *values, int64_t stride, int64_t seen, int64_t count) {
+  int64_t order = task->op->order[1], size = task->count * task->padded, stretch = stretch_of(count, order);
+  if (order == CHAINS_OF_2 || order == CHAINS_OF_4) return add_in_chains(task, values, stride, seen, order == CHAINS_OF_2 ? 2 : 4);
+  if (order != IN_STRETCHES) return add_values(task, task->sums, task->scores, values, stride, seen, order);
+  for (int64_t first = 0; first < seen; first += stretch) {
+    memset(task->spare, 0, size * sizeof(float));
+    add_values(task, task->spare, task->scores + first, values + first * stride, stride, MIN(stretch, seen - first), IN_TURN);
+    add_to(task->sums, task->spare, size);
+  }
 }
 
 // A pool's queries for one of its heads count through its lines, their tokens, and the heads of the group.
@@ -151,10 +183,7 @@ static void attend(attention_task *task, const entries *stored, const reading *r
     for (int64_t k = 0; k < MIN(PANEL, seen); k++)
       prefetch(values + k * stored->values.stride[2], op->size[3] * size_of(op->a.dtype));
     weigh_block(task, first, seen, count, read->mask_dtype);
-    for (int64_t start = 0, end; start < seen; start = end) {
-      end = start + stretch_of(count, op->order[1]);
-      add_values(task, values, stored->values.stride[2], start, MIN(end, seen));
-    }
+    sum_block(task, values, stored->values.stride[2], seen, count);
   }
   for (int64_t i = 0; i < task->count; i++) {
     const query *own = task->queries + i;
@@ -169,11 +198,11 @@ static void attention(void *shared) {
   const instruction *op = job->op;
   attention_task task = {.op = op, .padded = CEIL_DIV(op->size[3], PANEL) * PANEL};
   int64_t by_query = MOST_QUERIES * task.padded, heads = 0;
-  if (!(task.x = fastgen_scratch(3 * by_query + MOST_QUERIES * SCORES_STRIDE + (PANEL + WIDTH) * task.padded))) {
+  if (!(task.x = fastgen_scratch(6 * by_query + MOST_QUERIES * SCORES_STRIDE + (PANEL + WIDTH) * task.padded))) {
     job->has_failed = 1;
     return;
   }
-  task.sums = task.x + by_query, task.spare = task.sums + by_query, task.scores = task.spare + by_query;
+  task.sums = task.x + by_query, task.spare = task.sums + by_query, task.scores = task.spare + 4 * by_query;
   task.panel = task.scores + MOST_QUERIES * SCORES_STRIDE, task.plain = task.panel + PANEL * task.padded;
 
   for (int64_t i = 0; i < job->parts; i++) heads += job->reads[i].pools * op->key_heads;

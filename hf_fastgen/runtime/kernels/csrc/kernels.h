@@ -5,11 +5,12 @@
 
 enum dtype { FLOAT32, BFLOAT16, FLOAT16, BOOLEAN };  // only a mask can be boolean
 enum code { PRODUCT, COPY, ADD, SUB, MUL, DIV, NEG, RELU, SQUARE, CUBE, RSQRT, LOOKUP, MEAN, ATTEND };
-// How the terms of a sum are added up. `panel.h` and `pairs.h` have the details.
+// How the terms of a sum are added up. `panel.h`, `attention.h` and `pairs.h` have the details.
 enum order {
   ANY_ORDER,  // the kernel's own
   IN_TURN,
   IN_STRETCHES,  // in turn within each, and then the stretches' sums
+  CHAINS_OF_2,
   CHAINS_OF_4,
   CHAINS_OF_8,
   CHAINS_OF_4_OR_8,  // 8 for the keys of a block that fill no group of four
