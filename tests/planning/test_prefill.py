@@ -14,9 +14,10 @@ from hf_fastgen.planning.call import Call, CallMode
 from hf_fastgen.planning.prompts import DistinctPrompts
 from hf_fastgen.planning.split_costs import Costs, length_buckets
 from hf_fastgen.planning.splitting import plan_prefill, prefill_for
+from hf_fastgen.runtime.cache import native_attention
 from tests.support.compare import EVERYTHING, assert_close, fast, skip_if_it_has_its_own_cache
 from tests.support.models import left_padded, random_ids, tiny_model
-from tests.support.spies import tokens_fed
+from tests.support.spies import calls_to, tokens_fed
 
 
 def prompts_of(lengths, shared=0):
@@ -56,10 +57,11 @@ class Masks(TorchFunctionMode):
 def run(model, prompts, **speed):
     """Checks the answer against stock's. Returns the tokens of each prefill pass, the largest mask and the output."""
     options = {**left_padded(prompts), "max_new_tokens": 1, **EVERYTHING}
-    with tokens_fed(model) as fed, Masks() as masks:
+    with tokens_fed(model) as fed, Masks() as masks, calls_to(native_attention, "attend") as native:
         output = fast(model, **options, **speed)
     assert_close(output.logits[0], model.generate(**options).logits[0])
-    return fed, max(masks.sizes, default=None), output
+    ours = [0 if one.mask is None else one.mask.numel() for *_, readings in native for one in readings]
+    return fed, max(masks.sizes + ours, default=None), output
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])

@@ -77,7 +77,7 @@ def _matching(orders: list[Orders], case: Case, length: int) -> list[Orders]:
     keys[0, 1], bias[0, 1], values[0, 1] = 0, 0, _cancelling_values(length, case) * 256
     query, bias = query.repeat_interleave(case.group, 1), bias.repeat_interleave(case.group, 1)
     given, added = _masks(case, bias)
-    reading = Reading(range(1), 1, range(length), mask=as_mask(added, *query.shape[:3], length))
+    reading = Reading(range(1), 1, range(length), mask=as_mask(added, 1, query.shape[1], case.tokens, length))
 
     def ours(order: Orders, dtype: torch.dtype | None = None) -> torch.Tensor:
         settings = Settings(order, _TRIALS, case.is_causal, case.scale)

@@ -41,8 +41,8 @@ def with_fixed_attention(tape: Tape) -> Tape:
     makers = {op.value: op for op in tape.ops if op.value}
     readers: dict[Any, list[Op]] = defaultdict(list)
     for op in tape.ops:
-        for item in op.reads:
-            readers[item].append(op)
+        for read in op.reads:
+            readers[read].append(op)
     replaced: dict[Op, list[Op]] = {}
     for op in tape.ops:
         if op.function is not attend_natively:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_fastgen.runtime.kernels.program import Settings
+from hf_fastgen.runtime.kernels.program import Order, Settings
 from hf_fastgen.runtime.replay.static_ops import HOST_READ, StaticOps, storage_of
 from hf_fastgen.runtime.replay.symbols import Sizes, Symbol, varying_dims
 from hf_fastgen.runtime.replay.tape import Buffer, Op, Tape, Value, expect, expect_sizes, leaves, mapped, pin
@@ -24,7 +24,7 @@ from hf_fastgen.utils.quantized import is_wrapper
 from hf_fastgen.utils.reason import Reason
 
 _PLAIN = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
-_PLAIN.add(Settings)
+_PLAIN |= {Order, Settings}  # of our kernels
 _READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}  # host reads that bypass the dispatcher
 # These give the same at every step of one tape.
 _PROPERTIES = {getattr(torch.Tensor, name).__get__ for name in ("dtype", "device", "ndim", "is_cuda", "is_mps")}
