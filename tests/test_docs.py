@@ -10,7 +10,7 @@ from tests.support.cases import slow
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples continue from the first one in usage.md.
-SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md", "serving.md"
+SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md", "serving.md", "speech-and-images.md"
 
 
 def examples(page):

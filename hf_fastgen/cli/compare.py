@@ -62,7 +62,9 @@ def _case_in_half_precision(model: PreTrainedModel, exact: bool | None) -> str:
         reason = explanation.stock.get(plan.DRAFTS) or explanation.stock[plan.LOOP]
         return f"Greedy calls keep stock's bits, and take no drafts: {reason}."
     product = "torch's own" if plan.STACKING in explanation.fast else "our"
-    return f"Greedy calls keep stock's bits, and take drafts and batches through {product} product."
+    attention = "Our" if plan.ATTENTION in explanation.fast else "torch's"
+    case = f"Greedy calls keep stock's bits, and take drafts and batches through {product} product."
+    return f"{case} {attention} attention serves them."
 
 
 def compare(

@@ -12,7 +12,7 @@ from hf_fastgen.engine.drafts.ngrams import NgramIndex, NgramProposer
 from hf_fastgen.engine.drafts.proposer import Proposer
 from hf_fastgen.engine.drafts.verifier import DraftRow, Verifier
 from hf_fastgen.planning.call import Call
-from hf_fastgen.planning.plan import DRAFTS, Plan
+from hf_fastgen.planning.plan import ATTENTION, DRAFTS, Plan
 from hf_fastgen.planning.planner import is_large_batch
 from hf_fastgen.planning.reasons import assistants
 from hf_fastgen.runtime.runner.feeders import DirectFeeder
@@ -47,7 +47,7 @@ def _pricing(call: Call, plan: Plan, device: torch.device) -> Pricing:
     # Unless it runs token by token, each width of a pass needs its own recording, so there are few.
     widths = range(1, _WIDEST + 1) if plan.is_rowwise else (1, 2, 4, 8, _WIDEST)
     return Pricing(
-        draft_costs(call.model, device, plan.is_rowwise),
+        draft_costs(call.model, device, plan.is_rowwise, plan.takes(ATTENTION)),
         sorted({min(width, (call.lookup_tokens or _WIDEST) + 1) for width in widths}),
         runs_ahead=plan.feeding.is_ragged and is_host(device),  # on an accelerator it would take a further read
     )

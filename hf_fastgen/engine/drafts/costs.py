@@ -16,19 +16,20 @@ from hf_fastgen.utils.device import is_host
 
 _TOKENS = 1, 2, 3, 4, 6, 8, 16, 32, 64, 256
 _WITH_OUR_PRODUCT = 1, 1.15, 1.2, 1.25, 1.35, 1.5, 2.2, 3.8, 7, 26
-_TOKEN_BY_TOKEN = 1, 1.3, 1.55, 1.85, 2.4, 3.0, 5.3, 10, 20, 80  # attention runs for each token
+_IN_LANES = 1, 1.1, 1.2, 1.3, 1.6, 1.9, 3.3, 6.5, 13, 50
+_TOKEN_BY_TOKEN = 1, 1.3, 1.55, 1.85, 2.4, 3.0, 5.3, 10, 20, 80  # in lanes, with torch's attention for each
 _WITH_TORCHS_PRODUCT = 1, 1.5, 1.8, 1.8, 1.9, 2.2, 3.0, 3.5, 4.2, 11
 _ON_AN_ACCELERATOR = 1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.15, 1.2, 1.4, 2.5  # an estimate: launches, and one mask
 _SHARE_OF_EXPERTS = 0.75  # an estimate of the experts' share in the weights that one token reads
 LEAST_GAIN = 1.05  # a draft has to promise this speed-up
 
 
-def draft_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool) -> Callable[[int], float]:
+def draft_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool, has_our_attention: bool = False) -> Callable[[int], float]:
     costs: tuple[float, ...] = _WITH_TORCHS_PRODUCT
     if not is_host(device):
         costs = _ON_AN_ACCELERATOR
     elif is_rowwise:
-        costs = _TOKEN_BY_TOKEN
+        costs = _IN_LANES if has_our_attention else _TOKEN_BY_TOKEN
     elif matmul.current() and library():
         costs = _WITH_OUR_PRODUCT
     has_experts = bool(experts_of_a_token(model))
