@@ -13,7 +13,8 @@ from hf_fastgen.engine.job import Job, OnStep
 from hf_fastgen.engine.text import RowText
 from hf_fastgen.planning.call import CALL_MODE, CURRENT, CallMode, Prompts
 from hf_fastgen.runtime.runner.request import Request
-from hf_fastgen.text.calls.call_reader import Reply
+from hf_fastgen.text.calls.reply import Delta, Reply
+from hf_fastgen.text.calls.reply_reader import ReplyReader
 
 _STEPS_AHEAD = 8  # of the reader, after which generation waits
 
@@ -21,9 +22,13 @@ _STEPS_AHEAD = 8  # of the reader, after which generation waits
 class Piece(tuple[int, str]):
     """`(row, text)`, with the row's tokens since its last piece.
 
+    In a row with tools, `text` is the answer alone, beside the `thought` and the `tool_call_deltas`.
     `finish_reason`, `tool_calls` and `invalid_tool_calls` are None until its last one.
     """
 
+    raw_text: str  # as generated
+    thought: str
+    tool_call_deltas: list[dict[str, Any]]
     token_ids: list[int]
     logprobs: list[float] | None  # with `output_logprobs`
     finish_reason: str | None
@@ -43,7 +48,7 @@ class Piece(tuple[int, str]):
 class _Row:
     number: int
     text: RowText
-    reply_of: Callable[[list[int]], Reply]
+    reader: ReplyReader | None  # if it has tools
     # Not yet given out.
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -52,11 +57,15 @@ class _Row:
         token, finish_reason = request.generated[-1], request.finish_reason
         self.token_ids.append(token)
         self.logprobs += [] if logprob is None else [logprob]
-        piece = Piece((self.number, self.text.add(token, finish_reason is not None)))
-        if not (piece.text or finish_reason):
+        is_last = finish_reason is not None
+        raw_text = self.text.add(token, is_last)
+        delta = self.reader.add(token, is_last, self.text.uncertain) if self.reader else Delta(raw_text)
+        if not (delta or raw_text or is_last):
             return None
+        piece = Piece((self.number, delta.text))
+        piece.raw_text, piece.thought, piece.tool_call_deltas = raw_text, delta.thought, delta.tool_call_deltas
         piece.token_ids, piece.logprobs, piece.finish_reason = self.token_ids, self.logprobs or None, finish_reason
-        reply = self.reply_of(request.generated) if finish_reason else None
+        reply = (self.reader.reply() if self.reader else Reply()) if is_last else None
         piece.tool_calls = reply.tool_calls if reply else None
         piece.invalid_tool_calls = reply.invalid_tool_calls if reply else None
         self.token_ids, self.logprobs = [], []
@@ -114,10 +123,10 @@ class Channel:
         places = job.pipeline.list_indices if job.pipeline else [0]
         samples, reader = len(prompts) // len(places), job.reader()
         numbers = [place * samples + sample for place in places for sample in range(samples)]
-        rows = [
-            _Row(number, reader.row(row, prompts[row]), functools.partial(reader.calls.read, row, prompts[row]))
-            for row, number in enumerate(numbers)
-        ]
+        rows = []
+        for row, (number, prompt) in enumerate(zip(numbers, prompts, strict=True)):
+            reply_reader = reader.calls.row(row, prompt) if reader.calls.tools_of(row) else None
+            rows.append(_Row(number, reader.row(row, prompt), reply_reader))
         return functools.partial(self._step, rows)
 
     def _step(self, rows: list[_Row], requests: list[Request], logprobs: list[float] | None) -> None:

@@ -13,7 +13,7 @@ from transformers.generation import (
 )
 
 from hf_fastgen.engine.text import TextReader
-from hf_fastgen.text.calls.call_reader import Reply
+from hf_fastgen.text.calls.reply import Reply
 
 
 @dataclass

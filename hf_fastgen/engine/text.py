@@ -51,6 +51,7 @@ class RowText:
         self._held = bytearray(ending[len(ending.rstrip()) :] if owes_space else b"")
         self._held_places = list(range(len(self._bytes) - len(self._held), len(self._bytes)))
         self.met_stop_string = False
+        self.uncertain = 0  # how many of the last bytes belong to a stop string, or may come to
 
     def add(self, token: int, is_last: bool) -> str:
         """The text that this token makes certain."""
@@ -75,6 +76,7 @@ class RowText:
             if found is not None:
                 self.met_stop_string |= is_last
                 certain = min(certain, offset + found)
+        self.uncertain = end - certain
         count = len(self._held) if certain == end else bisect.bisect_left(self._held_places, certain)
         if self._token_text.trims and not self.met_stop_string:
             count = len(self._held[:count].rstrip())

@@ -66,6 +66,7 @@ class ToolUse:
     tools: Any
     choice: str | Mapping[str, Any]
     is_parallel: bool
+    answer_schema: Any = None  # the `json_schema` of a reply without a call
 
     @property
     def forced_name(self) -> str | None:

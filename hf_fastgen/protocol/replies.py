@@ -9,7 +9,7 @@ from typing import Any
 from hf_fastgen.api.channel import Piece
 from hf_fastgen.protocol.parameters import Parameters
 from hf_fastgen.text.calls.call_format import ID_LENGTH
-from hf_fastgen.text.calls.call_reader import Reply
+from hf_fastgen.text.calls.reply import Reply
 from hf_fastgen.text.token_text import UNKNOWN, TokenText
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's value for no chance at all. JSON has no infinity
@@ -27,7 +27,7 @@ class Sample:
     reply: Reply = field(default_factory=Reply)  # its tool calls, once it has ended
 
     def add(self, piece: Piece) -> None:
-        self.text += piece.text
+        self.text += piece.raw_text
         self.token_ids += piece.token_ids
         self.logprobs += piece.logprobs or []
         self.finish_reason = piece.finish_reason

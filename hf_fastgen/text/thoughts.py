@@ -11,8 +11,6 @@ from hf_fastgen.text.finder import finder_of
 from hf_fastgen.text.token_text import TokenText
 from hf_fastgen.text.turns import reply_header
 
-TAGS = ("<think>", "</think>")
-
 
 def through_last(is_end: torch.Tensor) -> torch.Tensor:
     """[rows, 1] how many tokens there are up to the last True, which is 0 if there is none."""

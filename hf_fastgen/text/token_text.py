@@ -110,6 +110,11 @@ class TokenText(dict[int, bytes]):
             return set(self.tokenizer.all_special_ids)
         return {index for index, token in self._backend.get_added_tokens_decoder().items() if token.special}
 
+    def added_tokens_in(self, text: str) -> dict[str, int]:
+        """The added tokens that occur in a text, other than white space."""
+        added = self.tokenizer.get_added_vocab()
+        return {word: index for word, index in added.items() if word.strip() and word.strip() in text}
+
     def shown(self, index: int, is_first: bool) -> bytes | None:
         """What a token adds to a decoded text. None if decoding skips it."""
         if (self._skips_special and index in self.special_ids) or self[index] == UNKNOWN:

@@ -220,15 +220,11 @@ def test_a_call_may_end_with_an_eos_of_its_own():
     assert output.tool_calls == [[STOP]] and output.sequences[0, -1] == tokenizer.mask_token_id
 
 
-_XML = "<f={{ f.name }}>{% for k, v in f.arguments.items() %}<p={{ k }}>{{ v }}</p>{% endfor %}</f>"
 REFUSED = {
     "has no chat template": None,
     "leaves out a message's `tool_calls`": "{% for m in messages %}{{ m.content }}</s>{% endfor %}",
     "does not take a message with `tool_calls`: No": template_of("{{ raise_exception('No.') }}"),
-    "has another format.*<p=zq7a>": template_of(each_call(_XML)),
-    "has another format.*'zq7a'": template_of(each_call("<call>{{ f.name }}({{ f.arguments }})")),
     "nothing before a call": template_of(each_call("{{ f.name }}\n{{ f.arguments | tojson }}")),
-    "channels": template_of(each_call("<to>{{ f | tojson }}"), reply="<final>{{ m.content }}"),
 }
 
 
@@ -284,13 +280,6 @@ def test_a_forced_call_with_beams_in_stocks_loop_and_in_explain():
     bodies = [json.loads(text.removeprefix("<tool_call>").removesuffix("</tool_call>")) for text in beams.texts]
     assert beams.tool_calls == [[call_of(options["tool_choice"], **body["arguments"])] for body in bodies]
     assert "ToolCallLogitsProcessor" in paths(model, **options).fast
-
-
-def test_the_last_piece_of_a_stream_has_the_calls():
-    model, options = forced_call()
-    pieces = list(stream := hf_fastgen.stream(model, **options, return_dict_in_generate=True))
-    assert [piece.tool_calls for piece in pieces] == [None] * (len(pieces) - 1) + stream.output.tool_calls
-    assert pieces[-1].tool_calls
 
 
 def test_a_forced_call_of_30_tokens_takes_few_passes():

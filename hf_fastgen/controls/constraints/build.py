@@ -23,11 +23,11 @@ from hf_fastgen.controls.processors.suppression import RowForcedEos
 from hf_fastgen.controls.stopping.stop_set import as_strings
 from hf_fastgen.options.per_row import Form, PerRow, answer_forms, thinking_rows
 from hf_fastgen.options.settings import TURN_END
-from hf_fastgen.text.calls.call_format import call_format_of
+from hf_fastgen.text.calls.learning.formats import call_format_of
 from hf_fastgen.text.entries import can_spell
-from hf_fastgen.text.thoughts import TAGS, Thoughts, spelled
+from hf_fastgen.text.thoughts import Thoughts, spelled
 from hf_fastgen.text.token_text import TokenText
-from hf_fastgen.text.turns import begun_answers, mentions_thoughts, reply_header
+from hf_fastgen.text.turns import begun_answers, reply_header, thought_format_of
 from hf_fastgen.utils.rows import renumbered
 
 
@@ -115,7 +115,8 @@ class _Answers:
         self.limits = self.rows.each("max_new_tokens", config.max_length - self.length)
         self.budgets = self.rows.each("thinking_budget")
         self.thinks = thinking_rows(self.rows.options, self.rows.per_row)
-        self.tags = tuple(self.rows.options.get("thinking_tags", TAGS))
+        self.thoughts = thought_format_of(self.tokenizer if any(self.forms + self.thinks) else None, self.rows.options)
+        self.tags = self.thoughts.tags
         self.opening_tag, self.closing_tag = self.tags
         self.turn_end = self._add_turn_end() if any(self.forms) and not self.is_eos_given else None
         self._compile_tools()
@@ -137,13 +138,12 @@ class _Answers:
         eos_ids = eos_ids_of(self.eos, self.tokenizer, "`tools`")
         sources = {use: tool_source(use, call_format, special_ids, eos_ids) for use in dict.fromkeys(uses.values())}
         for row, use in uses.items():
-            self.thinks[row] |= call_format.has_thoughts
+            self.thinks[row] |= self.thoughts.is_in_template
             self.forms[row] = Form("tools", sources[use])
 
     def _close_open_thoughts(self) -> None:
         """Closes at once a thought that the template has opened, in each row with a form and no thinking option."""
-        template = getattr(self.tokenizer, "chat_template", None)
-        if not mentions_thoughts(template, self.tags) or (prompts := self._prompts()) is None:
+        if not self.thoughts.is_in_template or (prompts := self._prompts()) is None:
             return
         pairs = zip(self.forms, self.thinks, strict=True)
         closes = [not thinks and _is_answer_only(form, self.closing_tag) for form, thinks in pairs]

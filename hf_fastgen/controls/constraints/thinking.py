@@ -14,7 +14,8 @@ from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.options.values import NATURAL
 from hf_fastgen.text.characters import byte_counts, finishers
 from hf_fastgen.text.entries import require_tokenizer
-from hf_fastgen.text.thoughts import TAGS, Opening, Thoughts, spelled, through_first, through_last
+from hf_fastgen.text.thoughts import Opening, Thoughts, spelled, through_first, through_last
+from hf_fastgen.text.turns import TAGS
 from hf_fastgen.utils.device import is_host
 
 ENDLESS = 2**23  # the budget, in tokens, of a row that has none

@@ -14,7 +14,8 @@ from hf_fastgen.controls.stopping.stop_set import as_strings
 from hf_fastgen.controls.stopping.stop_strings import FastStopStringCriteria, RowStopStrings
 from hf_fastgen.options.per_row import PerRow, answer_forms, thinking_rows
 from hf_fastgen.options.settings import PROMPT_END, TURN_END, entries_of
-from hf_fastgen.text.thoughts import TAGS, Thoughts
+from hf_fastgen.text.thoughts import Thoughts
+from hf_fastgen.text.turns import thought_format_of
 
 
 def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row: PerRow, unread_length: int) -> list:
@@ -48,7 +49,7 @@ def fast_criteria(build: Callable[..., list], arguments: dict[str, Any], per_row
         criteria.append(FastStopStringCriteria(tokenizer, stop_strings, unread_length))
     options = entries_of(config)
     if (row_strings or stop_strings is not None) and any(thinks := thinking_rows(options, per_row)):
-        tags = options.get("thinking_tags", TAGS)
+        tags = thought_format_of(tokenizer, options).tags
         criteria[-1].skip_thoughts(Thoughts(tokenizer, tags, getattr(config, PROMPT_END, 0)), thinks)
     if (turn_end := getattr(config, TURN_END, None)) is not None:
         criteria.append(FastEosTokenCriteria(turn_end))

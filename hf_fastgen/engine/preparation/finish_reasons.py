@@ -7,7 +7,8 @@ from transformers import MaxTimeCriteria, StopStringCriteria
 
 from hf_fastgen.controls.processors.rows import is_fastgen
 from hf_fastgen.planning.call import Call
-from hf_fastgen.text.calls.call_reader import CallReader, Reply
+from hf_fastgen.text.calls.call_reader import CallReader
+from hf_fastgen.text.calls.reply import Reply
 
 
 def _sequences_of(call: Call, output: Any) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from hf_fastgen.options.settings import check
 from hf_fastgen.planning.call import Prompts, mode_with
 from hf_fastgen.tasks.text_generation import tools
 from hf_fastgen.tasks.text_generation.settings import is_set, setting
-from hf_fastgen.text.calls.call_reader import Reply
+from hf_fastgen.text.calls.reply import Reply
 from hf_fastgen.utils.failures import Failure, attempts, raised
 
 _PLACE, EXTRAS = "fastgen_place", "fastgen_extras"

@@ -8,7 +8,7 @@ from transformers import Pipeline, TextGenerationPipeline
 
 from hf_fastgen.options.tools import schemas_of
 from hf_fastgen.tasks.text_generation.settings import is_set, setting
-from hf_fastgen.text.calls.call_reader import Reply
+from hf_fastgen.text.calls.reply import Reply
 
 
 def _takes_tools(stage: Callable) -> bool:
@@ -68,9 +68,9 @@ def put_in_chat(result: dict[str, Any], prompt: Any, reply: Reply) -> None:
         if reply.invalid_tool_calls:  # which a response template takes for good ones
             chat[-1] = {key: value for key, value in chat[-1].items() if key != "tool_calls"}
         return
-    message = {**chat[-1], "tool_calls": reply.tool_calls}
+    message = {**chat[-1], "tool_calls": reply.message["tool_calls"]}
     if len(chat) == len(prompt.messages):  # the last message went on
         message["content"] = (prompt.messages[-1]["content"].removesuffix(reply.resumed) + reply.content).rstrip()
     elif "tool_calls" not in chat[-1]:  # which a response template has found, and taken out of the content
-        message["content"] = reply.content.strip()
+        message |= {"content": "", **reply.message}
     chat[-1] = message

@@ -1,1 +1,1 @@
-"""Learns how a chat template writes tool calls, and reads such calls in a reply."""
+"""The formats in which models write tool calls, and the reader of a reply that may have some."""

@@ -51,7 +51,7 @@ class ToolCallLogitsProcessor(RowGrammars):
 
         Otherwise the model would make a call that it never meant in place of a text, or write a call too many as text.
         """
-        opener = self._format.tokens.get(self._format.opener)
+        opener = self._format.tokens.get(self._format.opening)
         eos = self.eos_ids[0]
         is_ending = np.zeros(len(states), bool)
         for row, (state, banned) in enumerate(zip(states, table, strict=True)):
@@ -70,7 +70,7 @@ class ToolCallLogitsProcessor(RowGrammars):
 
     def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         """Lets the answer start at a call that is made inside a thought which is still open."""
-        if not self._format.is_tagged:
+        if not self._format.is_marked:
             return starts
         numbers = torch.zeros_like(starts) if self.numbers is None else self.numbers
         found = []
@@ -83,7 +83,7 @@ class ToolCallLogitsProcessor(RowGrammars):
     def _call_start(self, number: int, thought: list[int]) -> int | None:
         """The place of the token with which a call begins, if any does. A tag before other text was only mentioned."""
         pieces = list(map(self._token_text.__getitem__, thought))
-        for tag in re.finditer(re.escape(self._format.opener.encode()) + rb"\s*(?=\S)", b"".join(pieces)):
+        for tag in re.finditer(re.escape(self._format.opening.encode()) + rb"\s*(?=\S)", b"".join(pieces)):
             place = bisect.bisect_right(list(accumulate(map(len, pieces))), tag.start())
             if self._is_possible(State(number, Lead.OPEN_THOUGHT, tuple(thought[place:]))):
                 return place

@@ -18,6 +18,8 @@ _TERMINALS = {**TERMINALS, "BYTES": r"/[\x00-\xFE]+/", "BLANK": r"/[ \t\r\n]+/"}
 
 def tool_source(use: ToolUse, call_format: CallFormat, special_ids: Collection[int], eos_ids: Collection[int]) -> str:
     """A JSON list: the grammar of a reply, that of a thought with calls, each tool's schema, and JSON's punctuation."""
+    if call_format.argument_list or call_format.channels:
+        raise ValueError("Cannot use `tools`: the chat template has another format.")
     schemas = {name: _checked_schema(name, schema) for name, schema in use.parameters.items()}
     of_reply = of_thought = _ReplyGrammar(use, call_format, special_ids, eos_ids).text()
     if use.must_call:  # the reply then has no free text, but a thought has
@@ -64,11 +66,11 @@ class _ReplyGrammar:
                 self._tail = self._tail.partition(text)[0].rstrip()
         # Where each call has its own tag, each is a group, so text may come between them.
         separator = "".join((call_format.separator or "").split())
-        repeats_tag = call_format.is_tagged and separator == "".join((call_format.tail + call_format.head).split())
+        repeats_tag = call_format.is_marked and separator == "".join((call_format.tail + call_format.head).split())
         self._has_separator = self._is_parallel and not repeats_tag
 
     def text(self) -> str:
-        start = self._tagged_reply() if self._format.is_tagged else self._untagged_reply()
+        start = self._tagged_reply() if self._format.is_marked else self._untagged_reply()
         if self._use.choice != "none":
             self._lines.append(f"call: {self._calls.any_call()}")
         while self._rules.build_next():
@@ -88,11 +90,11 @@ class _ReplyGrammar:
 
     def _special(self) -> str | None:
         """The special tokens that free text may have, if there are any."""
-        others = sorted(set(self._special_ids) - {self._format.tokens.get(self._format.opener)})
+        others = sorted(set(self._special_ids) - {self._format.tokens.get(self._format.opening)})
         return f"<[{','.join(map(str, others))}]>" if others else None
 
     def _tagged_reply(self) -> str:
-        opener = self._format.opener
+        opener = self._format.opening
         special = self._special()
         if (token := self._format.tokens.get(opener)) in self._special_ids:
             self._lines.append(f"text: (BYTES | {special})*" if special else "text: BYTES?")

@@ -1,0 +1,1 @@
+"""Learns the format of tool calls from a chat template, by having it render sample calls."""
