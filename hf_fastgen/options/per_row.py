@@ -58,32 +58,37 @@ def answer_forms(options: Mapping[str, Any], per_row: PerRow) -> list[Form | Non
     uses: dict[tuple, ToolUse] = {}  # rows with the same options share one, which is then compiled once
 
     def tools_of(entries: Mapping[str, Any], owner: str) -> ToolUse | None:
-        tools, choice, is_parallel = (
-            options.get(name) if entries.get(name) is None else entries[name] for name in TOOL_OPTIONS
+        tools, choice, is_parallel, schema = (
+            options.get(name) if entries.get(name) is None else entries[name] for name in (*TOOL_OPTIONS, "json_schema")
         )
-        use = ToolUse(tools, "auto" if choice is None else choice, is_parallel is not False)
+        use = ToolUse(tools, "auto" if choice is None else choice, is_parallel is not False, schema)
         if not tools and use.must_call:
             raise ValueError(f"Cannot use `tool_choice`: it asks for a call, but {owner} has no `tools`.")
-        return uses.setdefault((id(tools), id(choice), is_parallel), use) if tools else None
+        return uses.setdefault((id(tools), id(choice), is_parallel, id(schema)), use) if tools else None
 
-    def choices_or_grammar(entries: Mapping[str, Any], owner: str) -> Form | None:
+    def own_form(entries: Mapping[str, Any], owner: str) -> Form | None:
+        """That of the choices or the grammar among these entries. A `json_schema` leaves room for calls."""
         names = [name for name in ("choices", *GRAMMARS) if entries.get(name) is not None]
         if not names:
             return None
         has_tools = entries.get("tools") or entries.get("tool_choice") is not None
-        if has_tools and (use := tools_of(entries, owner)) and use.choice != "none":
+        use = tools_of(entries, owner) if has_tools or options.get("tools") else None
+        if use and names == ["json_schema"] and (use.mode == "auto" or (has_tools and use.must_call)):
+            return Form("tools", use)
+        if use and has_tools and use.mode != "none":
             names.insert(0, "tools")
         if len(names) > 1:
             raise ValueError(f"Cannot use `{names[0]}`: {owner} also has `{names[1]}`, and an answer has one form.")
         return Form(names[0], entries[names[0]])
 
     def form_of(row: Mapping[str, Any], owner: str) -> Form | None:
-        if form := choices_or_grammar(row, owner):
+        if form := own_form(row, owner):
             return form
         use = tools_of(row, owner)
-        if use is None or (common and use.choice == "none"):
+        if use is None or (common and use.mode == "none"):
             return common
         return Form("tools", use)
 
-    common = choices_or_grammar(options, "the call")
+    if (common := own_form(options, "the call")) and common.option == "tools":  # for the rows that make no calls
+        common = Form("json_schema", options["json_schema"])
     return [form_of(row, "that entry of `per_row`") for row in per_row.rows] or [form_of({}, "the call")]

@@ -11,7 +11,8 @@ from typing import Any
 
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-MODES = ("auto", "required", "none")
+from hf_fastgen.options.tool_choice import ToolChoice, parsed_choice
+
 # Where OpenAI, Anthropic, MCP and Google keep the schema of a tool's arguments.
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
 # The other keys of their tools whose values may be lists or objects, and so look like a schema.
@@ -68,15 +69,23 @@ class ToolUse:
     is_parallel: bool
     answer_schema: Any = None  # the `json_schema` of a reply without a call
 
+    @cached_property
+    def _choice(self) -> ToolChoice:
+        choice = parsed_choice(self.choice)
+        assert choice is not None  # the option has been checked
+        return choice
+
     @property
-    def forced_name(self) -> str | None:
-        if isinstance(self.choice, str):
-            return None if self.choice in MODES else self.choice
-        return self.choice["function"]["name"]
+    def mode(self) -> str:
+        return self._choice.mode
+
+    @property
+    def is_forced(self) -> bool:
+        return self._choice.is_forced
 
     @property
     def must_call(self) -> bool:
-        return self.choice not in ("auto", "none")
+        return self.mode == "required"
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
@@ -93,11 +102,14 @@ class ToolUse:
             if name in found:
                 raise ValueError(f"`tools` has two tools with the name {name!r}.")
             found[name] = _parameters_of(name, {**schema, **function})
-        if self.forced_name is None:
+        if (names := self._choice.names) is None:
             return found
-        if self.forced_name not in found:
-            raise ValueError(
-                f'`tool_choice` is {self.forced_name!r}, which is not "auto", "required", "none" or the name of '
-                f"one of the `tools`: {reprlib.repr(list(found))}."
-            )
-        return {self.forced_name: found[self.forced_name]}
+        for name in names:
+            if name not in found:
+                fault = (
+                    f'is {name!r}, which is not "auto", "required", "none" or'
+                    if self.is_forced
+                    else f"allows {name!r}, which is not"
+                )
+                raise ValueError(f"`tool_choice` {fault} the name of one of the `tools`: {reprlib.repr(list(found))}.")
+        return {name: found[name] for name in names}

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from hf_fastgen.options.tool_choice import parsed_choice
+
 _LARGEST_NUMBER, _LARGEST_INTEGER = torch.finfo(torch.float32).max, torch.iinfo(torch.int64).max
 
 
@@ -74,14 +76,6 @@ def _are_tags(value: Any) -> bool:
     return all(isinstance(tag, str) and 0 < len(tag) <= 100 for tag in value) and closing not in opening
 
 
-def _is_tool_choice(value: Any) -> bool:
-    if not isinstance(value, Mapping):
-        return isinstance(value, str)
-    function = value.get("function")
-    has_name = isinstance(function, Mapping) and isinstance(function.get("name"), str)
-    return value.get("type") == "function" and has_name
-
-
 def _is_token_id(value: Any) -> bool:
     """The keys of a JSON object are strings."""
     return bool(re.fullmatch("[0-9]{1,18}", value)) if isinstance(value, str) else NATURAL.is_valid(value)
@@ -111,7 +105,9 @@ STRINGS = Values("a string or a list of strings", _are_strings)
 SCHEMA = Values("a dict, a JSON string or a pydantic class", _is_schema)
 TAGS = Values("two different strings of up to 100 characters: the opening and closing tag", _are_tags)
 TOOL_CHOICE = Values(
-    '"auto", "required", "none", the name of a tool or {"type": "function", "function": {"name": ...}}', _is_tool_choice
+    '"auto", "required", "none", the name of a tool, {"type": "function", "function": {"name": ...}} or '
+    '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [one such function or more]}}',
+    lambda value: parsed_choice(value) is not None,
 )
 BIASES = Values("a dict from token ids to numbers from -100 to 100", _are_biases)
 REPLAY = Values('True, False or "graphs"', lambda value: isinstance(value, bool) or value == "graphs")

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hf_fastgen.controls.constraints.schema.compiler import lark_of_arguments
+from hf_fastgen.controls.constraints.tools.argument_grammar import lark_of_arguments
 from tests.constraints.schemas import object_with_value
 from tests.support.cases import pairwise, slow
 from tests.support.tools import STYLES, call_of, calls_for, chat_tokenizer, replies, tool_of, written
@@ -74,8 +74,7 @@ def wide(count):
 
 
 def test_the_grammar_grows_only_as_the_number_of_arguments_does():
-    marks = ['","', '":"', '"["', '"]"', '"{"', '"}"']
-    small, large = (len(lark_of_arguments({**wide(count), "additionalProperties": False}, marks)) for count in (32, 64))
+    small, large = (len(lark_of_arguments({**wide(count), "additionalProperties": False})) for count in (32, 64))
     assert large < 2.1 * small < 15_000
 
 

@@ -261,7 +261,7 @@ def test_other_formats_are_refused(message):
         ({"tool_choice": {"name": "get"}}, "`tool_choice` has to be"),
         ({"tool_choice": "required", "tools": []}, "the call has no `tools`"),
         ({"per_row": [{"tool_choice": "get"}], "tools": None}, "that entry of `per_row` has no `tools`"),
-        ({"json_schema": {"type": "object"}}, "also has `json_schema`"),
+        ({"regex": "a"}, "also has `regex`"),
         ({"tokenizer": None}, "`tools` works on text"),
     ],
 )

@@ -23,7 +23,7 @@ from hf_fastgen.controls.processors.suppression import RowForcedEos
 from hf_fastgen.controls.stopping.stop_set import as_strings
 from hf_fastgen.options.per_row import Form, PerRow, answer_forms, thinking_rows
 from hf_fastgen.options.settings import TURN_END
-from hf_fastgen.text.calls.learning.formats import call_format_of
+from hf_fastgen.text.calls.learning.formats import call_format_of, known_format
 from hf_fastgen.text.entries import can_spell
 from hf_fastgen.text.thoughts import Thoughts, spelled
 from hf_fastgen.text.token_text import TokenText
@@ -118,11 +118,17 @@ class _Answers:
         self.thoughts = thought_format_of(self.tokenizer if any(self.forms + self.thinks) else None, self.rows.options)
         self.tags = self.thoughts.tags
         self.opening_tag, self.closing_tag = self.tags
+        self.forms = [None if self._is_free(form) else form for form in self.forms]
         self.turn_end = self._add_turn_end() if any(self.forms) and not self.is_eos_given else None
         self._compile_tools()
         self.closing_lengths = [0] * len(self.forms)  # the tokens of the tag that is forced before a row's answer
         self._close_open_thoughts()
         self.waits = list(self.thinks)  # whether a row's answer may come after a thought
+
+    def _is_free(self, form: Form | None) -> bool:
+        """Where no call can be read, "none" has nothing to rule out."""
+        is_none = form is not None and form.option == "tools" and form.value.mode == "none"
+        return is_none and known_format(self.tokenizer, self.tags) is None
 
     def _compile_tools(self) -> None:
         """Puts a grammar's source in place of each row's tools. If the template has thoughts, the row may think."""

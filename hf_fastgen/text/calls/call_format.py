@@ -30,6 +30,7 @@ class Channels:
 
     text_headers: tuple[str, ...]  # the first is that of the final answer
     separator: str  # empty if it is unknown
+    ending: str  # of a turn that ends with a text
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ class CallFormat:
         texts = [self.head, self.separator or "", self.tail, self.ending]
         texts += [part for parts in self.layouts for part in parts if isinstance(part, str)]
         texts += self.argument_list.texts if self.argument_list else []
-        return texts + ([*self.channels.text_headers, self.channels.separator] if self.channels else [])
+        if channels := self.channels:
+            texts += *channels.text_headers, channels.separator, channels.ending
+        return texts
 
     def key_of(self, slot: Slot) -> str:
         return next(key for key, value in self.fields.items() if value is slot)

@@ -46,7 +46,7 @@ class CallReader:
         return ReplyReader(self._token_text, call_format, use, thoughts if thinks else None, is_thinking, prefill)
 
     def read(self, row: int, prompt: list[int], generated: list[int]) -> Reply:
-        if (use := self.tools_of(row)) is None or use.choice == "none":
+        if (use := self.tools_of(row)) is None or use.mode == "none":
             return Reply()
         reader = self.row(row, prompt)
         for count, token in enumerate(generated, 1):

@@ -14,7 +14,8 @@ class Quote:
     followers: str = ""  # if there are any, `closing` counts only before one of these characters
 
 
-JSON_QUOTES = (Quote('"', '"', "json"),)
+JSON_QUOTE = Quote('"', '"', "json")
+JSON_QUOTES = (JSON_QUOTE,)
 PYTHON_QUOTES = Quote("'", "'", "python"), Quote('"', '"', "python")
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 

@@ -29,7 +29,7 @@ class ReplyReader:
     ) -> None:
         """The prompt has left a thought open if `is_thinking`, or it ends with `prefill`, the start of the answer."""
         self._token_text, self._format, self._thoughts, self._prefill = token_text, call_format, thoughts, prefill
-        parameters = use.parameters if use and use.choice != "none" else {}
+        parameters = use.parameters if use and use.mode != "none" else {}
         self._schemas = {name: arguments_schema(schema) for name, schema in parameters.items()}
         added = dict(call_format.tokens) if call_format else {}
         for tag in thoughts.tags if thoughts else ():

@@ -72,7 +72,7 @@ class GrammarLogitsProcessor(Constraint):
         self._token_text = token_text = TokenText(tokenizer)
         word = tokenizer.encode("a", add_special_tokens=False)[0]
         self._drops_space = token_text[word].startswith(b" ") and token_text.shown(word, True) != token_text[word]
-        self._sources = [Form(option, source_of(option, value)) for option, value in grammars]
+        self._sources = [form if form.option == "tools" else Form(form.option, source_of(*form)) for form in grammars]
         self._firsts = _Memo()
         self._begun: list[list[int]] = [[] for _ in grammars]
         for number in range(len(grammars)):  # a grammar that does not compile raises now

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_fastgen.controls.constraints.grammar import gbnf
 from hf_fastgen.controls.constraints.schema import compiler
 from hf_fastgen.controls.constraints.schema.source import require_size, schema_text
+from hf_fastgen.controls.constraints.tools.source import ToolSource
 from hf_fastgen.options.declarations import OPTIONS
 from hf_fastgen.text.token_text import UNKNOWN, TokenText, fingerprint
 from hf_fastgen.utils.bounded_cache import BoundedCache
@@ -64,8 +65,6 @@ def _regex_text(value: str | re.Pattern) -> str:
 
 def source_of(name: str, value: Any) -> str:
     """An option's value as the text that a saved config holds."""
-    if name == "tools":  # `tool_source` has made and checked it
-        return value
     OPTIONS[name].require(value)
     if name == "json_schema":
         value = schema_text(value)
@@ -98,21 +97,13 @@ class _Vocabulary:
         return []  # it tokenizes only the text that it forces, and that is turned off
 
 
-def _arguments_grammar(number: int, tool: str, schema: dict[str, Any], punctuation: list[str]) -> dict[str, str]:
-    try:
-        return {"name": f"arguments{number}", "lark_grammar": compiler.lark_of_arguments(schema, punctuation)}
-    except ValueError as error:
-        raise ValueError(f"in the parameters of {tool!r}, {error}") from None
-
-
-def _definition(name: str, source: str, lead: Lead) -> str:
+def _definition(name: str, source: str | ToolSource, lead: Lead) -> str:
     import llguidance
 
     inner = []  # the grammars that this one refers to
-    if name == "tools":
-        of_reply, of_thought, schemas, punctuation = json.loads(source)
-        definition = of_thought if lead is Lead.OPEN_THOUGHT else of_reply
-        inner = [_arguments_grammar(number, tool, schemas[tool], punctuation) for number, tool in enumerate(schemas)]
+    if isinstance(source, ToolSource):
+        definition = source.of_thought if lead is Lead.OPEN_THOUGHT else source.of_reply
+        inner = [{"name": key, "lark_grammar": text} for key, text in source.inner_grammars().items()]
     elif name == "regex":
         definition = llguidance.LLMatcher.grammar_from_regex(source)
     elif name == "json_schema":
@@ -137,7 +128,9 @@ def _on_large_stack(function: Callable[[], "LLMatcher"]) -> "LLMatcher":
         return result.result()
 
 
-def matcher_of(name: str, source: str, tokenizer: PreTrainedTokenizerBase, lead: Lead = Lead.NOTHING) -> "LLMatcher":
+def matcher_of(
+    name: str, source: str | ToolSource, tokenizer: PreTrainedTokenizerBase, lead: Lead = Lead.NOTHING
+) -> "LLMatcher":
     """A matcher at the start of the text, which is shared: copy it."""
     for package in ("llguidance", "jsonschema") if name == "tools" else ("llguidance",):
         if importlib.util.find_spec(package) is None:

@@ -1,7 +1,9 @@
-"""Regular expressions for the ways in which a JSON string can spell a character."""
+"""Regular expressions for the ways in which a string can spell a character, in JSON or in another quote."""
 
 import functools
 from collections.abc import Iterable
+
+from hf_fastgen.text.calls.notation import JSON_QUOTE, Quote
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends
 
@@ -52,26 +54,48 @@ def _unicode_escapes(ranges: Ranges) -> list[str]:
     return escapes
 
 
+def _python_escapes(ranges: Ranges) -> list[str]:
+    """Those that JSON lacks."""
+    escapes = [f"x{_hexadecimal(*pair, 2)}" for pair in _within(ranges, ((0, 0xFF),))]
+    escapes += [f"U{_hexadecimal(*pair, 8)}" for pair in _within(ranges, _ALL)]
+    return escapes + ["'"] * any(low <= ord("'") <= high for low, high in ranges)
+
+
+def _unescaped(quote: Quote) -> Ranges:
+    if quote.escapes != "python":
+        return _UNESCAPED if quote.escapes else _ALL
+    return (0, ord(quote.closing) - 1), (ord(quote.closing) + 1, 0x5B), *_UNESCAPED[2:]
+
+
 @functools.lru_cache(4096)
-def one_of(ranges: Ranges, in_any_spelling: bool = False) -> str:
+def one_of(ranges: Ranges, quote: Quote, in_any_spelling: bool = False) -> str:
     """Matches one character in `ranges`. Printable ASCII gets only its usual escapes, unless `in_any_spelling`."""
-    plain = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in _within(ranges, _UNESCAPED))
+    plain = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in _within(ranges, _unescaped(quote)))
+    parts = [f"[{plain}]"] if plain else []
+    if quote.escapes is None:
+        return either(parts)
     is_printable = all(low >= 0x20 and high < 0x7F for low, high in ranges) and not in_any_spelling
-    escapes = _unicode_escapes(tuple(_within(ranges, _OFTEN_ESCAPED)) if is_printable else ranges)
+    by_code = tuple(_within(ranges, _OFTEN_ESCAPED)) if is_printable else ranges
+    escapes = _unicode_escapes(by_code) + (_python_escapes(by_code) if quote.escapes == "python" else [])
     for character, escape in _SHORT_ESCAPES.items():
         if any(low <= ord(character) <= high for low, high in ranges):
             escapes.append(escape)
-    parts = [f"[{plain}]"] if plain else []
     return either([*parts, rf"\\{either(escapes)}"] if escapes else parts)
 
 
-def literal(text: str, in_any_spelling: bool = False) -> str:
-    """Matches what stands between the quotes of that string in JSON."""
+def any_character(quote: Quote = JSON_QUOTE) -> str:
+    return one_of(_ALL, quote)
+
+
+def literal(text: str, quote: Quote = JSON_QUOTE, in_any_spelling: bool = False) -> str:
+    """Matches what stands between the quotes of that string."""
     parts = []
     for character in text:
         is_plain = character.isascii() and character.isalnum() and not in_any_spelling
-        parts.append(character if is_plain else one_of(((ord(character), ord(character)),), in_any_spelling))
+        parts.append(character if is_plain else one_of(((ord(character), ord(character)),), quote, in_any_spelling))
     return "".join(parts)
 
 
-ANY = one_of(_ALL)
+def verbatim(text: str) -> str:
+    """Matches that very text."""
+    return "".join(mark if mark.isalnum() else rf"\x{{{ord(mark):x}}}" for mark in text)

@@ -2,17 +2,21 @@
 
 import functools
 import itertools
-from typing import Any
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from hf_fastgen.controls.constraints.schema import scalars
 from hf_fastgen.controls.constraints.schema.cases import Case, distinct
-from hf_fastgen.controls.constraints.schema.characters import ANY
+from hf_fastgen.controls.constraints.schema.characters import literal
+from hf_fastgen.controls.constraints.schema.dialect import Dialect, Spelling, punctuation_of
 from hf_fastgen.controls.constraints.schema.formulas import FALSE, KEYWORDS, TRUE, Formula
 from hf_fastgen.controls.constraints.schema.members import MemberRules, Members
 from hf_fastgen.controls.constraints.schema.multiples import multiples_of
 from hf_fastgen.controls.constraints.schema.relaxing import MOST_CONTAINED, relaxed
 from hf_fastgen.controls.constraints.schema.rules import Rules, Sequences
 from hf_fastgen.controls.constraints.schema.solver import Solver
+from hf_fastgen.text.calls.notation import Quote
 from hf_fastgen.text.schema.document import Document, SchemaError, TooComplex, below
 
 MAX_SIZE = 100_000  # rules and their alternatives
@@ -24,38 +28,27 @@ _MOST_MOVABLE = 40  # required keys of a `json_schema` that may leave their orde
 
 def lark_of(schema: dict[str, Any]) -> str:
     """A grammar whose texts are all valid. Required keys keep the schema's order."""
-    return _Compiler(schema, _punctuation(schema.get("x-guidance")), is_for_tool=False).compile()
+    return Compiler(schema, Dialect(punctuation_of(schema.get("x-guidance"))), is_for_tool=False).compile()
 
 
-def lark_of_arguments(schema: dict[str, Any], punctuation: list[str]) -> str:
-    """A grammar for a tool's arguments, in any order. It leaves to a later check what it cannot enforce.
+class ObjectSyntax(NamedTuple):
+    """How an object is written, after its opening brace."""
 
-    `punctuation` has the terminals for the marks , : [ ] { } with their white space.
-    """
-    if "x-guidance" in schema:
-        punctuation = _punctuation(schema["x-guidance"])
-    try:
-        return _Compiler(schema, punctuation, is_for_tool=True).compile()
-    except TooComplex:
-        return _Compiler({"type": "object"}, punctuation, is_for_tool=True).compile()
-
-
-def _punctuation(layout: Any) -> list[str]:
-    """By default at most one space, and only after a separator. Given more room, a model may write spaces for ever."""
-    layout = layout if isinstance(layout, dict) else {}
-    if layout.get("whitespace_pattern"):
-        gap = f"(?:{layout['whitespace_pattern']})?"
-    else:
-        gap = r"[ \t\r\n]*" if layout.get("whitespace_flexible") else ""
-    comma, colon = layout.get("item_separator") or ", ?", layout.get("key_separator") or ": ?"
-    separators = [f"{gap}(?:{separator}){gap}" for separator in (comma, colon)]
-    marks = [*separators, rf"\[{gap}", rf"{gap}\]", rf"\{{{gap}", rf"{gap}\}}"]
-    escapes = {ord(character): rf"\x{ord(character):02x}" for character in "/\r\n"}
-    return [f"/{mark.translate(escapes)}/" for mark in marks]
+    keys: tuple[Spelling, ...]
+    colon: tuple[str, ...]  # empty if it is a part of the key's quote
+    value: Callable[[tuple[Formula, ...]], str]  # gives the rule for a value that fits those formulas
+    comma: str
+    close: str
 
 
 def _subsets(members: Any) -> list[tuple]:
     return [chosen for size in range(len(members) + 1) for chosen in itertools.combinations(members, size)]
+
+
+def _unless_refused(case: Case) -> Case:
+    for fact in case.all("refused"):
+        raise SchemaError(fact.pointer, fact.value)
+    return case
 
 
 def _describes_free_keys(case: Case) -> bool:
@@ -79,17 +72,23 @@ def _optional_somewhere(cases: list[Case]) -> set[str]:
     return found
 
 
-class _Compiler:
-    def __init__(self, schema: dict[str, Any], punctuation: list[str], is_for_tool: bool) -> None:
+class Compiler:
+    def __init__(self, schema: dict[str, Any], dialect: Dialect, is_for_tool: bool) -> None:
+        """For a tool, keys may come in any order, and what cannot be enforced is left to a later check."""
         document = Document(schema)
         self._parts, self._solver, self._rules = document.parts, Solver(document), Rules()
-        self._is_for_tool = is_for_tool
-        marks = list(map(self._rules.leaf, punctuation))
-        self._comma, self._colon, self._open_array, self._close_array, self._open_object, self._close_object = marks
+        self._dialect, self._is_for_tool = dialect, is_for_tool
+        marks = list(map(self._rules.leaf, dialect.punctuation))
+        self._comma, colon, self._open_array, self._close_array, self._open_object, close_object = marks
+        keys, colons = ((dialect.bare_key,), ()) if dialect.bare_key else (dialect.strings, (colon,))
+        self._syntax = ObjectSyntax(keys, colons, self._value, self._comma, close_object)
         self._can_match = functools.cache(scalars.can_match)
 
+    def _start(self, formulas: tuple[Formula, ...]) -> str:
+        return self._value(formulas)
+
     def compile(self) -> str:
-        start = self._value((Formula("schema", "#"),))
+        start = self._start((Formula("schema", "#"),))
         try:
             while self._rules.build_next():
                 if self._rules.size > MAX_SIZE:
@@ -117,29 +116,50 @@ class _Compiler:
         return list(map(relaxed, cases)) if self._is_for_tool else cases
 
     def _value(self, formulas: tuple[Formula, ...]) -> str:
+        return self._rule_by_case(formulas, self._case)
+
+    def _rule_by_case(self, formulas: tuple[Formula, ...], write: Callable[[Case, str, set[str]], Sequences]) -> str:
         def build() -> Sequences:
             pointer = next((formula.value for formula in formulas if formula.kind == "schema"), "#")
             cases = self._cases(formulas)
             movable = _optional_somewhere(cases)
-            return [sequence for case in cases for sequence in self._case(case, pointer, movable)]
+            return [sequence for case in cases for sequence in write(_unless_refused(case), pointer, movable)]
 
-        return self._rules.rule(formulas, build)
+        return self._rules.rule((formulas, write), build)
 
     def _case(self, case: Case, pointer: str, movable: set[str]) -> Sequences:
-        for fact in case.all("refused"):
-            raise SchemaError(fact.pointer, fact.value)
         if case.type == "array":
             return [[self._open_array, self._array(case)]]
         if case.type == "object":
-            return [[self._open_object, *self._object(case, pointer, movable)]]
-        body, terminals = scalars.terminal_of(case), dict[str, str]()
+            return [[self._open_object, *self._object(case, pointer, movable, self._syntax)]]
+        if case.type == "string":
+            return self._string(case, pointer, self._dialect.strings)
+        return [[self._rules.leaf(body)]] if (body := self._other_scalar(case, pointer)) else []
+
+    def _string(self, case: Case, pointer: str, spellings: tuple[Spelling, ...]) -> Sequences:
+        return self._spelled(spellings, lambda quote: scalars.string_terminal(case, quote), pointer, bool(case.facts))
+
+    def _spelled(
+        self, spellings: tuple[Spelling, ...], terminal: Callable[[Quote], str], pointer: str, may_be_void: bool
+    ) -> Sequences:
+        """An alternative for each of the spellings in which some text matches the terminal."""
+        sequences = []
+        for spelling in spellings:
+            body = " & ".join([terminal(spelling.quote), *spelling.limits])
+            if not (may_be_void or spelling.limits) or self._can_match(body, pointer):
+                sequences.append([*spelling.before, self._rules.leaf(body), *spelling.after])
+        return sequences
+
+    def _other_scalar(self, case: Case, pointer: str) -> str | None:
+        """The body of the terminal for a number, a boolean or null. None if no text matches it."""
+        body, terminals = scalars.other_terminal(case, self._dialect.has_python_constants), dict[str, str]()
         if case.all("multiple"):
             multiples, terminals = multiples_of(case)
             body = f"({body}) & {multiples}"
             self._rules.size += len(terminals.keys() - self._rules.terminals.keys())
             self._rules.terminals |= terminals
         definitions = "\n".join(map(": ".join, terminals.items()))
-        return [[self._rules.leaf(body)]] if not case.facts or self._can_match(body, pointer, definitions) else []
+        return body if not case.facts or self._can_match(body, pointer, definitions) else None
 
     def _more_items(self, item: str, least: int, most: int | None) -> Sequences:
         """The end of an array, after its first item."""
@@ -183,9 +203,10 @@ class _Compiler:
         return state(0, wanted)
 
     def _listed_items(self, case: Case) -> list[str] | None:
-        """The spellings of an array's items, if all come from one short list."""
+        """The JSON of each of an array's items, if all come from one short list."""
         cases = self._solver.cases(case.item(0))
-        texts = sorted({scalars.spelled(value) for item in cases for value in item.values or ()})
+        by_spelling = {scalars.spelled(value): json.dumps(value) for item in cases for value in item.values or ()}
+        texts = sorted(by_spelling.values())
         is_uniform = not (case.all("item") or case.all("contains") or any(fact.value.key for fact in case.all("rest")))
         is_listed = all(item.values is not None and not item.facts for item in cases)
         return texts if is_uniform and is_listed and len(texts) <= _MOST_UNIQUE else None
@@ -200,24 +221,24 @@ class _Compiler:
         def build(used: frozenset[str]) -> Sequences:
             left = [] if len(used) == case.most else [text for text in texts if text not in used]
             comma = [self._comma] if used else []
-            sequences = [[*comma, self._rules.leaf(f"/{text}/"), state(used | {text})] for text in left]
+            sequences = [[*comma, self._value((Formula("const", text),)), state(used | {text})] for text in left]
             return [*sequences, [self._close_array]] if len(used) >= case.least else sequences
 
         return state(frozenset())
 
-    def _object(self, case: Case, pointer: str, movable: set[str]) -> list[str]:
+    def _object(self, case: Case, pointer: str, movable: set[str], syntax: ObjectSyntax) -> list[str]:
         """What follows the opening brace."""
         required = case.required
         members = Members(least=max(case.least - len(required), 0))
         is_full = case.most == len(required)
         for key in case.keys:
             if key not in required:
-                members.optional += [] if is_full else [self._member(case, key)]
+                members.optional += [] if is_full else [self._member(case, key, syntax)]
             elif self._is_for_tool or (key in movable and len(members.required) < _MOST_MOVABLE):
-                members.required.append(self._member(case, key))
+                members.required.append(self._member(case, key, syntax))
             else:
-                members.in_order.append(self._member(case, key))
-        if not is_full and (free := self._free_members(case, pointer)):
+                members.in_order.append(self._member(case, key, syntax))
+        if not is_full and (free := self._free_members(case, pointer, syntax)):
             members.free = [self._rules.rule(object(), lambda: free)]
             # A model that has not seen the schema would make up keys for ever, and never come to the required ones.
             members.free_waits = not (self._is_for_tool or _describes_free_keys(case))
@@ -228,44 +249,46 @@ class _Compiler:
                 problem = f"a `minProperties` of {case.least} could be met by repeating a key"
                 raise SchemaError(pointer, f"{problem}. List the keys in `required`")
             members.least = 1
-        return MemberRules(self._rules, members, self._comma, self._close_object).symbols()
+        return MemberRules(self._rules, members, syntax.comma, syntax.close).symbols()
 
-    def _member(self, case: Case, key: str) -> str:
+    def _member(self, case: Case, key: str, syntax: ObjectSyntax) -> str:
         """The rule for a named key with its value."""
         formulas = case.member(key) if self._solver.allows_key(case, key) else (FALSE,)
 
         def build() -> Sequences:
-            return [[self._rules.leaf(f"/{scalars.spelled(key)}/"), self._colon, self._value(formulas)]]
+            keys = self._spelled(syntax.keys, lambda quote: scalars.quoted(literal(key, quote), quote), "#", False)
+            return [[*symbols, *syntax.colon, syntax.value(formulas)] for symbols in keys]
 
-        return self._rules.rule(("member", key, formulas), build)
+        return self._rules.rule(("member", key, formulas, syntax.value), build)
 
-    def _free_members(self, case: Case, pointer: str) -> Sequences:
-        """The members whose keys are not named: an alternative for each set of patterns that one key can match."""
-        if case.is_closed:
-            return []
-        names = [scalars.quoted(f"{ANY}*")]
+    def _free_members(self, case: Case, pointer: str, syntax: ObjectSyntax) -> Sequences:
+        """The members whose keys are not named."""
+        sequences = []
+        for spelling in () if case.is_closed else syntax.keys:
+            for terms, found in self._free_keys(case, pointer, spelling):
+                formulas = [fact.value.formula for fact in case.all("matching") if fact.value.key in found]
+                formulas += [fact.value.formula for fact in case.all("others") if found.isdisjoint(fact.value.patterns)]
+                key = [*spelling.before, self._rules.leaf(" & ".join(terms)), *spelling.after]
+                sequences.append([*key, *syntax.colon, syntax.value(distinct(formulas))])
+        return sequences
+
+    def _free_keys(self, case: Case, pointer: str, spelling: Spelling) -> list[tuple[list[str], set[str]]]:
+        """For each set of patterns that one key can match: the terminals that all match such a key, and that set."""
+        quote = spelling.quote
+        names = [scalars.any_string(quote)]
         if rules := tuple(fact.value for fact in case.all("names")):
-            strings = [name for name in self._cases(rules) if name.type == "string"]
-            for fact in (fact for string in strings for fact in string.all("refused")):
-                raise SchemaError(fact.pointer, fact.value)
+            strings = [_unless_refused(name) for name in self._cases(rules) if name.type == "string"]
             if not strings:
                 return []
-            names = [f"({' | '.join(f'({scalars.terminal_of(string)})' for string in strings)})"]
-        names += [scalars.none_of(case.keys)] if case.keys else []
+            names = [f"({' | '.join(f'({scalars.string_terminal(string, quote)})' for string in strings)})"]
+        names += [scalars.none_of(case.keys, quote)] if case.keys else []
         patterns = {fact.value.key: fact.pointer for fact in case.all("matching")}
-        groups: list[tuple[list[str], set[str]]] = [(names, set())]
+        groups: list[tuple[list[str], set[str]]] = [([*names, *spelling.limits], set())]
         for pattern, place in patterns.items():
-            inside, outside = scalars.matching(pattern, place), scalars.matching(pattern, place, False)
+            inside, outside = (scalars.matching(pattern, place, is_true, quote) for is_true in (True, False))
             split = [([*terms, inside], {*found, pattern}) for terms, found in groups]
             split += [([*terms, outside], found) for terms, found in groups]
             groups = [(terms, found) for terms, found in split if self._can_match(" & ".join(terms), place)]
             if len(groups) > 2**_MOST_PATTERNS:
                 raise TooComplex(place, "the patterns of the keys overlap in too many ways")
-        sequences = []
-        for terms, found in groups:
-            if rules and not self._can_match(" & ".join(terms), pointer):
-                continue
-            formulas = [fact.value.formula for fact in case.all("matching") if fact.value.key in found]
-            formulas += [fact.value.formula for fact in case.all("others") if found.isdisjoint(fact.value.patterns)]
-            sequences.append([self._rules.leaf(" & ".join(terms)), self._colon, self._value(distinct(formulas))])
-        return sequences
+        return [(terms, found) for terms, found in groups if not rules or self._can_match(" & ".join(terms), pointer)]

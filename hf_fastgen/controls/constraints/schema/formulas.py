@@ -1,6 +1,7 @@
 """What the keywords of a schema say about a value of one JSON type, as a formula of plain facts."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from hf_fastgen.text.schema.document import Document, SchemaError, below
@@ -69,6 +70,16 @@ TRUE, FALSE = all_of(), any_of()
 
 _SCHEMA, _NUMBER = bool | dict, int | float
 # For each keyword: the type of the values that it speaks of, or None for all, and the type of its own value.
+# What programming languages call each type.
+_TYPE_NAMES = {
+    "object": "dict map mapping hashmap hashtable",
+    "array": "list tuple set sequence arraylist",
+    "string": "str text char",
+    "number": "float double decimal",
+    "integer": "int long short byte",
+    "boolean": "bool",
+    "null": "none nonetype",
+}
 KEYWORDS: dict[str, tuple[str | None, Any]] = {
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum"), (None, list)),
     **dict.fromkeys(("$ref", "$dynamicRef", "$recursiveRef"), (None, str)),
@@ -138,6 +149,15 @@ def formula_of(document: Document, pointer: str, json_type: str) -> Formula:
     return all_of(*map(reader.read, keywords))
 
 
+def require_type(name: Any, pointer: str) -> None:
+    if name in [*TYPES, "integer"]:
+        return
+    word = re.split(r"[\[<(,]", str(name).lower())[0].strip()  # as in `List[int]` and `str, optional`
+    meant = [f'Write "{own}"' for own, others in _TYPE_NAMES.items() if word in (own, *others.split())]
+    known = "Leave out `type` to allow any value" if word == "any" else f"Its types are {', '.join(_TYPE_NAMES)}"
+    raise SchemaError(pointer, f"{name!r} is no type of JSON Schema. {meant[0] if meant else known}")
+
+
 class _Reader:
     """Turns each keyword of one part of a schema into a formula."""
 
@@ -168,8 +188,8 @@ class _Reader:
     def _general(self, keyword: str, value: Any, pointer: str) -> Formula:
         if keyword == "type":
             names = [value] if isinstance(value, str) else value
-            if unknown := [name for name in names if name not in [*TYPES, "integer"]]:
-                raise SchemaError(pointer, f"{unknown[0]!r} is no type of JSON Schema")
+            for name in names:
+                require_type(name, pointer)
             if self._type in names:
                 return TRUE
             return Formula("integer") if self._type == "number" and "integer" in names else FALSE

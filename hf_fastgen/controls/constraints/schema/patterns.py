@@ -1,4 +1,4 @@
-"""Turns a schema's `pattern`, which is searched for in a value, into a regular expression for that value's JSON."""
+"""Turns a schema's `pattern`, which is searched for in a value, into a regular expression for how it is written."""
 
 import functools
 import re
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import regex
 
-from hf_fastgen.controls.constraints.schema.characters import ANY, Ranges, either, one_of
+from hf_fastgen.controls.constraints.schema.characters import Ranges, any_character, either, one_of
+from hf_fastgen.text.calls.notation import Quote
 
 _ESCAPE = r"\\(?:[pPxu]\{[^}]*\}|[pP].|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|.)"
 _TOKEN = re.compile(
@@ -68,7 +69,7 @@ class _Item:
         return self.kind == anchor or any(item.holds(anchor) for branch in self.branches or () for item in branch)
 
 
-def _parse(pattern: str, in_any_spelling: bool) -> list[list[_Item]]:
+def _parse(pattern: str, quote: Quote, in_any_spelling: bool) -> list[list[_Item]]:
     groups: list[list[list[_Item]]] = [[[]]]  # the branches of each open group
     flags = [""]  # of each open group
     classes, size = set(), 0
@@ -90,7 +91,7 @@ def _parse(pattern: str, in_any_spelling: bool) -> list[list[_Item]]:
         elif kind in ("start", "end"):
             branch.append(_Item(kind))
         elif kind == "character":
-            branch.append(_Item(kind, one_of(_ranges(text, flags[-1]), in_any_spelling)))
+            branch.append(_Item(kind, one_of(_ranges(text, flags[-1]), quote, in_any_spelling)))
             size += len(branch[-1].text)
             if len(text) > 2 or flags[-1]:
                 classes.add(text)
@@ -131,6 +132,7 @@ def _written(branch: list[_Item], before: str | None, after: str | None) -> str:
     return "".join([head or "", *parts, tail or ""])
 
 
-def searched(pattern: str, in_any_spelling: bool = False) -> str:
-    """Matches the JSON content of the strings in which `pattern` is found."""
-    return either(_written(branch, f"{ANY}*", f"{ANY}*") for branch in _parse(pattern, in_any_spelling))
+def searched(pattern: str, quote: Quote, in_any_spelling: bool = False) -> str:
+    """Matches what stands between the quotes of the strings in which `pattern` is found."""
+    rest = f"{any_character(quote)}*"
+    return either(_written(branch, rest, rest) for branch in _parse(pattern, quote, in_any_spelling))

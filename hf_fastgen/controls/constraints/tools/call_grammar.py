@@ -1,35 +1,17 @@
 """The grammar of one tool call in a chat template's format, in llguidance's Lark syntax."""
 
 import json
-from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from hf_fastgen.controls.constraints.schema.members import MemberRules, Members
 from hf_fastgen.controls.constraints.schema.rules import Rules
-from hf_fastgen.text.calls.call_format import ID_LENGTH, CallFormat, Slot
+from hf_fastgen.controls.constraints.tools.symbols import GAP, NAME, PUNCTUATION, Symbols, either, literal
+from hf_fastgen.text.calls.call_format import ID_LENGTH, CallFormat, Parts, Slot
 
-# White space within a call: a space, or a line break with its indentation. Given more, a model may write it for ever.
-_GAP = r"(?: |\n(?: {1,40}|\t{1,10})?)"
-PUNCTUATION = {
-    "COMMA": f"/ ?,{_GAP}?/",
-    "COLON": "/ ?: ?/",
-    "OPEN_ARRAY": rf"/\[{_GAP}?/",
-    "CLOSE_ARRAY": rf"/{_GAP}?\]/",
-    "OPEN": rf"/\{{{_GAP}?/",
-    "CLOSE": rf"/{_GAP}?\}}/",
-}
-TERMINALS = {**PUNCTUATION, "GAP": rf"/{_GAP}|\n\n/", "ID": f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/", "QUOTED_ID": '/"/ ID /"/'}
+TERMINALS = {**PUNCTUATION, "GAP": GAP, "ID": f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/", "QUOTED_ID": '/"/ ID /"/'}
 _TYPE = r'("\"type\"" COLON "\"function\"" COMMA)?'
 _WRAPPER = r'"\"function\"" COLON OPEN'
-_JSON_SLOTS = Slot.ARGUMENTS, Slot.OBJECT
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def either(alternatives: Iterable[str]) -> str:
-    return f"({' | '.join(alternatives)})"
 
 
 def _json(value: Any) -> str:
@@ -43,25 +25,19 @@ class CallGrammar:
     The arguments of tool n are the grammar `@arguments{n}`, which is compiled from that tool's schema.
     """
 
-    def __init__(self, call_format: CallFormat, names: list[str], rules: Rules) -> None:
-        self._format, self._names, self._rules = call_format, names, rules
+    def __init__(self, call_format: CallFormat, names: list[str], symbols: Symbols, rules: Rules) -> None:
+        self._format, self._names, self._symbols, self._rules = call_format, names, symbols, rules
+        self._json_slots = () if call_format.argument_list else (Slot.ARGUMENTS, Slot.OBJECT)
 
-    def fixed(self, text: str, after: Slot | str | None = None, before: Slot | str | None = None) -> str:
-        """A fixed text that comes `after` one part and `before` another.
-
-        An added token has to be written as that token. White space is free where the template has any, and beside JSON.
-        """
-        if after in _JSON_SLOTS and not text[:1].isspace():
+    def fixed(
+        self, text: str, after: Slot | str | None = None, before: Slot | str | None = None, name: str = ""
+    ) -> str:
+        """A fixed text that comes `after` one part and `before` another. White space is free beside JSON."""
+        if after in self._json_slots and not text[:1].isspace():
             text = " " + text
-        if before in _JSON_SLOTS and not text[-1:].isspace():
+        if before in self._json_slots and not text[-1:].isspace():
             text += " "
-        symbols = []
-        for word in self._format.words(text):
-            if word in self._format.tokens:
-                symbols.append(f"<[{self._format.tokens[word]}]>")
-            else:
-                symbols.append(f"(GAP | {literal(word)})?" if word.isspace() else literal(word))
-        return " ".join(symbols)
+        return self._symbols.fixed(text, name)
 
     def head(self, written: str = "") -> str:
         """The format's head, without the start of it that is already `written`."""
@@ -69,8 +45,8 @@ class CallGrammar:
 
     def any_call(self) -> str:
         numbers = range(len(self._names))
-        if not self._format.fields:
-            return either(self._parts(number, self._format.parts) for number in numbers)
+        if self._format.parts != (Slot.OBJECT,):
+            return either(self._parts(number, parts) for number in numbers for parts in self._format.layouts)
         fields = either(self._object(number, has_name=False) for number in numbers)
         if self._format.may_have_type:
             return f"OPEN {_TYPE} ({fields} | {_WRAPPER} {fields} CLOSE)"
@@ -87,7 +63,7 @@ class CallGrammar:
         head, parts = self.head(), self._format.parts
         rests = {}
         for number, name in enumerate(self._names):
-            if not self._format.fields:  # the word after the name shows that it is whole
+            if parts != (Slot.OBJECT,):  # the word after the name shows that it is whole
                 word = self._format.words(str(parts[1]))[0]
                 later_parts = str(parts[1]).removeprefix(word), *parts[2:]
                 rests[f"{head} {literal(name + word)}"] = self._parts(number, later_parts)
@@ -104,20 +80,32 @@ class CallGrammar:
     def _has_plain_start(self) -> bool:
         """Whether a terminal can reach past the name. It can hold neither an added token nor the arguments."""
         words, parts = self._format.words(self._format.head), self._format.parts
-        if not self._format.fields:
+        if parts != (Slot.OBJECT,):
             if parts[0] is not Slot.NAME or not parts[1]:
                 return False
             words.append(self._format.words(str(parts[1]))[0])
         return self._format.tokens.keys().isdisjoint(words)
 
-    def _parts(self, number: int, parts: tuple[str | Slot, ...]) -> str:
-        """Those parts of one tool's call, in a format that has no object around them."""
-        slots = {Slot.NAME: literal(self._names[number]), Slot.ARGUMENTS: f"@arguments{number}", Slot.ID: "ID"}
-        triples = zip((None, *parts), parts, (*parts[1:], None), strict=False)
+    def _parts(self, number: int, parts: Parts) -> str:
+        """Those parts of one tool's call.
+
+        The name is one terminal with the text around it. Otherwise `to=upload` would be lost beside `to=user`.
+        """
+        joined: list[Any] = []
+        for is_text, run in groupby((NAME if part is Slot.NAME else part for part in parts), lambda p: type(p) is str):
+            pieces = list(run)
+            joined += ["".join(map(str, pieces))] if is_text else pieces
         return " ".join(
-            slots[part] if isinstance(part, Slot) else self.fixed(part, previous, following)
-            for previous, part, following in triples
+            self._slot(number, part) if isinstance(part, Slot) else self.fixed(part, after, before, self._names[number])
+            for after, part, before in zip((None, *joined), joined, (*joined[1:], None), strict=False)
         )
+
+    def _slot(self, number: int, slot: Slot) -> str:
+        if slot is Slot.OBJECT:
+            return f"OPEN {self._object(number, has_name=False)}"
+        if slot is Slot.TOKEN:
+            return f"{special}?" if (special := self._symbols.special(but=self._format.tokens)) else ""
+        return "ID" if slot is Slot.ID else f"@arguments{number}"
 
     def _field(self, key: str, number: int) -> str:
         """One key of the object around a tool's call, with its value."""

@@ -51,7 +51,7 @@ class ToolCallLogitsProcessor(RowGrammars):
 
         Otherwise the model would make a call that it never meant in place of a text, or write a call too many as text.
         """
-        opener = self._format.tokens.get(self._format.opening)
+        opener = self._format.tokens.get(self._format.tag or "")
         eos = self.eos_ids[0]
         is_ending = np.zeros(len(states), bool)
         for row, (state, banned) in enumerate(zip(states, table, strict=True)):
@@ -70,7 +70,7 @@ class ToolCallLogitsProcessor(RowGrammars):
 
     def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         """Lets the answer start at a call that is made inside a thought which is still open."""
-        if not self._format.is_marked:
+        if not self._format.tag:
             return starts
         numbers = torch.zeros_like(starts) if self.numbers is None else self.numbers
         found = []

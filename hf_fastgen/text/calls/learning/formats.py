@@ -169,7 +169,7 @@ def _with_channels(call_format: CallFormat, samples: Samples, message_separator:
         head="",
         layouts=tuple(layouts),
         separator=separator and separator.removesuffix(head),
-        channels=Channels(tuple(dict.fromkeys(headers)), message_separator),
+        channels=Channels(tuple(dict.fromkeys(headers)), message_separator, turn_end.rstrip()),
     )
 
 
