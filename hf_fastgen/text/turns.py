@@ -91,9 +91,12 @@ def reply_header(tokenizer: PreTrainedTokenizerBase, opening_tag: str) -> str:
 
 
 def begun_answers(
-    tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], header: str, tags: Sequence[str]
+    tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], header: str, tags: Sequence[str], markup: list[int]
 ) -> list[str]:
-    """For each prompt, what it holds of the reply's answer, as after `continue_final_message`."""
+    """For each prompt, what it holds of the reply's answer, as after `continue_final_message`.
+
+    A special token shows that the reply is over, unless it is in the `markup` of calls.
+    """
     opening_tag, closing_tag = tags
     token_text = TokenText(tokenizer)
     answers = []
@@ -101,7 +104,7 @@ def begun_answers(
         _, found, reply = token_text.join(prompt).decode(errors="replace").rpartition(header)
         if reply.lstrip().startswith(opening_tag) or closing_tag in reply:
             reply = reply.partition(closing_tag)[2]
-        specials = [token_text[token] for token in token_text.special_ids.intersection(prompt)]
+        specials = [token_text[token] for token in token_text.special_ids.intersection(prompt).difference(markup)]
         is_over = any(special and special in reply.encode() for special in specials)
         answers.append(reply.lstrip() if found and not is_over else "")
     return answers

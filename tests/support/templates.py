@@ -26,12 +26,12 @@ _OTHER = "</tool_call>|</?think>"  # which the strings below hold
 VOCABULARIES = {
     "usual": (_CONTROL, f"{_MARKUP}|{_OTHER}"),
     "special": (f"{_CONTROL}|{_MARKUP}", _OTHER),
-    "spelt": ("(?!)", "(?!)"),
+    "spelt": (_CONTROL, "</?think>"),
 }
 STRINGS = [
     "",
     " two\n\nlines \n",
-    "it's \"so\", (a) \\n \\ \t\r\n",
+    "it's \"so\" (a), \\n \\ \t\r\n",
     "<b>&amp;</b> </tool_call> </param </parameter",
     "7",
     "None",
@@ -79,7 +79,9 @@ def _chat_with(tokenizer, message):
 
 def turn_of(tokenizer, calls=(), **message):
     """What the template writes for that message, as it would go on from the prompt. It has the turn's last token."""
-    message = {"content": "", **message, **({"tool_calls": calls} if calls else {})}
+    message |= {"tool_calls": calls} if calls else {}
+    if "content" not in message and "<|content_text|>" not in tokenizer.chat_template:  # which would write it out
+        message["content"] = ""
     try:
         chat = _chat_with(tokenizer, message)
     except (TypeError, TemplateError):  # it wants the arguments as text

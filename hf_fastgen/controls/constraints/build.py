@@ -202,21 +202,23 @@ class _Answers:
         budgets = [ENDLESS if budget is None else budget for budget in self.budgets]
         budget = self.rows.column(budgets, torch.long) if len(set(budgets)) > 1 else self.budgets[0]
         waits = None if all(self.waits) else self.rows.column(self.waits, torch.bool)
-        return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, self.tags, answer, waits)]
+        lead = self.thoughts.lead
+        return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, self.tags, answer, waits, lead)]
 
     def _grammars(self) -> Constraint | None:
         forms = [form if form and form.option != "choices" else None for form in self.forms]
         if not any(forms):
             return None
-        begun = self._begun_answers()
+        has_tools = any(form and form.option == "tools" for form in forms)
+        call_format = call_format_of(self.tokenizer, self.tags) if has_tools else None
+        begun = self._begun_answers(call_format.markup if call_format else [])
         count = max(len(forms), len(begun))
         distinct, numbers = _numbered(_repeated(forms, count), _repeated(begun, count))
         grammars = [form for form, _ in distinct]
         column = self.rows.column(numbers, torch.long) if any(numbers) else None
         common = self.tokenizer, self.start, self.eos
         processor: GrammarLogitsProcessor
-        if any(form.option == "tools" for form in grammars):
-            call_format = call_format_of(self.tokenizer, self.tags)
+        if call_format:
             processor = ToolCallLogitsProcessor(grammars, column, *common, call_format, self.closing_tag)
         elif column is not None:
             processor = RowGrammars(grammars, column, *common)
@@ -229,11 +231,11 @@ class _Answers:
             self.waits = [waits and number not in resumed for waits, number in pairs]
         return processor
 
-    def _begun_answers(self) -> list[str]:
+    def _begun_answers(self, markup: list[int]) -> list[str]:
         """For each row, or once for all: what a chat's prompt holds of the answer."""
         if (prompts := self._prompts()) is None or not (header := reply_header(self.tokenizer, self.opening_tag)):
             return [""]
-        answers = begun_answers(self.tokenizer, prompts.tolist(), header, self.tags)
+        answers = begun_answers(self.tokenizer, prompts.tolist(), header, self.tags, markup)
         return self._for_each_copy(answers) if any(answers) else [""]
 
     def _spare_from_forced_eos(self) -> None:

@@ -1,6 +1,8 @@
 """A budget for a model's thinking, and constraints that wait until it has ended."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +41,8 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
     The prompt may have opened it. `budget` is a number, a tensor [rows, 1], or None for no limit. A row with a budget
     has one thought, so no tag follows that. The processors in `answer`, for choices or a grammar, apply after the
     closing tag, or from the start in a row that does not think.
-    `waits` [rows, 1] is False in the rows where they always apply from the start.
+    `waits` [rows, 1] is False in the rows where they always apply from the start. `lead` is the white space that the
+    model may write before the opening tag.
     """
 
     row_attributes = ("budget", "answer", "waits")
@@ -52,6 +55,7 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         tags: Sequence[str] = TAGS,
         answer: Sequence[Constraint] = (),
         waits: torch.Tensor | None = None,
+        lead: str = "",
     ) -> None:
         NATURAL.require("prompt_length", prompt_length)
         OPTIONS["thinking_tags"].require(tags)
@@ -63,7 +67,8 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         self.answer = list(answer)
         self.waits = waits
         self._thoughts = Thoughts(tokenizer, tags, prompt_length)
-        self._opening, self._closing = Opening(tokenizer, tags[0]), spelled(tags[1], tokenizer)
+        self._openings = [Opening(tokenizer, start + tags[0]) for start in {"", lead}]
+        self._closing = spelled(tags[1], tokenizer)
         self._on_device: dict[torch.device, _Tables] = {}
 
     def _tables(self, device: torch.device) -> _Tables:
@@ -129,7 +134,8 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         for item in self.answer:
             is_held |= True if item.numbers is None else item.numbers >= 0
         waits = is_held if self.waits is None else is_held & self.waits
-        has_thought = waits & (is_open | self._opening.is_written(input_ids[:, start:]))
+        is_opened = reduce(or_, (opening.is_written(input_ids[:, start:]) for opening in self._openings))
+        has_thought = waits & (is_open | is_opened)
         closed = start + through_first(closes[:, start:])  # not the last, since the answer may hold tags too
         starts = torch.where(has_thought, closed, start)
         for item in self.answer:
@@ -141,15 +147,15 @@ class ThinkingBudgetLogitsProcessor(LogitsProcessor, RowProcessor):
         result = scores.masked_fill(banned & is_thinking, -torch.inf)
         for item in self.answer:
             result = item.constrain(input_ids, result, starts)
-        if length - start < self._opening.most_tokens:
-            result = self._with_opening(input_ids, scores, result, waits & ~is_open)
+        if openings := [opening for opening in self._openings if length - start < opening.most_tokens]:
+            leads_on = reduce(or_, (opening.next_tokens(input_ids[:, start:], scores.shape[1]) for opening in openings))
+            result = self._with_opening(input_ids, scores, result, leads_on & waits & ~is_open)
         return result, starts.masked_fill(~is_held, length + 1)
 
     def _with_opening(
-        self, input_ids: torch.Tensor, scores: torch.Tensor, answers: torch.Tensor, may_open: torch.Tensor
+        self, input_ids: torch.Tensor, scores: torch.Tensor, answers: torch.Tensor, leads_on: torch.Tensor
     ) -> torch.Tensor:
         """The scores of the `answers`, and beside them those of the tokens that lead on to the opening tag."""
-        leads_on = self._opening.next_tokens(input_ids[:, self.prompt_length :], scores.shape[1]) & may_open
         result = torch.where(leads_on, scores, answers)
         if input_ids.shape[1] == self.prompt_length:
             return result

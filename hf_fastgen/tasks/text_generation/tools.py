@@ -67,6 +67,8 @@ def put_in_chat(result: dict[str, Any], prompt: Any, reply: Reply) -> None:
     if not reply.tool_calls:
         if reply.invalid_tool_calls:  # which a response template takes for good ones
             chat[-1] = {key: value for key, value in chat[-1].items() if key != "tool_calls"}
+        elif reply.message and len(chat) > len(prompt.messages):
+            chat[-1] = {**chat[-1], "content": "", **reply.message}
         return
     message = {**chat[-1], "tool_calls": reply.message["tool_calls"]}
     if len(chat) == len(prompt.messages):  # the last message went on

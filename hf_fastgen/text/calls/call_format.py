@@ -86,6 +86,12 @@ class CallFormat:
             texts += *channels.text_headers, channels.separator, channels.ending
         return texts
 
+    @property
+    def markup(self) -> list[int]:
+        """The added tokens that a turn may have before it ends."""
+        endings = self.ending + (self.channels.ending if self.channels else "")
+        return [token for text, token in self.tokens.items() if text not in endings]
+
     def key_of(self, slot: Slot) -> str:
         return next(key for key, value in self.fields.items() if value is slot)
 

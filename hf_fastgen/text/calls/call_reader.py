@@ -40,8 +40,9 @@ class CallReader:
         ids = torch.tensor([prompt], dtype=torch.long, device="cpu")
         is_thinking = thinks and bool(Thoughts(tokenizer, thoughts.tags, len(prompt)).is_left_open(ids))
         header = reply_header(tokenizer, thoughts.tags[0])
-        prefill = begun_answers(tokenizer, [prompt], header, thoughts.tags)[0] if header else ""
         call_format = known_format(tokenizer, thoughts.tags)
+        markup = call_format.markup if call_format else []
+        prefill = begun_answers(tokenizer, [prompt], header, thoughts.tags, markup)[0] if header else ""
         use = self.tools_of(row)
         return ReplyReader(self._token_text, call_format, use, thoughts if thinks else None, is_thinking, prefill)
 

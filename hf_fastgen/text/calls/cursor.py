@@ -34,9 +34,15 @@ class Cursor:
     def mark_of(self, special_token: str) -> str:
         return self._marks.get(special_token, chr(_OTHER_MARK))
 
+    def marked(self, text: str) -> str:
+        return self._special.sub(lambda token: self._marks[token[0]], text)
+
+    def unmarked(self, text: str) -> str:
+        return text.translate({ord(mark): token for token, mark in self._marks.items()})
+
     def exactly(self, fixed: str) -> str:
         """A pattern for a fixed text."""
-        return regex.escape(self._special.sub(lambda token: self._marks[token[0]], fixed))
+        return regex.escape(self.marked(fixed))
 
     def spelled_or_marked(self, tag: str) -> str:
         """A pattern for a tag whose special tokens may also be written in pieces."""

@@ -26,7 +26,7 @@ class Reply:
     invalid_tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each also has an "error"
     content: str = ""  # the text around the calls, and a thought that templates take there. Empty without calls
     resumed: str = ""  # the end of the prompt, from the first call that it has begun
-    message: dict[str, Any] = field(default_factory=dict)  # the valid calls and their turn, as the template takes them
+    message: dict[str, Any] = field(default_factory=dict)  # the turn as the template takes it, unless its text will do
 
 
 def split_by_validity(calls: list[ParsedCall], schemas: Mapping[str, Any]) -> tuple[list[dict], list[dict]]:

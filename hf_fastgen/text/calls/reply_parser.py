@@ -66,7 +66,7 @@ class ReplyParser:
                 yield from self._thought(closing)
         self.answer_start = cursor.place
         if self._format and self._format.channels:
-            yield from self._messages(self._format.channels)
+            yield from self._messages(self._format.channels, prefill)
         elif self._tag != _END and not self._is_json:
             yield from self._text_with_calls()
         else:
@@ -115,12 +115,17 @@ class ReplyParser:
             cursor.place = start
         return has_calls
 
-    def _messages(self, channels: Channels) -> Reading[None]:
-        cursor, separator = self._cursor, self._cursor.exactly(channels.separator) if channels.separator else _END
-        headers = "|".join(rf"\s*{cursor.exactly(header.lstrip())}" for header in channels.text_headers)
+    def _messages(self, channels: Channels, prefill: int) -> Reading[None]:
+        assert self._format is not None
+        cursor, words = self._cursor, self._format.words
+        separator = cursor.loosely(words(channels.separator)).removeprefix(r"\s*") or _END
+        headers = "|".join(cursor.loosely(words(header)) for header in channels.text_headers)
         while True:
             if not (yield from self._group()):
                 yield from cursor.accept(headers)
+                if prefill and cursor.place <= prefill:  # the grammar has begun anew if it allows no text
+                    cursor.place = prefill
+                    yield from self._group()
             if not (yield from cursor.until(separator, self.answer.add)):
                 return
             yield from cursor.expect(separator)

@@ -28,7 +28,7 @@ class ReplyReader:
         prefill: str,
     ) -> None:
         """The prompt has left a thought open if `is_thinking`, or it ends with `prefill`, the start of the answer."""
-        self._token_text, self._format, self._thoughts, self._prefill = token_text, call_format, thoughts, prefill
+        self._token_text, self._format, self._thoughts = token_text, call_format, thoughts
         parameters = use.parameters if use and use.mode != "none" else {}
         self._schemas = {name: arguments_schema(schema) for name, schema in parameters.items()}
         added = dict(call_format.tokens) if call_format else {}
@@ -36,7 +36,7 @@ class ReplyReader:
             added |= token_text.added_tokens_in(tag)
         self._spellings = {token: text for text, token in added.items()}
         self._cursor = Cursor(text for text, token in added.items() if token in token_text.special_ids)
-        self._cursor.text = prefill
+        self._cursor.text = self._prefill = self._cursor.marked(prefill)
 
         self._held: deque[tuple[int, bytes]] = deque()  # tokens, with those of their bytes that are not yet read
         self._decoder = codecs.getincrementaldecoder("utf-8")(token_text.errors)
@@ -103,13 +103,22 @@ class ReplyReader:
     def reply(self) -> Reply:
         """The finished calls, each checked against its tool's schema. Ask for them after the last token."""
         parser = self._parser
-        if self._format is None or not (calls := [call for call in parser.calls if call.is_whole]):
+        if self._format is None:
             return Reply()
+        if not (calls := [call for call in parser.calls if call.is_whole]):
+            has_headers = self._format.channels and not parser.calls  # which decoding would leave in the text
+            return Reply(message=self._message({}, parser.answer.text)) if has_headers else Reply()
         valid, invalid = split_by_validity(calls, self._schemas)
-        message, content = self._format.style.message(valid), parser.answer.text
+        content = parser.answer.text
         if self._thoughts is None or self._thoughts.key is None:
             content = self._shown(0, parser.answer_start) + content
-        elif parser.thought.text and not (content and self._format.channels):  # some templates refuse both
-            message[self._thoughts.key] = parser.thought.text
-        message |= {"content": content.strip()} if content.strip() else {}
-        return Reply(valid, invalid, content, self._prefill[parser.calls_start :], message)
+        message = self._message(self._format.style.message(valid), content)
+        return Reply(valid, invalid, content, self._cursor.unmarked(self._prefill[parser.calls_start :]), message)
+
+    def _message(self, with_calls: dict[str, Any], content: str) -> dict[str, Any]:
+        message = with_calls | ({"content": content.strip()} if content.strip() else {})
+        # With calls, some templates refuse to have both a thought and a text.
+        is_full = with_calls and content and self._format and self._format.channels
+        if self._thoughts and self._thoughts.key and self._parser.thought.text and not is_full:
+            message[self._thoughts.key] = self._parser.thought.text
+        return message

@@ -82,11 +82,14 @@ class GrammarLogitsProcessor(Constraint):
 
     def resume(self, number: int, text: str) -> bool:
         """Lets a grammar go on from `text`, with which its prompts end, if a match can begin with that."""
-        tokens = vocabulary_of(self._token_text.tokenizer).greedy_tokenize(text)
+        tokens = self._tokens_of(text)
         is_spelled = self._token_text.join(tokens) == text.encode()
         if is_spelled and self._takes(self._first(number), tuple(tokens)):
             self._begun[number] = tokens
         return bool(self._begun[number])
+
+    def _tokens_of(self, text: str) -> list[int]:
+        return vocabulary_of(self._token_text.tokenizer).greedy_tokenize(text)
 
     def _first(self, number: int, lead: Lead = Lead.NOTHING) -> "LLMatcher":
         """A new matcher of that grammar, at the point where the generated tokens begin."""

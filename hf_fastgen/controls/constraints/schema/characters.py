@@ -15,7 +15,7 @@ NOTHING = r"[^\x00-\x{10ffff}]"
 
 
 def either(parts: Iterable[str]) -> str:
-    return f"(?:{'|'.join(parts) or NOTHING})"
+    return f"(?:{'|'.join(list(parts) or [NOTHING])})"
 
 
 def _within(ranges: Ranges, bounds: Ranges) -> list[tuple[int, int]]:

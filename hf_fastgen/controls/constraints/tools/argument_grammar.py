@@ -96,9 +96,9 @@ class _ListCompiler(Compiler):
         So that none is held to the string's limits, any text may follow the bracket.
         """
         cases, other = self._cases(formulas), self._list.other
-        strings = [scalars.string_terminal(case, other.quote) for case in cases if case.type == "string"]
-        if other.quote not in (spelling.quote for spelling in self._list.strings):
+        if all(replace(spelling, limits=other.limits) != other for spelling in self._list.strings):
             return []
+        strings = [scalars.string_terminal(case, other.quote) for case in cases if case.type == "string"]
         sequences = []
         for json_type, bracket in {"array": r"\[", "object": r"\{"}.items():
             text = scalars.quoted(f"{bracket}{ANY}*", other.quote)

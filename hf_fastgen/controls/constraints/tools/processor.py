@@ -39,6 +39,10 @@ class ToolCallLogitsProcessor(RowGrammars):
         """How the chat template lays out calls, if that grammar has any."""
         return self._format.sample.encode() if self._has_tools(number) else b""
 
+    def _tokens_of(self, text: str) -> list[int]:
+        added, spelled = self._format.tokens, super()._tokens_of
+        return [token for word in self._format.words(text) for token in ([added[word]] if word in added else spelled(word))]
+
     def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
         if follows_thought and self._has_tools(number):
             ending = self._token_text.join(before[-len(self._closing_tag) :])
