@@ -34,6 +34,8 @@ _MAX_CASELESS = 100_000
 _MARKS = "([{:?*+"
 _STACK_BYTES = 2**27
 _STACK_LOCK = threading.Lock()
+# Sets of tokens that llguidance allows all at once where it can. Unlike its own, these also fit between tags or in ''.
+_SLICES = [r"[ \n\r\t]+", *(rf"""[^"'<\\\x00-\x1F\x7F]{count}""" for count in ("{1,10}", "{1,30}", "+"))]
 _INLINE_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
 
 VOCABULARIES: BoundedCache["LLTokenizer"] = BoundedCache(4)
@@ -163,7 +165,10 @@ def matcher_of(
 def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> "LLTokenizer":
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    return VOCABULARIES.get(fingerprint(tokenizer), lambda: LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer))))
+    def build() -> "LLTokenizer":
+        return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), slices=_SLICES)
+
+    return VOCABULARIES.get(fingerprint(tokenizer), build)
 
 
 def explained(problem: str) -> str:

@@ -1,9 +1,9 @@
 """Compiles a JSON schema to a grammar in llguidance's Lark syntax."""
 
-import functools
 import itertools
 import json
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from hf_fastgen.controls.constraints.schema import scalars
@@ -82,7 +82,7 @@ class Compiler:
         self._comma, colon, self._open_array, self._close_array, self._open_object, close_object = marks
         keys, colons = ((dialect.bare_key,), ()) if dialect.bare_key else (dialect.strings, (colon,))
         self._syntax = ObjectSyntax(keys, colons, self._value, self._comma, close_object)
-        self._can_match = functools.cache(scalars.can_match)
+        self._can_match = cache(scalars.can_match)
 
     def _start(self, formulas: tuple[Formula, ...]) -> str:
         return self._value(formulas)
@@ -137,7 +137,13 @@ class Compiler:
         return [[self._rules.leaf(body)]] if (body := self._other_scalar(case, pointer)) else []
 
     def _string(self, case: Case, pointer: str, spellings: tuple[Spelling, ...]) -> Sequences:
-        return self._spelled(spellings, lambda quote: scalars.string_terminal(case, quote), pointer, bool(case.facts))
+        sequences = self._spelled(spellings, partial(scalars.string_terminal, case), pointer, bool(case.facts))
+        # These add no text. But from so plain a terminal, llguidance can tell at once that most tokens are allowed.
+        for spelling in spellings if case.values is None and not case.facts else ():
+            if spelling.safe_characters:
+                plain = scalars.of_length(case, spelling.safe_characters, spelling.quote)
+                sequences.append([*spelling.before, self._rules.leaf(plain), *spelling.after])
+        return sequences
 
     def _spelled(
         self, spellings: tuple[Spelling, ...], terminal: Callable[[Quote], str], pointer: str, may_be_void: bool

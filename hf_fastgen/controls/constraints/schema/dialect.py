@@ -14,6 +14,7 @@ class Spelling:
     limits: tuple[str, ...] = ()  # that the terminal has to match too, so that a reader finds the same end
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
+    safe_characters: str | None = None  # a class with which any text keeps to the limits
 
 
 @dataclass(frozen=True)

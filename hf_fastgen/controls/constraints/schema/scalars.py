@@ -38,13 +38,17 @@ def none_of(strings: Any, quote: Quote) -> str:
     return f"~{quoted(either(literal(string, quote, in_any_spelling=True) for string in sorted(strings)), quote)}"
 
 
+def of_length(case: Case, character: str, quote: Quote) -> str:
+    most = "" if case.most is None else min(case.most, _LONGEST)
+    return quoted(f"{character}{{{min(case.least, _LONGEST)},{most}}}", quote)
+
+
 def string_terminal(case: Case, quote: Quote) -> str:
     if case.values is not None:
         return quoted(either(literal(value, quote) for value in sorted(case.values)), quote)
     parts = [matching(fact.value, fact.pointer, True, quote) for fact in case.all("pattern")]
     if not parts or case.least or case.most is not None:
-        most = "" if case.most is None else min(case.most, _LONGEST)
-        parts.append(quoted(f"{any_character(quote)}{{{min(case.least, _LONGEST)},{most}}}", quote))
+        parts.append(of_length(case, any_character(quote), quote))
     parts += [matching(fact.value, fact.pointer, False, quote) for fact in case.all("pattern", False)]
     return " & ".join([*parts, *(none_of(fact.value, quote) for fact in case.all("among", False))])
 

@@ -96,7 +96,7 @@ class _ListCompiler(Compiler):
         So that none is held to the string's limits, any text may follow the bracket.
         """
         cases, other = self._cases(formulas), self._list.other
-        if all(replace(spelling, limits=other.limits) != other for spelling in self._list.strings):
+        if all((spelling.before, spelling.quote) != (other.before, other.quote) for spelling in self._list.strings):
             return []
         strings = [scalars.string_terminal(case, other.quote) for case in cases if case.type == "string"]
         sequences = []

@@ -68,22 +68,25 @@ class Symbols:
         """llguidance never goes back in the text, so a string has its closing in its own terminal."""
         *before, opening = self.at_special_tokens(quote.opening)
         closing, *after = self.at_special_tokens(quote.closing)
-        limits = []
+        limits, safe = [], None
         if closing and not (after or quote.escapes):
             follower = f"[{verbatim(quote.followers)}]" if quote.followers else ANY
             limits.append(f"~/{verbatim(opening)}{ANY}*{verbatim(closing)}{follower}{ANY}*/")
+            safe = f"[^<{verbatim('' if '<' in closing else closing[0])}]"
         before, after = (
             [self._token(word) if word in self._format.tokens else literal(word) for word in words if word]
             for words in (before, after)
         )
-        return Spelling(replace(quote, opening=opening, closing=closing), tuple(limits), tuple(before), tuple(after))
+        return Spelling(replace(quote, opening=opening, closing=closing), tuple(limits), tuple(before), tuple(after), safe)
 
     def spellings(self, quotes: tuple[Quote, ...]) -> tuple[Spelling, ...]:
         """A reader takes the first quote that opens, so no string may begin as an earlier one does."""
         spellings = []
         for place, quote in enumerate(quotes):
             longer = [earlier.opening for earlier in quotes[:place] if earlier.opening.startswith(quote.opening)]
-            spellings.append(_not_after(self.spelling(quote), list(map(verbatim, longer))))
+            spelling = _not_after(self.spelling(quote), list(map(verbatim, longer)))
+            is_safe = all("<" in opening.removeprefix(quote.opening) for opening in longer)
+            spellings.append(spelling if is_safe else replace(spelling, safe_characters=None))
         return tuple(spellings)
 
     def key(self, quote: Quote, close: str) -> Spelling:
