@@ -265,3 +265,9 @@ def test_a_refusal_gives_the_pointer():
     for schema, pointer in REFUSALS:
         with pytest.raises(ValueError, match=f"`json_schema`.* at {re.escape(pointer)}, "):
             Language(json_schema=schema)
+
+
+@pytest.mark.parametrize("schema", [{"pattern": "^$"}, {"enum": [""]}, {"maxLength": 1, "not": {"pattern": "."}}])
+def test_the_empty_string_may_be_the_only_one(schema):
+    language = Language(json_schema={"type": "string", **schema})
+    assert '""' in language and '"a"' not in language

@@ -28,6 +28,7 @@ from tests.support.tools import (
 )
 
 WEATHER, GET, STOP = call_of("get_weather", city="Rome"), call_of("get", text='é"}', is_done=True), call_of("stop")
+FLAT = {"type": "function", "name": "stop"}  # as in OpenAI's Responses
 
 
 @each_value
@@ -75,6 +76,11 @@ def test_a_call_that_is_wrong_cannot_be_written(style):
     assert style != "llama" or output.tool_calls[-1] == []
 
 
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 @pytest.mark.parametrize("style", ["qwen", "spelt", "mistral", "tekken"])
 def test_each_choice_allows_its_own_replies(style):
     tokenizer = chat_tokenizer(style)
@@ -86,8 +92,12 @@ def test_each_choice_allows_its_own_replies(style):
         ({"tool_choice": "required"}, [0, 1, 1, 1, 0]),
         ({"tool_choice": "stop"}, [0, 1, 0, 0, 0]),
         ({"parallel_tool_calls": False}, [1, 1, 1, 0, 1]),
+        ({"tool_choice": allowed("auto", "stop", "get")}, [1, 1, 0, 1, 1]),
+        ({"tool_choice": allowed("auto")}, [1, 0, 0, 0, 0]),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [FLAT]}}, [0, 1, 0, 1, 0]),
+        ({"tool_choice": FLAT}, [0, 1, 0, 0, 0]),
     ]
-    output, could = replies(tokenizer, *wishes * 5, per_row=[row for row, _ in expected for _ in wishes])
+    output, could = replies(tokenizer, *wishes * len(expected), per_row=[row for row, _ in expected for _ in wishes])
     assert could == [bool(flag) for _, flags in expected for flag in flags]
     assert list(map(len, output.tool_calls[:10])) == [0, 1, 1, 2, 1, 0, 0, 0, 0, 0]
 
@@ -166,6 +176,19 @@ def test_rows_have_their_own_tools_and_forms():
     assert replies(tokenizer, "the", regex="a", tool_choice="none")[0].texts == ["a"]
 
 
+def test_tools_and_a_json_schema_meet_from_the_call_and_from_a_row():
+    tokenizer, number = chat_tokenizer("qwen"), {"json_schema": {"const": 1}}
+    wishes = written(tokenizer, [STOP]), "1", "2"
+
+    def could(row, **options):
+        return replies(tokenizer, *wishes, per_row=[row] * 3, **options)[1]
+
+    assert could({}, **number) == could(number) == could({"tools": TOOLS}, tools=None, **number) == [True, True, False]
+    assert could({"tool_choice": "required"}, **number) == [True, False, False]
+    assert could({"tool_choice": "none"}, **number) == could(number, tool_choice="stop") == [False, True, False]
+    assert could({"json_schema": {"const": 2}}, **number) == [True, False, True]
+
+
 def test_schemas_keep_their_meaning():
     tokenizer = chat_tokenizer("qwen")
     point = {"properties": {"at": {"$ref": "#/$defs/x"}}, "$defs": {"x": {"type": "integer"}}}
@@ -225,6 +248,9 @@ REFUSED = {
     "leaves out a message's `tool_calls`": "{% for m in messages %}{{ m.content }}</s>{% endfor %}",
     "does not take a message with `tool_calls`: No": template_of("{{ raise_exception('No.') }}"),
     "nothing before a call": template_of(each_call("{{ f.name }}\n{{ f.arguments | tojson }}")),
+    "unknown way.*sample as '<call>zq7tool0 zq7a zq7b": template_of(
+        each_call("<call>{{ f.name }} {{ f.arguments | join(' ') }}")
+    ),
 }
 
 
@@ -239,6 +265,9 @@ def test_other_formats_are_refused(message):
     tokenizer.chat_template = REFUSED[message]
     with pytest.raises(ValueError, match=f"Cannot use `tools`.*{message}"):
         generate(tokenizer, tools=TOOLS)
+    assert torch.equal(generate(tokenizer, tools=TOOLS, tool_choice="none"), generate(tokenizer))
+    rows = [{"tools": TOOLS, "tool_choice": "none", "regex": "a"}]
+    assert generate(tokenizer, per_row=rows, return_dict_in_generate=True).texts == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -257,6 +286,16 @@ def test_other_formats_are_refused(message):
         ({"tools": [{"name": "f", "args": {"type": "object"}}]}, "'f'.*unknown key 'args'"),
         ({"tools": [{"name": "f", "type": "object", "properties": {"a": {}}}]}, "'f'.*unknown key 'properties'"),
         ({"tools": [{"function": {"name": "f", "schema": '{"type": "object"}'}}]}, "'f'.*unknown key 'schema'"),
+        ({"tools": [{"name": "f", "parameters": {"type": "dict"}}]}, "'f', at #/type, 'dict'.*Write \"object\""),
+        ({"tools": [tool_of("f", x={"type": "float"})]}, "at #/properties/x/type, 'float'.*Write \"number\""),
+        ({"tools": [tool_of("f", x={"items": {"type": ["null", "Tuple[int]"]}})]}, 'Write "array"'),
+        ({"tools": [tool_of("f", x={"type": "STRING"})]}, 'Write "string"'),
+        ({"tools": [tool_of("f", x={"type": "any"})]}, "Leave out `type`"),
+        ({"tools": [tool_of("f", x={"type": "Point"})]}, "Its types are object, array"),
+        ({"json_schema": {"type": "int"}}, 'in `json_schema`, at #/type.*Write "integer"'),
+        ({"tool_choice": allowed("auto", "go")}, "`tool_choice` allows 'go'.*get_weather"),
+        ({"tool_choice": allowed("required")}, "`tool_choice` has to be"),
+        ({"tool_choice": allowed("any", "get")}, "`tool_choice` has to be"),
         ({"tool_choice": "any"}, "`tool_choice` is 'any'.*get_weather"),
         ({"tool_choice": {"name": "get"}}, "`tool_choice` has to be"),
         ({"tool_choice": "required", "tools": []}, "the call has no `tools`"),

@@ -10,13 +10,13 @@ from collections import Counter
 import torch
 import transformers
 
-from tests.fuzz import controls, drafts, quantized, scoring, tools
+from tests.fuzz import call_formats, controls, drafts, quantized, scoring, tools
 from tests.fuzz.changes import compare_changed
 from tests.fuzz.compare import compare, compare_half
 from tests.fuzz.sharing import compare_shared
 
 _IN_TURN = controls.compare, compare_half, compare_shared, tools.compare, drafts.compare, scoring.compare
-_IN_TURN += compare_changed, *quantized.CHECKS
+_IN_TURN += compare_changed, call_formats.compare, *quantized.CHECKS
 
 
 def main():

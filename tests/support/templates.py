@@ -1,4 +1,4 @@
-"""The chat templates that trl ships, each with a small tokenizer, and what a model would write under them."""
+"""Chat templates of each kind, ours and those of trl, with small tokenizers, and what a model would write there."""
 
 import functools
 import importlib.util
@@ -7,17 +7,41 @@ import os
 import re
 from pathlib import Path
 
+import torch
 from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AddedToken, PreTrainedTokenizerFast
 
 from tests.constraints.schemas import object_with_value
+from tests.support.compare import fast
+from tests.support.models import tiny_model
 from tests.support.tokenizers import SPECIAL
-from tests.support.tools import CHAT, NOTE, call_of, tool_of
+from tests.support.tools import CHAT, NOTE, call_of, each_call, template_of, tool_of, wishing
 
 _TRL = importlib.util.find_spec("trl")  # importing it takes seconds
 _FILES = sorted(Path(_TRL.origin).with_name("chat_templates").glob("*.jinja")) if _TRL else []
-TEMPLATES = {path.stem: text for path in _FILES if "tool_calls" in (text := path.read_text(encoding="utf-8"))}
+OF_TRL = {path.stem: text for path in _FILES if "tool_calls" in (text := path.read_text(encoding="utf-8"))}
+
+
+def _each_argument(body, separator=""):
+    between = f"{{{{ {separator!r} if not loop.last else '' }}}}"
+    return f"{{% for k, v in f.arguments.items() %}}{body}{between}{{% endfor %}}"
+
+
+_TAGGED = _each_argument("<arg {{ k }}>\n{{ v if v is string else v | tojson }}\n</arg>")
+_QUOTED = _each_argument("{{ k }}:{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson }}", ";")
+OURS = {
+    "tags": template_of(each_call(f"<tool_call>{{{{ f.name }}}}\n{_TAGGED}</tool_call>", "\n")),
+    "python": template_of(
+        f"[{each_call('{{ f.name }}(' + _each_argument('{{ k }}={{ v | tojson }}', ', ') + ')', ', ')}]"
+    ),
+    "quotes": template_of(each_call(f"<|call|>{{{{ f.name }}}}({_QUOTED})<|done|>")),
+    "channels": template_of(
+        each_call("<|to|>{{ f.name }}<|body|>{{ f.arguments | tojson }}", "<|next|>"),
+        "<|to|>user<|body|>{{ m.content }}",
+    ),
+}
+TEMPLATES = OURS | OF_TRL
 
 _CONTROL = r"<\|[^\s<>]+>|<[^\s<>]+\|>|<\uff5c[^\s<>]+\uff5c>|\[/?[A-Z_]{4,}\]|</assistant>"
 _MARKUP = r"\uff5cDSML\uff5c|</?(?:arg_key|arg_value|function_calls)>|<tool_call>"
@@ -31,7 +55,7 @@ VOCABULARIES = {
 STRINGS = [
     "",
     " two\n\nlines \n",
-    "it's \"so\" (a), \\n \\ \t\r\n",
+    'it\'s "so" (a), \\n \\ \t\r\n',
     "<b>&amp;</b> </tool_call> </param </parameter",
     "7",
     "None",
@@ -108,6 +132,41 @@ def ending_ids(tokenizer):
 
 def with_ids(calls):
     return [{**call, "id": f"abcdefgh{number}"} for number, call in enumerate(calls)]
+
+
+def writes_calls(tokenizer):
+    """Some templates mention `tool_calls`, but refuse them or leave them out."""
+    try:
+        return "zebra" in turn_of(tokenizer, with_ids([call_of("zebra")]))
+    except TemplateError:
+        return False
+
+
+def functions(calls):
+    """As JSON, which tells 1 from 1.0 and from true."""
+    return json.dumps([call["function"] for call in calls], sort_keys=True)
+
+
+def arguments_for(tokenizer, texts, begun=""):
+    """A model that would like to write each of those texts after the prompt, and the arguments of its `generate`."""
+    ids = torch.tensor([tokenizer.encode(prompt_of(tokenizer)[-200:] + begun)] * len(texts))
+    scripts = list(map(tokenizer.encode, texts))
+    options = dict(input_ids=ids, attention_mask=torch.ones_like(ids), tokenizer=tokenizer, replay=False)
+    options |= dict(eos_token_id=ending_ids(tokenizer), max_new_tokens=max(map(len, scripts)) + 1, speculate=False)
+    options |= dict(logits_processor=[wishing(scripts, ids.shape[1])], return_dict_in_generate=True)
+    return model_for(tokenizer), options
+
+
+def model_for(tokenizer):
+    return tiny_model("gpt2", vocab_size=len(tokenizer), n_positions=2048, n_layer=1)
+
+
+def wanting(tokenizer, *texts, begun="", **options):
+    """The output of that model, and whether it could write each text."""
+    model, arguments = arguments_for(tokenizer, texts, begun)
+    output = fast(model, **arguments | options)
+    written = tokenizer.batch_decode(output.sequences[:, arguments["input_ids"].shape[1] :])
+    return output, [got.startswith(text) for got, text in zip(written, texts, strict=True)]
 
 
 def drawn_call(pick):

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _BYTES_OF_A_TOKEN = 6  # for each token that is wanted, at most so many bytes are read ahead
 _MOST_ALLOWED = 2048  # more tokens mean free text. A fixed text allows a few, and optional white space some hundreds
-_CONTEXT = 16  # bytes of a reply that are looked up in the template's sample of a call
+_CONTEXT = 32  # bytes of a reply that are looked up in the template's sample of a call
 _WHITE_SPACE = b" ", b"\t", b"\r", b"\n"
 _GAP = re.compile(rb"([,:{[])(\s*)(?=[^\w\s])")  # as in JSON, and not in prose or a number
 
@@ -81,13 +81,16 @@ class GrammarLookahead(Lookahead):
     """
 
     def __init__(self, processor: GrammarLogitsProcessor, number: int, before: list[int]) -> None:
-        self._processor, self._token_text = processor, processor._token_text
+        self._processor: Any = processor
+        self._token_text = processor._token_text
         follows_thought = len(before) > processor.prompt_length
         self._matcher = processor._first(number, processor._lead(number, before, follows_thought))
         self._sample = processor.sample_of(number) if isinstance(processor, ToolCallLogitsProcessor) else b""
         self._vocabulary = vocabulary_of(self._token_text.tokenizer)
         self._letters = [self._vocabulary.greedy_tokenize(letter) for letter in "qz"]
-        self._gaps = {b",": b" ", b":": b" "}  # the white space that last followed each mark
+        self._gaps = {b",": b" ", b":": b" "} | dict(
+            _GAP.findall(self._sample)
+        )  # the white space that last followed each mark
         self._tail = b""  # the last bytes of the reply
 
     def take(self, token: int) -> bool:
@@ -121,7 +124,8 @@ class GrammarLookahead(Lookahead):
     def _next_piece(self, matcher: "LLMatcher", before: bytes) -> int | None:
         """The shortest token that begins the only possible continuation, or None if there are several."""
         if matcher.is_accepting() or all(matcher.validate_tokens(letter) for letter in self._letters):
-            return None  # free text has the most expensive mask, so it is recognized without one
+            # Free text has the most expensive mask, so it is recognized without one.
+            return self._processor.next_of_closing(before) if self._sample and not matcher.is_accepting() else None
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         allowed = np.flatnonzero(bits.view(bool))
         if len(allowed) > _MOST_ALLOWED:

@@ -184,7 +184,7 @@ class Stages:
         extras = outputs.pop(EXTRAS, None) or _Extras()
         if extras.is_verbatim and self._takes_clean_up():
             params.setdefault(_CLEAN_UP, False)  # it drops spaces before punctuation, which the match may need
-        results = self.pipeline.postprocess(outputs, **tools.for_parsing(self.pipeline, params, extras.tools))
+        results = tools.postprocessed(self.pipeline, outputs, params, extras.tools, are_held=bool(extras.replies))
         # A subclass, or the pipeline of another task, need not give a dict for each sequence.
         records = results if isinstance(results, list) else [results]
         if len(records) == len(extras.results) and all(isinstance(record, dict) for record in records):

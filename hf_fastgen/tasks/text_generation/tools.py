@@ -1,5 +1,6 @@
 """`tools` in a pipeline. They always reach the chat template, and `generate` only together with a `tool_choice`."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -52,11 +53,20 @@ def for_generate(pipeline: Pipeline, params: Mapping[str, Any]) -> Mapping[str, 
     return {**params, **changes}
 
 
-def for_parsing(pipeline: Pipeline, params: dict[str, Any], tools: Any) -> dict[str, Any]:
-    """The parameters of `postprocess`, where a tokenizer with a response template parses the reply."""
+def postprocessed(pipeline: Pipeline, outputs: Any, params: dict[str, Any], tools: Any, are_held: bool) -> Any:
+    """The pipeline's `postprocess`, in which a tokenizer with a response template parses the reply."""
     if tools and isinstance(pipeline, TextGenerationPipeline) and _takes_tools(pipeline.postprocess):
-        return {**params, "tools": schemas_of(tools)}
-    return params
+        params = {**params, "tools": schemas_of(tools)}
+    try:
+        return pipeline.postprocess(outputs, **params)
+    except ValueError:
+        if not (are_held and getattr(pipeline.tokenizer, "response_template", None)):
+            raise
+    # Such a parser fails on some valid calls, such as one with a closing tag in a string. Ours has read them.
+    pipeline = copy.copy(pipeline)
+    pipeline.tokenizer = copy.copy(pipeline.tokenizer)
+    pipeline.tokenizer.response_template = None
+    return pipeline.postprocess(outputs, **params)
 
 
 def put_in_chat(result: dict[str, Any], prompt: Any, reply: Reply) -> None:
@@ -73,6 +83,8 @@ def put_in_chat(result: dict[str, Any], prompt: Any, reply: Reply) -> None:
     message = {**chat[-1], "tool_calls": reply.message["tool_calls"]}
     if len(chat) == len(prompt.messages):  # the last message went on
         message["content"] = (prompt.messages[-1]["content"].removesuffix(reply.resumed) + reply.content).rstrip()
-    elif "tool_calls" not in chat[-1]:  # which a response template has found, and taken out of the content
+    elif "tool_calls" in chat[-1]:  # a response template has found them, and has taken the thought out of the content
+        message["content"] = reply.answer.strip()
+    else:
         message |= {"content": "", **reply.message}
     chat[-1] = message

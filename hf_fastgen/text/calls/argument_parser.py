@@ -28,13 +28,12 @@ class ArgumentParser:
     def arguments(self) -> Reading[None]:
         """Writes them as a JSON object."""
         cursor, key_quote = self._cursor, self._list.key
-        close, separator, before_key = (
-            cursor.loosely(self._words(text)) for text in (self._list.close, self._list.separator, key_quote.opening)
-        )
+        close, separator = (cursor.loosely(self._words(text)) for text in (self._list.close, self._list.separator))
+        before_key = rf"\s*{cursor.exactly(key_quote.opening)}"
         self._write("{")
         comma = ""
         while not (yield from cursor.accept(close)):
-            yield from cursor.expect((separator if comma else "") + (before_key or r"\s*"))
+            yield from cursor.expect((separator if comma else "") + before_key)
             key = yield from self._values.text(key_quote)
             self._write(f'{comma}"{escaped(key)}": ')
             yield from self._value(argument_types(self._schema, key))

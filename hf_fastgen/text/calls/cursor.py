@@ -21,7 +21,8 @@ class Mismatch(Exception):
 
 def any_of(texts: Iterable[str]) -> str:
     """A pattern for the longest of these texts that fits."""
-    return f"(?:{'|'.join(map(regex.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})"
+    patterns = list(map(regex.escape, sorted(texts, key=len, reverse=True)))
+    return f"(?:{'|'.join(patterns or ['(?!)'])})"
 
 
 class Cursor:

@@ -27,6 +27,7 @@ class Reply:
     content: str = ""  # the text around the calls, and a thought that templates take there. Empty without calls
     resumed: str = ""  # the end of the prompt, from the first call that it has begun
     message: dict[str, Any] = field(default_factory=dict)  # the turn as the template takes it, unless its text will do
+    answer: str = ""  # the `content` without any thought
 
 
 def split_by_validity(calls: list[ParsedCall], schemas: Mapping[str, Any]) -> tuple[list[dict], list[dict]]:

@@ -106,14 +106,16 @@ class ReplyReader:
         if self._format is None:
             return Reply()
         if not (calls := [call for call in parser.calls if call.is_whole]):
-            has_headers = self._format.channels and not parser.calls  # which decoding would leave in the text
-            return Reply(message=self._message({}, parser.answer.text)) if has_headers else Reply()
+            # Decoding would run a header or such a thought into the answer.
+            has_markup = self._format.channels or (self._thoughts and self._thoughts.key and parser.thought.text)
+            return Reply(message=self._message({}, parser.answer.text)) if has_markup and not parser.calls else Reply()
         valid, invalid = split_by_validity(calls, self._schemas)
         content = parser.answer.text
         if self._thoughts is None or self._thoughts.key is None:
             content = self._shown(0, parser.answer_start) + content
         message = self._message(self._format.style.message(valid), content)
-        return Reply(valid, invalid, content, self._cursor.unmarked(self._prefill[parser.calls_start :]), message)
+        resumed = self._cursor.unmarked(self._prefill[parser.calls_start :])
+        return Reply(valid, invalid, content, resumed, message, parser.answer.text)
 
     def _message(self, with_calls: dict[str, Any], content: str) -> dict[str, Any]:
         message = with_calls | ({"content": content.strip()} if content.strip() else {})

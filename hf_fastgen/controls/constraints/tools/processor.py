@@ -39,9 +39,20 @@ class ToolCallLogitsProcessor(RowGrammars):
         """How the chat template lays out calls, if that grammar has any."""
         return self._format.sample.encode() if self._has_tools(number) else b""
 
+    def next_of_closing(self, before: bytes) -> int | None:
+        """The token that goes on with the tag which closes a string, if the text `before` has begun that."""
+        for quote in self._format.argument_list.quotes if self._format.argument_list else ():
+            closing = quote.closing.lstrip()
+            for length in reversed(range(2, len(closing))):
+                if before.endswith(closing[:length].encode()):
+                    return next(iter(self._tokens_of(closing[length:])), None)
+        return None
+
     def _tokens_of(self, text: str) -> list[int]:
         added, spelled = self._format.tokens, super()._tokens_of
-        return [token for word in self._format.words(text) for token in ([added[word]] if word in added else spelled(word))]
+        return [
+            token for word in self._format.words(text) for token in ([added[word]] if word in added else spelled(word))
+        ]
 
     def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
         if follows_thought and self._has_tools(number):
