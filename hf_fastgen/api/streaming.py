@@ -133,7 +133,7 @@ def stream(model: PreTrainedModel | Pipeline, *args: Any, **kwargs: Any) -> Stre
 
     It needs `tokenizer=`, and no `install`. `model` may also be a text-generation pipeline, with the arguments of its
     call. A row's pieces add up to its entry in `texts`, and also have `token_ids`, `logprobs` and `finish_reason`. With
-    `tools`, the text is the answer alone, beside the `thought`, the `tool_call_deltas` and at last the `tool_calls`.
+    `tools`, their `raw_text` does, and the text is the answer alone, beside the `thought` and the `tool_call_deltas`.
     Generation runs in a thread from the first read, and any error is raised to the reader.
     """
     if kwargs.get("custom_generate") is not None:
