@@ -1,7 +1,9 @@
 """Chat templates of each kind, ours and those of trl, with small tokenizers, and what a model would write there."""
 
+import contextlib
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -101,17 +103,24 @@ def _chat_with(tokenizer, message):
     return tokenizer.apply_chat_template([*CHAT, {"role": "assistant", **message}], tools=[NOTE], tokenize=False)
 
 
+def _chat_with_calls(tokenizer, calls, message):
+    """Templates differ on whether they take an empty content, and on whether the arguments are a dict or its JSON."""
+    texts = [{**call["function"], "arguments": json.dumps(call["function"]["arguments"])} for call in calls]
+    as_text = [{**call, "function": text} for call, text in zip(calls, texts, strict=True)]
+    chats = []
+    for given, empty in itertools.product([calls, as_text], [{}, {"content": ""}]):
+        with contextlib.suppress(TypeError, TemplateError):
+            chats.append(_chat_with(tokenizer, {**empty, **message, "tool_calls": given}))
+            if re.search(rf"\b{calls[0]['function']['name']}\b", chats[-1].rpartition(CHAT[0]["content"])[2]):
+                break
+    if not chats:
+        raise TemplateError("It takes no message with calls.")
+    return chats[-1]
+
+
 def turn_of(tokenizer, calls=(), **message):
     """What the template writes for that message, as it would go on from the prompt. It has the turn's last token."""
-    message |= {"tool_calls": calls} if calls else {}
-    if "content" not in message and "<|content_text|>" not in tokenizer.chat_template:  # which would write it out
-        message["content"] = ""
-    try:
-        chat = _chat_with(tokenizer, message)
-    except (TypeError, TemplateError):  # it wants the arguments as text
-        texts = [{**call["function"], "arguments": json.dumps(call["function"]["arguments"])} for call in calls]
-        calls = [{**call, "function": text} for call, text in zip(calls, texts, strict=True)]
-        chat = _chat_with(tokenizer, {**message, "tool_calls": calls})
+    chat = _chat_with_calls(tokenizer, calls, message) if calls else _chat_with(tokenizer, message)
     prompt, chat = (text.rpartition(CHAT[0]["content"])[2] for text in (prompt_of(tokenizer), chat))
     if chat.startswith(prompt):
         return chat.removeprefix(prompt).rstrip()

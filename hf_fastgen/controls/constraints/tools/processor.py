@@ -66,8 +66,10 @@ class ToolCallLogitsProcessor(RowGrammars):
 
         Otherwise the model would make a call that it never meant in place of a text, or write a call too many as text.
         """
-        opener = self._format.tokens.get(self._format.tag or "")
         eos = self.eos_ids[0]
+        if table[:, eos].all():  # as in every step of a call
+            return super()._masked(scores, states, table)
+        opener = self._format.tokens.get(self._format.tag or "")
         is_ending = np.zeros(len(states), bool)
         for row, (state, banned) in enumerate(zip(states, table, strict=True)):
             if state and self._has_tools(state.number) and not banned[eos]:
