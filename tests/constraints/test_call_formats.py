@@ -14,6 +14,7 @@ from tests.support.templates import (
     OF_TRL,
     OURS,
     STRINGS,
+    TAGGED_CALLS,
     VOCABULARIES,
     arguments_for,
     ending_ids,
@@ -209,3 +210,23 @@ def test_a_pipeline_keeps_a_call_that_transformers_own_parser_misreads(name):
 def test_a_pipelines_message_has_no_headers(name):
     tokenizer, message = tokenizer_for(name), {"content": "Hi.", "reasoning_content": "Hm."}
     assert last_message(tokenizer, turn(tokenizer, **message), TOOLS[1:]) == {"role": "assistant", **message}
+
+
+@pytest.mark.slow
+@pytest.mark.checkpoint
+def test_a_real_model_goes_on_in_the_format_that_its_chat_has_used():
+    generator = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", do_sample=False, dtype="float32")
+    generator.tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}"
+        f"{{% if m.tool_calls %}}{TAGGED_CALLS}{{% endif %}}<|im_end|>\n{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    chat = [
+        {"role": "user", "content": "The weather in Rome for 2 days?"},
+        {"role": "assistant", "content": "", "tool_calls": [call_of("weather", city="Rome", days=2)]},
+        {"role": "user", "content": "The weather in New York for 5 days?"},
+    ]
+    tool = tool_of("weather", city={"type": "string"}, days={"type": "integer"})
+    with hf_fastgen.install():
+        (result,) = generator(chat, tools=[tool], tool_choice="weather", max_new_tokens=60)
+    assert result["tool_calls"] == [call_of("weather", city="New York", days=5)]

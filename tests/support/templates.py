@@ -32,8 +32,9 @@ def _each_argument(body, separator=""):
 
 _TAGGED = _each_argument("<arg {{ k }}>\n{{ v if v is string else v | tojson }}\n</arg>")
 _QUOTED = _each_argument("{{ k }}:{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson }}", ";")
+TAGGED_CALLS = each_call(f"<tool_call>{{{{ f.name }}}}\n{_TAGGED}</tool_call>", "\n")
 OURS = {
-    "tags": template_of(each_call(f"<tool_call>{{{{ f.name }}}}\n{_TAGGED}</tool_call>", "\n")),
+    "tags": template_of(TAGGED_CALLS),
     "python": template_of(
         f"[{each_call('{{ f.name }}(' + _each_argument('{{ k }}={{ v | tojson }}', ', ') + ')', ', ')}]"
     ),
