@@ -130,7 +130,7 @@ def by_pipeline(**options):
 def by_stream(**options):
     inputs = TOKENIZER(PROMPT, return_tensors="pt")
     pieces = hf_fastgen.stream(generator().model, **inputs, **options, tokenizer=TOKENIZER)
-    return [(*piece, piece.logprobs) for piece in pieces]
+    return [(*piece, piece.raw_text, piece.logprobs) for piece in pieces]
 
 
 def test_every_option_has_a_case():
