@@ -24,7 +24,9 @@ _SHARE_OF_EXPERTS = 0.75  # an estimate of the experts' share in the weights tha
 LEAST_GAIN = 1.05  # a draft has to promise this speed-up
 
 
-def draft_costs(model: PreTrainedModel, device: torch.device, is_rowwise: bool, has_our_attention: bool = False) -> Callable[[int], float]:
+def draft_costs(
+    model: PreTrainedModel, device: torch.device, is_rowwise: bool, has_our_attention: bool = False
+) -> Callable[[int], float]:
     costs: tuple[float, ...] = _WITH_TORCHS_PRODUCT
     if not is_host(device):
         costs = _ON_AN_ACCELERATOR

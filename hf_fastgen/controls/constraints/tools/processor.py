@@ -39,6 +39,21 @@ class ToolCallLogitsProcessor(RowGrammars):
         """How the chat template lays out calls, if that grammar has any."""
         return self._format.sample.encode() if self._has_tools(number) else b""
 
+    def next_of_closing(self, before: bytes) -> int | None:
+        """The token that goes on with the tag which closes a string, if the text `before` has begun that."""
+        for quote in self._format.argument_list.quotes if self._format.argument_list else ():
+            closing = quote.closing.lstrip()
+            for length in reversed(range(2, len(closing))):
+                if before.endswith(closing[:length].encode()):
+                    return next(iter(self._tokens_of(closing[length:])), None)
+        return None
+
+    def _tokens_of(self, text: str) -> list[int]:
+        added, spelled = self._format.tokens, super()._tokens_of
+        return [
+            token for word in self._format.words(text) for token in ([added[word]] if word in added else spelled(word))
+        ]
+
     def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
         if follows_thought and self._has_tools(number):
             ending = self._token_text.join(before[-len(self._closing_tag) :])
@@ -51,8 +66,10 @@ class ToolCallLogitsProcessor(RowGrammars):
 
         Otherwise the model would make a call that it never meant in place of a text, or write a call too many as text.
         """
-        opener = self._format.tokens.get(self._format.opener)
         eos = self.eos_ids[0]
+        if table[:, eos].all():  # as in every step of a call
+            return super()._masked(scores, states, table)
+        opener = self._format.tokens.get(self._format.tag or "")
         is_ending = np.zeros(len(states), bool)
         for row, (state, banned) in enumerate(zip(states, table, strict=True)):
             if state and self._has_tools(state.number) and not banned[eos]:
@@ -70,7 +87,7 @@ class ToolCallLogitsProcessor(RowGrammars):
 
     def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         """Lets the answer start at a call that is made inside a thought which is still open."""
-        if not self._format.is_tagged:
+        if not self._format.tag:
             return starts
         numbers = torch.zeros_like(starts) if self.numbers is None else self.numbers
         found = []
@@ -83,7 +100,7 @@ class ToolCallLogitsProcessor(RowGrammars):
     def _call_start(self, number: int, thought: list[int]) -> int | None:
         """The place of the token with which a call begins, if any does. A tag before other text was only mentioned."""
         pieces = list(map(self._token_text.__getitem__, thought))
-        for tag in re.finditer(re.escape(self._format.opener.encode()) + rb"\s*(?=\S)", b"".join(pieces)):
+        for tag in re.finditer(re.escape(self._format.opening.encode()) + rb"\s*(?=\S)", b"".join(pieces)):
             place = bisect.bisect_right(list(accumulate(map(len, pieces))), tag.start())
             if self._is_possible(State(number, Lead.OPEN_THOUGHT, tuple(thought[place:]))):
                 return place
