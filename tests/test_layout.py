@@ -8,7 +8,7 @@ import pytest
 import hf_fastgen
 
 pytestmark = pytest.mark.any_version
-LAYERS = """__main__ batch cli lm_eval protocol __init__ released_paths config api tasks engine planning
+LAYERS = """__main__ batch serve cli lm_eval protocol __init__ released_paths config api tasks engine planning
     runtime controls text options utils""".split()  # noqa: SIM905
 ROOT = Path(hf_fastgen.__file__).parent
 

@@ -31,6 +31,7 @@ class Piece(tuple[int, str]):
     tool_call_deltas: list[dict[str, Any]]
     token_ids: list[int]
     logprobs: list[float] | None  # with `output_logprobs`
+    top_logprobs: list[list[tuple[int, float]]]  # for each of those, the likeliest ids with theirs
     finish_reason: str | None
     tool_calls: list[dict[str, Any]] | None
     invalid_tool_calls: list[dict[str, Any]] | None
@@ -52,11 +53,13 @@ class _Row:
     # Not yet given out.
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
 
     def add(self, request: Request, logprob: float | None) -> Piece | None:
         token, finish_reason = request.generated[-1], request.finish_reason
         self.token_ids.append(token)
         self.logprobs += [] if logprob is None else [logprob]
+        self.top_logprobs += [] if logprob is None else [request.top_logprobs]
         is_last = finish_reason is not None
         raw_text = self.text.add(token, is_last)
         delta = self.reader.add(token, is_last, self.text.uncertain) if self.reader else Delta(raw_text)
@@ -68,7 +71,8 @@ class _Row:
         reply = (self.reader.reply() if self.reader else Reply()) if is_last else None
         piece.tool_calls = reply.tool_calls if reply else None
         piece.invalid_tool_calls = reply.invalid_tool_calls if reply else None
-        self.token_ids, self.logprobs = [], []
+        piece.top_logprobs = self.top_logprobs
+        self.token_ids, self.logprobs, self.top_logprobs = [], [], []
         return piece
 
 
@@ -82,6 +86,7 @@ class Channel:
         self.thread: threading.Thread | None = None
         self.is_closed = False
         self.output: Any = None
+        self.parts_thoughts = False  # from the text, also in rows without tools
         self.has_rows = False  # one of our loops has begun
         self._last_prompts: Prompts | None = None
 
@@ -125,7 +130,7 @@ class Channel:
         numbers = [place * samples + sample for place in places for sample in range(samples)]
         rows = []
         for row, (number, prompt) in enumerate(zip(numbers, prompts, strict=True)):
-            reply_reader = reader.calls.row(row, prompt) if reader.calls.tools_of(row) else None
+            reply_reader = reader.calls.row(row, prompt) if self.parts_thoughts or reader.calls.tools_of(row) else None
             rows.append(_Row(number, reader.row(row, prompt), reply_reader))
         return functools.partial(self._step, rows)
 

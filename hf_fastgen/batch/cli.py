@@ -14,15 +14,16 @@ import transformers
 from accelerate import PartialState
 
 import hf_fastgen
-from hf_fastgen.batch import models, runner
+from hf_fastgen.batch import checkpoints, runner
 from hf_fastgen.batch.delimited import QUOTINGS
 from hf_fastgen.batch.fill_mask import FillMask
-from hf_fastgen.batch.generation import CHAT_TOKENS, COMPLETION_TOKENS, Generation
+from hf_fastgen.batch.generation import CHAT_TOKENS, Generation
 from hf_fastgen.batch.inputs import FORMATS, Source
 from hf_fastgen.batch.processes import TIMEOUT, Peer, peers_of
-from hf_fastgen.batch.records import Refusal
 from hf_fastgen.batch.spool import Spool
+from hf_fastgen.cli.loading import DTYPES, Refusal, device_named, load
 from hf_fastgen.protocol.messages import without_nulls
+from hf_fastgen.protocol.requests import COMPLETION_TOKENS
 from hf_fastgen.tasks.text_generation.batch_rules import BATCHING
 
 # Exit codes. A lower one is the number of requests that failed.
@@ -65,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("model", metavar="MODEL", help="a name on the Hub, or a folder")
     parser.add_argument("input", metavar="INPUT", type=Path, help="an OpenAI Batch file, a table, or a text a line")
-    parser.add_argument("output", metavar="OUTPUT", type=Path, help="a new file, for OpenAI's Batch output")
+    parser.add_argument("output", metavar="OUTPUT", type=Path, help="a new file, for OpenAI's Batch output or NAME.csv")
     parser.add_argument("--task", choices=["generate", "fill-mask"], default="generate")
     reading = parser.add_argument_group("reading the input").add_argument
     reading("--format", choices=FORMATS, help="default: by the suffix")
@@ -83,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     default("--seed", type=int, default=0, help="gives a seed to each request that has none, by its id (default: 0)")
     running = parser.add_argument_group("running the model").add_argument
     running("--device", help="default: each process's accelerator, or the CPU")
-    running("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's")
+    running("--dtype", choices=DTYPES, help="default: the checkpoint's")
     running("--no-exact", action="store_true", help="let half precision round by the batch, which is quicker")
     return parser
 
@@ -118,14 +119,9 @@ def _defaults(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _task(arguments: argparse.Namespace, device: torch.device) -> Generation | FillMask:
-    try:
-        device = torch.device(arguments.device or device)
-        if not torch.get_device_module(device).is_available():
-            raise RuntimeError(f"this torch finds no {device.type} device")
-    except RuntimeError as error:
-        raise Refusal(f"Cannot use the device {arguments.device!r}: {error}") from None
     name, exact = arguments.model, not arguments.no_exact
-    model, tokenizer = models.load(name, arguments.task, device, arguments.dtype)
+    device = device_named(arguments.device or device)
+    model, tokenizer = load(name, device, arguments.dtype, is_masked=arguments.task == "fill-mask")
     transformers.logging.set_verbosity_error()  # or each call repeats its advice
     transformers.logging.disable_progress_bar()
     try:
@@ -153,12 +149,12 @@ def _lead(arguments: argparse.Namespace, device: torch.device, peers: list[Peer]
     if not output.parent.is_dir():
         raise Refusal(f"There is no folder {output.parent} for the output.")
     with tempfile.TemporaryFile(dir=output.parent) as file:
-        requests = Spool(source.entries(), file)
+        requests = Spool(source.entries(keeps_cells=runner.is_csv(output)), file)
         task = _task(arguments, device)
         if isinstance(task, Generation):
             _warn_if_unbatched(task, exact)
         identity = {
-            "the model": models.identity_of(arguments.model),
+            "the model": checkpoints.identity_of(arguments.model),
             "--task": arguments.task,
             "--dtype": str(task.pipeline.model.dtype),
             "--no-exact": not exact,

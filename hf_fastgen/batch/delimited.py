@@ -4,11 +4,13 @@
 """
 
 import csv
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_fastgen.batch.records import Refusal, Rows
+from hf_fastgen.batch.records import Rows
+from hf_fastgen.cli.loading import Refusal
 
 QUOTINGS = "csv", "none"
 _DELIMITERS = ",;\t|"
@@ -32,9 +34,11 @@ class DelimitedText:
     def rows(self) -> Rows:
         row_lines: list[str] = []  # a row has several lines if a quoted field has line breaks
         reader = self._reader(_recorded(self._lines, row_lines), self._delimiter, self._has_spaces, strict=True)
-        while True:
+        keys = distinct_names(self.names)
+        for row_number in itertools.count(self._header_number + 1):  # as a spreadsheet counts
             row_lines.clear()
-            place = f"Line {self._header_number + reader.line_num + 1}"
+            line_number = self._header_number + reader.line_num + 1
+            place = f"Line {line_number}"
             try:
                 fields = next(reader)
             except StopIteration:
@@ -56,7 +60,9 @@ class DelimitedText:
                 advice = f"Put quotes around a text that has {self._delimiter!r}, or pass another --delimiter."
                 yield place, ValueError(f"{counts} {advice}")
             elif any(field.strip() for field in fields):
-                yield place, dict(zip(self.names, fields, strict=False))
+                cells = dict(itertools.zip_longest(keys, fields[: len(keys)], fillvalue=""))
+                has_empty_cell = not all(map(cells.get, self._wanted))
+                yield f"Row {row_number} (line {line_number})" if has_empty_cell else place, cells
 
     def _are_rows(self, lines: list[str]) -> bool:
         """Whether lines that quotes have joined could as well be rows of their own."""
@@ -92,6 +98,15 @@ class DelimitedText:
         fits_suffix = delimiter == "\t" and self._path.suffix.lower() == ".tsv"
         finds_texts = not self._wanted or self._wanted[0] in names
         return finds_texts, len(names), fits_suffix
+
+
+def distinct_names(names: list[str]) -> list[str]:
+    """A name that comes again gets a number, as in `reply` and `reply.1`."""
+    distinct: list[str] = []
+    for name in names:
+        numbered = (f"{name}.{number}" for number in itertools.count(1))
+        distinct.append(next(new for new in numbered if new not in names + distinct) if name in distinct else name)
+    return distinct
 
 
 def _recorded(lines: Iterator[str], row_lines: list[str]) -> Iterator[str]:

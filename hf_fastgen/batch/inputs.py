@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hf_fastgen.batch.delimited import DelimitedText
-from hf_fastgen.batch.records import Entry, Refusal, Rows
-from hf_fastgen.protocol.parameters import CHAT, COMPLETION
+from hf_fastgen.batch.records import Entry, Rows
+from hf_fastgen.cli.loading import Refusal
+from hf_fastgen.options.values import one_of
+from hf_fastgen.protocol.fields import CHAT, COMPLETION, FIELDS
 
 FORMATS = "jsonl", "csv", "parquet", "lines"
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
@@ -29,25 +31,26 @@ class Source:
     is_chat: bool = False  # whether each text is sent as a user's message
     system: str | None = None
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self, keeps_cells: bool = False) -> Iterator[Entry]:
         kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), "lines")
         is_openai_file = kind == "jsonl" and self.column is None
         if kind == "lines" and (self.column or self.id_column):
             raise Refusal(f"{self.path} is read as plain lines, which have no columns. Pass --format.")
         if is_openai_file and (self.is_chat or self.system is not None or self.id_column):
             raise Refusal("--chat, --system and --id-column need a --column in a JSONL file.")
-        readers = {"jsonl": self._json_rows, "csv": self._csv_rows, "parquet": self._parquet_rows}
+        readers = {"jsonl": self._json_rows, "csv": self._csv_rows, "parquet": lambda: self._parquet_rows(keeps_cells)}
         for position, (place, row) in enumerate(readers.get(kind, self._plain_rows)()):
             custom_id = f"request-{position + 1}"
+            cells = _cells_of(row, is_openai_file) if keeps_cells and isinstance(row, dict) else {}
             try:
                 if isinstance(row, ValueError):
                     raise row
                 if is_openai_file or self.id_column:
                     custom_id = _id_of(row, self.id_column or "custom_id")
                 url, body = _openai_request(row) if is_openai_file else self._column_request(row)
-                yield Entry(position, place, custom_id, url, json.dumps(body))
+                yield Entry(position, place, custom_id, url, json.dumps(body), cells=cells)
             except (ValueError, TypeError, RecursionError) as error:
-                yield Entry(position, place, custom_id, error=str(error))
+                yield Entry(position, place, custom_id, error=str(error), cells=cells)
 
     def _column_request(self, row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         value = _cell(row, self.column or "text")
@@ -95,7 +98,7 @@ class Source:
         self._require_columns(table.names)
         return table.rows()
 
-    def _parquet_rows(self) -> Rows:
+    def _parquet_rows(self, has_all_columns: bool) -> Rows:
         try:
             from datasets import IterableDataset
         except ImportError:
@@ -103,7 +106,7 @@ class Source:
         try:
             table = IterableDataset.from_parquet(glob.escape(str(self.path.absolute())))
             self._require_columns(table.column_names)
-            wanted = list(dict.fromkeys(self._wanted_columns))
+            wanted = table.column_names if has_all_columns else list(dict.fromkeys(self._wanted_columns))
             for number, row in enumerate(table.select_columns(wanted), 1):
                 yield f"Row {number}", row
         except ValueError as error:
@@ -129,9 +132,15 @@ def _json_row(line: str) -> dict[str, Any] | ValueError:
 
 
 def _cell(row: dict[str, Any], name: str) -> Any:
-    if row.get(name) in (None, ""):
+    if name not in row:
         raise ValueError(f"There is no value for `{name}`. The keys are {reprlib.repr(list(row))}.")
+    if row[name] in (None, ""):
+        raise ValueError(f"There is no value for `{name}`: it is empty.")
     return row[name]
+
+
+def _cells_of(row: dict[str, Any], is_openai_file: bool) -> dict[str, Any]:
+    return {"custom_id": row.get("custom_id")} if is_openai_file else row
 
 
 def _id_of(row: dict[str, Any], name: str) -> str:
@@ -148,8 +157,7 @@ def _openai_request(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         raise ValueError(f"The key `{min(unknown)}` is unknown. Parameters go into `body`.")
     if row.get("method", "POST") != "POST":
         raise ValueError(f'`method` has to be "POST", but is {reprlib.repr(row["method"])}.')
-    if url not in (CHAT, COMPLETION):
-        raise ValueError(f'`url` has to be "{CHAT}" or "{COMPLETION}", but is {reprlib.repr(url)}.')
+    one_of(*FIELDS).require("url", url)
     if not isinstance(body, dict):
         raise ValueError(f"`body` has to be an object, but is {reprlib.repr(body)}.")
     return url, body

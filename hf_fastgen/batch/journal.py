@@ -6,31 +6,34 @@ It lives in the folder OUTPUT.partial, and a kill between any two of its steps l
 import hashlib
 import json
 import os
-import time
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from hf_fastgen.batch.records import Refusal, Result
+from hf_fastgen.batch.records import Result
+from hf_fastgen.cli.loading import Refusal
+from hf_fastgen.protocol.writer import stamp_of
 
 _RESULTS, _DRAFT, _RUN, _LOCK = "results.jsonl", "draft.tmp", "run.json", "run.lock"
 _MISSING = -1
+Table = Callable[[Callable[[], Iterator[dict[str, Any]]]], Iterator[bytes]]  # writes the results in another format
 
 
 class Journal(ExitStack):
     """`run` has all that the answers depend on, by the names that the user knows. Each line's `id` has its digest."""
 
-    def __init__(self, output: Path, run: dict[str, Any], count: int) -> None:
+    def __init__(self, output: Path, run: dict[str, Any], count: int, table: Table | None = None) -> None:
         super().__init__()
-        self._output = output
+        self._output, self._table = output, table
         self._folder = output.with_name(f"{output.name}.partial")
         self._run = json.loads(json.dumps(run))  # as it is read back, with lists for tuples
         self._digest = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16]
         self._offsets = array("q", [_MISSING]) * count  # where each request's result begins in the file
+        self._file: IO[bytes]  # of the results
         self._is_written = False
         self.saved = self.failed = 0
 
@@ -49,15 +52,20 @@ class Journal(ExitStack):
             self._file.truncate(self._index(self._file))  # a kill may have cut the last line short
 
     def _read_output(self) -> None:
-        if self._output.is_file():
-            with self._output.open("rb") as file:
-                self._index(file)
-        if self.saved < len(self._offsets):
-            raise Refusal(
-                f"{self._output} exists, and is not the result of these requests with this model and these options. "
-                "Delete it, or name another output."
-            )
-        self._is_written = True
+        """A table has no digest, so it is known only until the results that it was made from are deleted."""
+        results = self._output if self._table is None else self._folder / _RESULTS
+        if results.is_file() and self._output.is_file():
+            with results.open("rb") as self._file:
+                self._index(self._file)
+                self._is_written = self.saved == len(self._offsets) and (self._table is None or self._has_table())
+        if not self._is_written:
+            fault = "is not the result of these requests with this model and these options"
+            fault = fault if self._table is None else "is never overwritten"
+            raise Refusal(f"{self._output} exists, and {fault}. Delete it, or name another output.")
+
+    def _has_table(self) -> bool:
+        with self._output.open("rb") as file:
+            return all(file.read(len(part)) == part for part in self._contents()) and not file.read(1)
 
     def _lock(self) -> None:
         if os.path.lexists(self._folder) and not self._is_ours():
@@ -114,7 +122,7 @@ class Journal(ExitStack):
         name = f"{self._digest}_{result.position}"
         response = None
         if result.body is not None:
-            body = {"id": f"cmpl-{name}", "created": int(time.time()), **result.body}
+            body = stamp_of(result.body["object"], name) | result.body
             response = {"status_code": 200, "request_id": f"req_{name}", "body": body}
         record = {"id": f"batch_req_{name}", "custom_id": result.custom_id, "response": response, "error": result.error}
         offset = self._file.seek(0, os.SEEK_END)
@@ -125,7 +133,7 @@ class Journal(ExitStack):
     def finish(self) -> None:
         """Writes the output and deletes the folder. Call it once every request has its result."""
         if not self._is_written:
-            self._write(self._output, map(self._line_at, self._offsets))
+            self._write(self._output, self._contents())
             self._file.close()
         for name in (_RESULTS, _DRAFT, _RUN):  # in this order, so that results never outlast the record of their run
             (self._folder / name).unlink(missing_ok=True)
@@ -133,6 +141,11 @@ class Journal(ExitStack):
         (self._folder / _LOCK).unlink(missing_ok=True)
         if not os.listdir(self._folder):
             self._folder.rmdir()
+
+    def _contents(self) -> Iterator[bytes]:
+        if self._table is None:
+            return map(self._line_at, self._offsets)
+        return self._table(lambda: (json.loads(self._line_at(offset)) for offset in self._offsets))
 
     def _line_at(self, offset: int) -> bytes:
         self._file.seek(offset)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hf_fastgen.batch.records import Entry, Refusal, Result, Task
+from hf_fastgen.batch.records import Entry, Result, Task
+from hf_fastgen.cli.loading import Refusal
 
 # A process may wait long for a reply or for work. One that dies is noticed at once, by its closed connection.
 TIMEOUT = datetime.timedelta(days=7)

@@ -1,23 +1,17 @@
 """What goes into a run, and what comes out of it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any
 
 import torch
 
+from hf_fastgen.cli.loading import Refusal
+from hf_fastgen.protocol.errors import TooLong
 from hf_fastgen.utils.failures import Failure, retry_in_halves
 
 Rows = Iterator[tuple[str, dict[str, Any] | ValueError]]  # an input file's rows, each after its place, such as "Line 3"
-
-
-class Refusal(Exception):
-    """The run cannot go on. The message is all that the user needs."""
-
-
-class TooLong(ValueError):
-    """A prompt and its reply do not fit the model."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,7 @@ class Entry:
     url: str = ""
     body: str = "{}"  # JSON
     error: str | None = None  # why it could not be read
+    cells: dict[str, Any] = field(default_factory=dict)  # its row of the input, if the output is to repeat that
 
 
 @dataclass(frozen=True)

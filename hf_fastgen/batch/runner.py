@@ -1,5 +1,6 @@
 """Takes a file's requests through the tasks of all processes, and into the output."""
 
+import functools
 import math
 import sys
 import threading
@@ -13,15 +14,22 @@ from tqdm import tqdm
 from hf_fastgen.batch.journal import Journal
 from hf_fastgen.batch.records import Entry, Result, Task
 from hf_fastgen.batch.spool import Spool
+from hf_fastgen.batch.table import csv_lines
 from hf_fastgen.utils.iterables import windows
 
 _WINDOW = 1024  # the most requests that a process holds at a time
+_COUNTS = "completion_tokens", "output_tokens", "total_tokens"  # the first that a result has counts for the rate
 _LOG_SECONDS = 30  # between two lines of progress, where there is no terminal
+
+
+def is_csv(output: Path) -> bool:
+    return output.suffix.lower() == ".csv"
 
 
 def run(requests: Spool, output: Path, identity: dict[str, Any], tasks: Sequence[Task]) -> Journal:
     """`identity` has what the answers depend on besides the requests. The first task runs in this thread."""
-    with Journal(output, {"the requests": requests.digest, **identity}, len(requests)) as journal:
+    table = functools.partial(csv_lines, requests) if is_csv(output) else None
+    with Journal(output, {"the requests": requests.digest, **identity}, len(requests), table) as journal:
         journal.open()
         if left := len(requests) - journal.saved:
             # The windows are of equal size, and each process gets the same number of them.
@@ -71,7 +79,7 @@ class _Dispatcher:
         with self._lock:
             self._journal.add(result)
             usage = result.body["usage"] if result.body else {}
-            self._tokens += usage.get("completion_tokens", usage.get("total_tokens", 0))
+            self._tokens += next((usage[name] for name in _COUNTS if name in usage), 0)
             rate = self._tokens / max(time.monotonic() - self._start, 1e-3)
             self._bar.set_postfix_str(f"{rate:.1f} tokens/s, {self._journal.failed} failed", refresh=False)
             self._bar.update()

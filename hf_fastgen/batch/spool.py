@@ -9,7 +9,8 @@ from typing import IO
 
 import numpy as np
 
-from hf_fastgen.batch.records import Entry, Refusal
+from hf_fastgen.batch.records import Entry
+from hf_fastgen.cli.loading import Refusal
 
 
 class Spool:
@@ -19,7 +20,8 @@ class Spool:
         id_hashes = array("q")  # these find repeated ids, in less memory than the ids would take
         first, has_request = None, False
         for entry in entries:
-            file.write(json.dumps(vars(entry)).encode() + b"\n")
+            # Parquet has values that JSON lacks, such as dates.
+            file.write(json.dumps(vars(entry), default=str).encode() + b"\n")
             digest.update(json.dumps([entry.custom_id, entry.url, entry.body]).encode())
             id_hashes.append(hash(entry.position if entry.error else entry.custom_id))
             first = first or entry

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from hf_fastgen.api.plugin import install
+from hf_fastgen.protocol.requests import Ids
 from hf_fastgen.runtime.cache.prefix_cache import MISS, Hit, PrefixCache
 
-Ids = tuple[int, ...]
 _ANY_SIZE = 2**62  # the caller bounds the tokens
 
 

@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 import hf_fastgen
+from hf_fastgen.cli.loading import Refusal, device_named
 from hf_fastgen.cli.workloads import fill_mask_workloads, generation_workloads
 from hf_fastgen.planning import plan
 from hf_fastgen.planning.model.facts import ModelFacts
@@ -23,17 +24,11 @@ def _auto_class(config: transformers.PretrainedConfig) -> Any:
     return transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
 
 
-def _best_device() -> str:
-    return next(name for name in ("cuda", "mps", "cpu") if torch.get_device_module(name).is_available())
-
-
 def _load(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedModel, Any, bool]:
     try:
-        target = torch.device(device or _best_device())
-        if not torch.get_device_module(target).is_available():
-            raise RuntimeError(f"this torch finds no {target.type} device")
-    except RuntimeError as error:
-        raise SystemExit(f"Cannot use the device {device!r}: {error}") from None
+        target = device_named(device)
+    except Refusal as error:
+        raise SystemExit(str(error)) from None
     try:
         auto = _auto_class(AutoConfig.from_pretrained(name, trust_remote_code=False))
         options = {"dtype": getattr(torch, dtype)} if dtype else {}

@@ -6,6 +6,7 @@ import os
 
 import hf_fastgen
 from hf_fastgen.cli import compare, runner
+from hf_fastgen.cli.loading import DTYPES
 from hf_fastgen.cli.processes import Plugin
 
 _USAGE = """%(prog)s [options] script.py [argument ...]
@@ -13,7 +14,7 @@ _USAGE = """%(prog)s [options] script.py [argument ...]
        %(prog)s [options] --compare MODEL"""
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"has to be an integer above 0, but is {text!r}")
     return int(text)
@@ -36,9 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     comparing = parser.add_argument_group("comparing")
     comparing.add_argument("--compare", metavar="MODEL", help="a name on the Hub, or a folder")
     comparing.add_argument("--device", help="default: cuda or mps where there is one")
-    comparing.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as it loads")
-    comparing.add_argument("--runs", type=_count, help="timed runs of each side (default: 3)")
-    comparing.add_argument("--max-new-tokens", type=_count, metavar="N", help="default: 16")
+    comparing.add_argument("--dtype", choices=DTYPES, help="default: as it loads")
+    comparing.add_argument("--runs", type=count, help="timed runs of each side (default: 3)")
+    comparing.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 16")
     return parser
 
 

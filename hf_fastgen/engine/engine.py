@@ -69,7 +69,7 @@ class Engine:
         self.members.add(member)
         company = len(self.members) - 1
         # Drafts must not depend on the company where they change the rounding, unless the call allows that.
-        job.forward.is_crowded = company >= 2 and (job.plan.is_rowwise or job.plan.sharing == "rows")
+        job.forward.is_crowded |= company >= 2 and (job.plan.is_rowwise or job.plan.sharing == "rows")
         if company and (load := _load(job, inputs)) < 1:
             key = _sharing_key(job, inputs[0])
             return self._queues.run(member, key, inputs, load, functools.partial(_undoably, execute))

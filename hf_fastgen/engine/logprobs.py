@@ -1,5 +1,7 @@
 """Log-probabilities of given tokens and of the likeliest ones, with no tensor of steps × vocabulary kept."""
 
+from itertools import chain
+
 import torch
 
 from hf_fastgen.controls.processors.columns import largest
@@ -28,8 +30,13 @@ class StepLogprobs:
         del self._steps[steps:]
 
     @property
-    def last(self) -> torch.Tensor | None:
-        return self._steps[-1].get("logprobs")
+    def last(self) -> list[torch.Tensor]:
+        """Fields [rows] of the last step: the chosen token's value, then an id and a value for each top token."""
+        step = self._steps[-1]
+        if "logprobs" not in step:
+            return []
+        pairs = zip(step["top_token_ids"].T, step["top_logprobs"].T, strict=True) if self._top else ()
+        return [step["logprobs"], *chain.from_iterable(pairs)]
 
     def outputs(self, lengths: torch.Tensor, steps: int) -> dict[str, torch.Tensor]:
         """The collected values by name. Each is [rows, steps, ...], and 0 after a row's end."""

@@ -29,7 +29,12 @@ class Outcome(NamedTuple):
     tokens: list[float]  # as the criteria left them, since one may edit the last token
     peaks: list[float]  # each row's best score, which shows a fault
     goes_on: list[float]
-    logprobs: list[float] | None = None  # for a stream
+    logprobs: list[list[float]]  # for a stream: the fields of `StepLogprobs.last`
+
+    @classmethod
+    def of(cls, fields: list[list[float]]) -> "Outcome":
+        chosen, tokens, peaks, goes_on, *logprobs = fields
+        return cls(chosen, tokens, peaks, goes_on, logprobs)
 
 
 def sample(job: Job) -> Steps[Any]:
@@ -94,14 +99,14 @@ class SamplingLoop:
         logits = yield from self._next_logits()
         outcome = self._advance(logits)
         del logits  # other jobs run while this one waits
-        return Outcome(*(yield Read(outcome)))
+        return Outcome.of((yield Read(outcome)))
 
     def _step_with_late_read(self) -> Steps[Outcome]:
         """The device is given the next step before the host waits for this one."""
         while len(self._late_reads) < min(2, max(self._job.limits) - self._steps):
             outcome = self._advance((yield from self._next_logits()))
             self._late_reads.append(LateRead(outcome))
-        return Outcome(*(yield Read(self._late_reads.popleft().wait())))
+        return Outcome.of((yield Read(self._late_reads.popleft().wait())))
 
     def _step_with_whole_draft(self) -> Steps[Outcome]:
         """Takes all steps of a pass on trust, reads them at once, and takes back those after a wrong guess."""
@@ -112,7 +117,7 @@ class SamplingLoop:
             steps.append(self._advance(logits))
             live_flags.append(self._is_live)
         values = yield Read(torch.stack(steps) if prefetched else steps[0][None])
-        outcomes = [Outcome(*fields) for fields in values]
+        outcomes = list(map(Outcome.of, values))
         right = self._right_guesses([guesses for guesses, _ in prefetched], outcomes)
         self._guessed += outcomes[1 : right + 1]
         self._is_live = live_flags[right]
@@ -164,8 +169,8 @@ class SamplingLoop:
             if not _is_far_off(criterion, batch.input_ids.shape[1]):
                 self._is_live = self._is_live > criterion(batch.input_ids, self._scores)  # "and not" in one launch
         fields = [tokens, batch.input_ids[:, -1], peaks, self._is_live]
-        if self._on_step is not None and self._logprobs.last is not None:
-            fields.append(self._logprobs.last)
+        if self._on_step is not None:
+            fields += self._logprobs.last
         return torch.stack(fields)
 
     def _choose(self, logits: torch.Tensor, step: int, is_all_live: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -203,7 +208,9 @@ class SamplingLoop:
             job.streamer.put(torch.tensor(list(map(int, outcome.chosen)), device="cpu"))
         if self._on_step is not None:
             self._note_finish_reasons()
-            self._on_step(self._requests, outcome.logprobs)
+            for request, (_, *top) in zip(self._requests, zip(*outcome.logprobs, strict=True), strict=False):
+                request.top_logprobs = list(zip(map(int, top[::2]), top[1::2], strict=True))
+            self._on_step(self._requests, outcome.logprobs[0] if outcome.logprobs else None)
 
     def _note_finish_reasons(self) -> None:
         job = self._job

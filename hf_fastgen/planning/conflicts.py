@@ -58,7 +58,8 @@ def _can_return(name: str, call: Call | None, config: GenerationConfig) -> bool:
         return True
     if call is None:
         return False
-    return call.mode.prompts is not None or (call.mode.listener is not None and name == "output_logprobs")
+    is_in_pieces = name != "prompt_logprobs" and "output_logprobs" in call.settings.options
+    return call.mode.prompts is not None or (call.mode.listener is not None and is_in_pieces)
 
 
 def warn_if_unused(config: GenerationConfig, options: dict[str, Any], per_row: PerRow, criteria: list) -> None:

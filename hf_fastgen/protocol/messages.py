@@ -34,16 +34,22 @@ def _content_of(message: dict[str, Any]) -> str:
     content = message.get("content")
     if content is None and (message["role"] in _CONTENT_IS_OPTIONAL or message.get("tool_calls")):
         content = message.get("refusal", "")
+    return text_of(content)
+
+
+def text_of(content: Any) -> str:
     if isinstance(content, list):
-        return "\n".join(map(_text_of, content))
+        return "\n".join(map(_text_of_part, content))
     if not isinstance(content, str):
         raise ValueError(f"`content` has to be a string or a list of parts, but is {reprlib.repr(content)}.")
     return content
 
 
-def _text_of(part: Any) -> str:
+def _text_of_part(part: Any) -> str:
     match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+        case {"type": "text" | "input_text" | "output_text" | "reasoning_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
             return text
     raise ValueError(f"A message can have only text, but has {reprlib.repr(part)}.")
 

@@ -1,110 +1,136 @@
-"""The body of a response, as OpenAI's API has it."""
+"""Writes the replies of /v1/chat/completions and /v1/completions, and picks the writer for a request."""
 
-import hashlib
 import json
-from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any
 
-from hf_fastgen.api.channel import Piece
-from hf_fastgen.protocol.parameters import Parameters
-from hf_fastgen.text.calls.call_format import ID_LENGTH
-from hf_fastgen.text.calls.reply import Reply
-from hf_fastgen.text.token_text import UNKNOWN, TokenText
-
-_LEAST_LOGPROB = -9999.0  # OpenAI's value for no chance at all. JSON has no infinity
+from hf_fastgen.protocol.deltas import Delta
+from hf_fastgen.protocol.fields import CHAT, COMPLETION, RESPONSE
+from hf_fastgen.protocol.logprobs import Columns, Step
+from hf_fastgen.protocol.requests import Request
+from hf_fastgen.protocol.response_output import ResponseWriter
+from hf_fastgen.protocol.writer import Choice, Json, Writer
 
 
-@dataclass
-class Sample:
-    """What one row has generated so far."""
+class _ChoicesWriter(Writer):
+    chunk_kind: str
 
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    top: list[list[tuple[int, float]]] = field(default_factory=list)  # the likeliest tokens of each step
-    finish_reason: str | None = None
-    reply: Reply = field(default_factory=Reply)  # its tool calls, once it has ended
+    def events(self, delta: Delta) -> list[Json]:
+        chunk = {**self.stamp, "object": self.chunk_kind, "model": self.model}
+        wants_usage = self.parameters.given.get("stream_options", {}).get("include_usage")
+        if wants_usage:
+            chunk["usage"] = None
+        events = [{**chunk, "choices": [choice]} for choice in self.chunk_choices(delta)]
+        if wants_usage and self.is_done:
+            events.append({**chunk, "choices": [], "usage": self._usage()})
+        return events
 
-    def add(self, piece: Piece) -> None:
-        self.text += piece.raw_text
-        self.token_ids += piece.token_ids
-        self.logprobs += piece.logprobs or []
-        self.finish_reason = piece.finish_reason
+    def body(self) -> Json:
+        choices = [self.whole_choice(row, choice) for row, choice in enumerate(self.choices)]
+        return {"object": self.kind, "model": self.model, "choices": choices, "usage": self._usage()}
+
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        """Each makes a chunk."""
+        raise NotImplementedError
+
+    def whole_choice(self, row: int, choice: Choice) -> Json:
+        raise NotImplementedError
+
+    def _usage(self) -> Json:
+        prompt, generated, thought = self.token_counts()
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        if self.cached_tokens is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
+        if thought:
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return usage
 
 
-class Replies:
-    def __init__(self, model: str, tokenizer: Any) -> None:
-        self._model, self._token_text = model, TokenText(tokenizer)
+class CompletionWriter(_ChoicesWriter):
+    kind = chunk_kind = "text_completion"
 
-    def body(self, custom_id: str, parameters: Parameters, prompt_tokens: int, samples: list[Sample]) -> dict[str, Any]:
-        tokens = sum(len(sample.token_ids) for sample in samples)
-        return {
-            "object": "chat.completion" if parameters.is_chat else "text_completion",
-            "model": self._model,
-            "choices": [self._choice(custom_id, index, parameters, sample) for index, sample in enumerate(samples)],
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": tokens,
-                "total_tokens": prompt_tokens + tokens,
-            },
-        }
+    def __init__(self, request: Request, model: str, name: str) -> None:
+        super().__init__(request, model, name)
+        self._streamed = [self._columns(row) for row in range(len(request.rows))]
 
-    def _choice(self, custom_id: str, index: int, parameters: Parameters, sample: Sample) -> dict[str, Any]:
-        reason = "stop" if sample.finish_reason in ("eos", "stop_string") else "length"
-        steps = None if parameters.top_logprobs is None else self._token_logprobs(sample)
-        if not parameters.is_chat:
-            logprobs = None if steps is None else _completion_logprobs(steps)
-            return {"index": index, "text": sample.text, "logprobs": logprobs, "finish_reason": reason}
-        message: dict[str, Any] = {"role": "assistant", "content": sample.text, "refusal": None}
-        if calls := sample.reply.tool_calls:
-            message["content"] = sample.reply.content.strip() or None
-            message["tool_calls"] = [_tool_call(call, [custom_id, index, number]) for number, call in enumerate(calls)]
-            reason = "tool_calls" if reason == "stop" else reason
-        if invalid := sample.reply.invalid_tool_calls:
-            message["invalid_tool_calls"] = [
-                {**_tool_call(call, [custom_id, index, number]), "error": call["error"]}
-                for number, call in enumerate(invalid, len(calls))
-            ]
-        logprobs = None if steps is None else {"content": steps, "refusal": None}
-        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
+    def _columns(self, row: int) -> Columns:
+        prompt = self.request.rows[row].prompt
+        return Columns(len(prompt.ids), prompt.text) if self.parameters.echoes else Columns()
 
-    def _token_logprobs(self, sample: Sample) -> list[dict[str, Any]]:
-        """Has an entry for each token of the text. The EOS token and those of a stop string are no part of it."""
-        ids = sample.token_ids[:-1] if sample.finish_reason == "eos" else sample.token_ids
-        if sample.finish_reason == "stop_string":
-            shown = [self._token_text.shown(token, False) or b"" for token in ids]
-            starts = accumulate(map(len, shown[:-1]), initial=0)
-            text_bytes = len(sample.text.encode())
-            ids = ids[: sum(start < text_bytes for start in starts)]
-        steps = zip(ids, sample.logprobs, sample.top or [[]] * len(ids), strict=False)
-        return [
-            {**self._token(token, logprob), "top_logprobs": [self._token(*pair) for pair in top]}
-            for token, logprob, top in steps
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        if not (delta.text or delta.steps or delta.finish_reason):
+            return []
+        return [self._choice(delta.row, delta, self._streamed[delta.row], delta.finish_reason)]
+
+    def whole_choice(self, row: int, choice: Choice) -> Json:
+        return self._choice(row, choice, self._columns(row), choice.ending.finish_reason)
+
+    def _choice(self, row: int, part: Choice | Delta, columns: Columns, finish_reason: str | None) -> Json:
+        logprobs = None if self.parameters.top_logprobs is None else columns.of(part.steps)
+        return {"index": row, "text": part.text, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+class ChatWriter(_ChoicesWriter):
+    kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, request: Request, model: str, name: str) -> None:
+        super().__init__(request, model, name)
+        self._opened_rows = 0
+
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        """The role and the finish reason have chunks of their own. Clients want the choices opened in order."""
+        row = delta.row
+        choices = [
+            _chunk_choice(new, {"role": "assistant", "content": ""}) for new in range(self._opened_rows, row + 1)
         ]
+        self._opened_rows += len(choices)
+        calls = [self._call_delta(row, call) for call in delta.call_deltas]
+        news = _filled(reasoning_content=delta.thought, content=delta.text, tool_calls=calls)
+        if news or delta.steps:
+            choices.append(_chunk_choice(row, news) | {"logprobs": self._logprobs(delta.steps)})
+        if delta.finish_reason:
+            invalid = _filled(invalid_tool_calls=self._invalid_calls(delta))
+            choices.append(_chunk_choice(row, invalid) | {"finish_reason": _finish_reason(delta)})
+        return choices
 
-    def _token(self, token: int, logprob: float) -> dict[str, Any]:
-        raw = b"" if self._token_text[token] == UNKNOWN else self._token_text[token]
-        text = raw.decode(errors="backslashreplace")  # parts of characters have to differ, since they serve as keys
-        return {"token": text, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(raw)}
+    def whole_choice(self, row: int, choice: Choice) -> Json:
+        ending, content = choice.ending, choice.text
+        calls = [self._call(row, number, call) for number, call in enumerate(ending.calls)]
+        if choice.has_begun_call and not calls:
+            content = choice.raw_text
+        message = {"role": "assistant", "content": content.strip() or None if calls else content, "refusal": None}
+        invalid = self._invalid_calls(ending)
+        message |= _filled(reasoning_content=choice.thought, tool_calls=calls, invalid_tool_calls=invalid)
+        logprobs = self._logprobs(choice.steps)
+        return {"index": row, "message": message, "logprobs": logprobs, "finish_reason": _finish_reason(ending)}
+
+    def _logprobs(self, steps: list[Step]) -> Json | None:
+        return None if self.parameters.top_logprobs is None else {"content": steps, "refusal": None}
+
+    def _call_delta(self, row: int, call: Json) -> Json:
+        index, function = call["index"], {key: call[key] for key in ("name", "arguments") if key in call}
+        opening = {"id": self.call_id(row, index), "type": "function"} if "name" in call else {}
+        return {"index": index, **opening, "function": function}
+
+    def _call(self, row: int, number: int, call: Json) -> Json:
+        function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        return {"id": call.get("id") or self.call_id(row, number), "type": "function", "function": function}
+
+    def _invalid_calls(self, ending: Delta) -> list[Json]:
+        numbered = enumerate(ending.invalid_calls, len(ending.calls))
+        return [{**self._call(ending.row, number, call), "error": call["error"]} for number, call in numbered]
 
 
-def _tool_call(call: dict[str, Any], place: list) -> dict[str, Any]:
-    """A call without an id gets one from `place`, so it is the same in each run. Mistral's templates fix its form."""
-    call_id = call.get("id") or hashlib.sha256(json.dumps(place).encode()).hexdigest()[:ID_LENGTH]
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {"id": call_id, "type": "function", "function": {"name": call["function"]["name"], "arguments": arguments}}
+def _chunk_choice(row: int, delta: Json) -> Json:
+    return {"index": row, "delta": delta, "logprobs": None, "finish_reason": None}
 
 
-def _completion_logprobs(steps: list[dict[str, Any]]) -> dict[str, Any]:
-    """The layout of /v1/completions, in which the chosen token is always among the top ones."""
-    written, offsets = bytearray(), []
-    for step in steps:
-        offsets.append(len(written.decode(errors="ignore")))
-        written += bytes(step["bytes"])
-    return {
-        "tokens": [step["token"] for step in steps],
-        "token_logprobs": [step["logprob"] for step in steps],
-        "top_logprobs": [{top["token"]: top["logprob"] for top in (*step["top_logprobs"], step)} for step in steps],
-        "text_offset": offsets,
-    }
+def _filled(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _finish_reason(ending: Delta) -> str | None:
+    return "tool_calls" if ending.calls and ending.finish_reason == "stop" else ending.finish_reason
+
+
+def writer_of(request: Request, model: str, name: str) -> Writer:
+    writers = {CHAT: ChatWriter, COMPLETION: CompletionWriter, RESPONSE: ResponseWriter}
+    return writers[request.parameters.url](request, model, name)

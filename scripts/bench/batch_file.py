@@ -19,7 +19,7 @@ from hf_fastgen.batch.generation import Generation
 from hf_fastgen.batch.inputs import Source
 from hf_fastgen.batch.runner import run
 from hf_fastgen.batch.spool import Spool
-from hf_fastgen.protocol.parameters import CHAT
+from hf_fastgen.protocol.fields import CHAT
 
 _REQUESTS, _SYSTEM_TOKENS, _NEW_TOKENS, _BATCH_SIZE = 256, 128, 32, 16
 _TASKS = "Is this about sport?", "Give a short title for this:", "Say this in simpler words:", "Who is this about?"

@@ -6,7 +6,7 @@ import torch
 from hf_fastgen.batch.cli import main
 from hf_fastgen.batch.generation import Generation
 from hf_fastgen.batch.records import Entry
-from hf_fastgen.protocol.parameters import CHAT, COMPLETION
+from hf_fastgen.protocol.fields import CHAT, COMPLETION, RESPONSE
 from tests.support.models import tiny_model
 from tests.support.tokenizers import tokenizer_of
 
@@ -41,7 +41,7 @@ def chat(text, system=None, **parameters):
 
 
 def url_of(body):
-    return CHAT if "messages" in body else COMPLETION
+    return CHAT if "messages" in body else RESPONSE if "input" in body else COMPLETION
 
 
 def entries_of(bodies):

@@ -12,7 +12,8 @@ from hf_fastgen.batch import generation
 from hf_fastgen.engine.sampling_loop import SamplingLoop
 from hf_fastgen.planning.call import installed
 from hf_fastgen.planning.model.facts import ModelFacts
-from hf_fastgen.protocol.parameters import CHAT, parameters_of
+from hf_fastgen.protocol.fields import CHAT
+from hf_fastgen.protocol.parameters import parameters_of
 from hf_fastgen.runtime.kernels import matmul
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.tasks.text_generation import batcher

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from hf_fastgen.batch.inputs import Source
-from hf_fastgen.batch.records import Refusal
-from hf_fastgen.protocol.parameters import CHAT, COMPLETION
+from hf_fastgen.cli.loading import Refusal
+from hf_fastgen.protocol.fields import CHAT, COMPLETION
 from tests.batch.helpers import chat, lines_of
 
 pytestmark = pytest.mark.any_version

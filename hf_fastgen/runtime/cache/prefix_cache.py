@@ -106,11 +106,17 @@ class PrefixCache:
         """
         # A miss reads the weights too, since what it stores has to be filed under them.
         weights, settings = fingerprints.of_weights(modules), fingerprints.of_settings(modules)
+        return self._find(modules[0], weights, settings, prompts, is_recurrent)
+
+    def _find(
+        self, model: Any, weights: Hashable, settings: Hashable, prompts: list[np.ndarray], is_recurrent: bool
+    ) -> tuple[Callable, list[Hit]]:
+        """Other `weights` drop the model's entries. Those under other `settings` stay, and are not found."""
         with self._lock:
             self._unclaim()  # a thread that waits has no claim, so no two wait for each other
-            tree = self._trees.get(modules[0])
+            tree = self._trees.get(model)
             if tree is None or tree.weights != weights:
-                tree = self._trees[modules[0]] = PrefixTree(weights)
+                tree = self._trees[model] = PrefixTree(weights)
             while True:
                 # The last token is always fed, for its logits.
                 hits = [_hit(tree.path(settings, prompt[:-1]), is_recurrent) for prompt in prompts]

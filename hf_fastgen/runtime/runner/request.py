@@ -14,6 +14,7 @@ class Request:
     seed: Any = None  # if the row has one for itself
     options: Mapping[str, Any] = field(default_factory=dict)  # its entry in `per_row`
     generated: list[int] = field(default_factory=list)
+    top_logprobs: list[tuple[int, float]] = field(default_factory=list)  # of the last step, if it is streamed
     is_live: bool = True
     was_live: bool = True  # before the last step
     finish_reason: str | None = (

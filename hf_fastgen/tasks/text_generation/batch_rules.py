@@ -152,14 +152,14 @@ def rules_of(call: Call, stages: Stages, is_rowwise: bool) -> BatchRules:
         positions=facts.positions,
         reach_in_tokens=_reach_in_tokens(config),
         reach_in_bytes=max((len(string.encode()) for string in strings), default=0),
-        budget=_budget(call.model, facts),
+        budget=token_budget(call.model, facts),
         most_rows=max(facts.most_logits // facts.vocabulary, 1),
         pad_token_id=0 if pad is None else int(pad),
         can_feed_pad=pad is None or 0 <= int(pad) < facts.fed_vocabulary,
     )
 
 
-def _budget(model: PreTrainedModel, facts: ModelFacts) -> int:
+def token_budget(model: PreTrainedModel, facts: ModelFacts) -> int:
     """The most tokens in a batch. It does not go by free memory, or a second run would make other batches."""
     config = facts.text_config
     heads = getattr(config, "num_attention_heads", None) or 1

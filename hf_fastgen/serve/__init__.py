@@ -1,0 +1,1 @@
+"""`python -m hf_fastgen.serve`, which answers OpenAI's API from one `Scheduler`."""

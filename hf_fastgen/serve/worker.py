@@ -1,0 +1,153 @@
+"""`Worker`: the thread that runs the model for all requests."""
+
+import contextlib
+import functools
+import queue
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from hf_fastgen.api import patches
+from hf_fastgen.engine.job import Job
+from hf_fastgen.engine.scheduler import Scheduler
+from hf_fastgen.planning.model.facts import ModelFacts
+from hf_fastgen.protocol.errors import RequestError
+from hf_fastgen.serve.jobs import Jobs, last_delta
+from hf_fastgen.serve.patience import PATIENCE, POLL, patiently
+from hf_fastgen.serve.ticket import Ticket
+from hf_fastgen.tasks.text_generation.batch_rules import token_budget
+
+
+@dataclass(frozen=True)
+class Limits:
+    requests: int = 256  # that run or wait
+    rows: int = 32  # that run
+    tokens: int | None = None  # that those may hold when another starts. By default, as many as in a pipeline's batch
+
+
+class Worker:
+    """Runs from the start to the end of a `with` block. Each choice of a request is a job of one row."""
+
+    def __init__(self, jobs: Jobs, limits: Limits) -> None:
+        self.jobs, self._limits = jobs, limits
+        self._most_tokens = limits.tokens or token_budget(jobs.model, ModelFacts(jobs.model))
+        self._scheduler = Scheduler(jobs.model, limits.rows)
+        self._helpers = ThreadPoolExecutor(limits.requests + limits.rows)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()  # None ends the thread
+        self.tickets: set[Ticket] = set()  # all that run or wait. Only the worker's thread reads those below
+        self._waiting: deque[Ticket] = deque()  # for their next choice to start
+        self._preparing: dict[Future[Job], Ticket] = {}
+        self._running: dict[Job, Ticket] = {}
+
+    def __enter__(self) -> "Worker":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        self._helpers.shutdown()
+
+    def require_running(self) -> None:
+        if not self._thread.is_alive():
+            raise RequestError("The server can no longer run its model. Restart it.", status=503)
+
+    def require_room(self) -> None:
+        self.require_running()
+        if len(self.tickets) >= self._limits.requests:
+            message = f"The server has {self._limits.requests} requests already, which is its limit. Try again soon."
+            raise RequestError(message, code="rate_limit_exceeded", status=429)
+
+    def submit(self, ticket: Ticket) -> None:
+        self.require_room()
+        self.tickets.add(ticket)
+        self._inbox.put(ticket)
+
+    def _run(self) -> None:
+        try:
+            with patches.attached(), self._scheduler:
+                while self._receive():
+                    self._step()
+        finally:
+            for ticket in list(self.tickets):
+                ticket.fail(RequestError("The server has stopped.", status=503))
+
+    def _receive(self) -> bool:
+        """Takes in new tickets, and waits for one if there is no work. Returns False when it is time to end."""
+        patience = 0 if self._running or self._waiting else POLL if self._preparing else None
+        with contextlib.suppress(queue.Empty):
+            while (ticket := self._inbox.get(timeout=patience)) is not None:
+                self._waiting.append(ticket)
+                patience = 0
+            return False
+        return True
+
+    def _step(self) -> None:
+        """Starts one choice at most, so that its prompt is in the prefix cache for the next."""
+        if self._waiting and self._has_room(self._waiting[0]):
+            self._start(self._waiting.popleft())
+        for prepared in [future for future in self._preparing if future.done()]:
+            self._submit(prepared, self._preparing.pop(prepared))
+        self._drop_closed()
+        for job in self._scheduler.step():
+            self._release(ticket := self._running.pop(job))
+            if job.error is None:
+                ticket.put(last_delta(job))
+            else:
+                ticket.fail(job.error)
+                job.error = None  # its traceback refers to the job
+        if not self._running:  # a pass that ran out of memory has lowered it
+            self._scheduler.max_rows = self._limits.rows
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        held = sum(job.input_ids.shape[1] + len(job.requests[0].generated) for job in self._running)
+        needed = len(ticket.request.rows[ticket.unstarted[0]].prompt.ids)
+        return not held or (len(self._running) < self._scheduler.max_rows and held + needed <= self._most_tokens)
+
+    def _start(self, ticket: Ticket) -> None:
+        row = ticket.unstarted.popleft()
+        if ticket.request.parameters.echoes:
+            try:
+                self.jobs.echo(ticket, row)
+            except Exception as error:
+                ticket.fail(error)
+        if ticket.request.generates and not ticket.is_closed:
+            prepared = self._helpers.submit(self.jobs.prepare, ticket, row)
+            self._preparing[prepared] = ticket
+            wait([prepared], PATIENCE)  # a schema may take much longer to compile
+        else:
+            self._requeue(ticket)
+
+    def _submit(self, prepared: Future[Job], ticket: Ticket) -> None:
+        if (error := prepared.exception()) is not None:
+            ticket.fail(error)
+        else:
+            job = prepared.result()
+            if ticket.request.parameters.is_constrained:
+                job.loop = functools.partial(patiently, self._helpers, job.loop)
+            self._running[job] = ticket
+            self._scheduler.submit(job)
+        self._requeue(ticket)
+
+    def _requeue(self, ticket: Ticket) -> None:
+        """Requests take turns, so that one with many choices holds up no other."""
+        if ticket.unstarted and not ticket.is_closed:
+            self._waiting.append(ticket)
+        self._release(ticket)
+
+    def _drop_closed(self) -> None:
+        for ticket in [ticket for ticket in self._waiting if ticket.is_closed]:
+            self._waiting.remove(ticket)
+            self._release(ticket)
+        for job, ticket in list(self._running.items()):
+            if ticket.is_closed:
+                self._scheduler.cancel(job)
+                del self._running[job]
+                self._release(ticket)
+
+    def _release(self, ticket: Ticket) -> None:
+        """Frees a ticket's place, unless it has work left."""
+        if ticket not in (*self._waiting, *self._preparing.values(), *self._running.values()):
+            self.tickets.discard(ticket)
