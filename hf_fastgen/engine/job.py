@@ -21,11 +21,12 @@ from hf_fastgen.planning.plan import DROPPING, REPLAY, Plan
 from hf_fastgen.runtime.runner.batch import Batch
 from hf_fastgen.runtime.runner.forward import Forward
 from hf_fastgen.runtime.runner.request import Request
-from hf_fastgen.runtime.runner.runner import Runner, Steps
+from hf_fastgen.runtime.runner.runner import Read, Runner, Steps
 from hf_fastgen.utils.rows import index_of
 
 # Is told of each step: the job's requests, and the log-probabilities of their new tokens if those are wanted.
 OnStep = Callable[[list[Request], list[float] | None], None]
+PAUSE = Read(torch.empty(0, device="cpu"))  # a job that yields it asks for nothing, and lets the others go on
 
 
 class Listener(Protocol):
@@ -50,6 +51,7 @@ class Job:
     forward: Forward
     loop: Callable[["Job"], Steps[Any]]  # the sampling loop, or beam search
     batch: Batch = field(init=False)
+    pauses_after_prompts: bool = False  # it yields `PAUSE` before its processors first run
     # The scheduler sets one of these at the end.
     output: Any = None
     error: Exception | None = None

@@ -11,7 +11,7 @@ from hf_fastgen.controls.sampling.faults import fault_of, raise_first
 from hf_fastgen.controls.sampling.rng import RowRNG
 from hf_fastgen.controls.sampling.sampler import Sampler, split_warpers
 from hf_fastgen.controls.stopping.length import RowMaxLength
-from hf_fastgen.engine.job import Job
+from hf_fastgen.engine.job import PAUSE, Job
 from hf_fastgen.engine.logprobs import StepLogprobs
 from hf_fastgen.engine.outputs import output_of
 from hf_fastgen.options.declarations import GRAMMARS
@@ -97,6 +97,8 @@ class SamplingLoop:
         if self._reads_whole_drafts:
             return (yield from self._step_with_whole_draft())
         logits = yield from self._next_logits()
+        if self._job.pauses_after_prompts and not self._steps:
+            yield PAUSE
         outcome = self._advance(logits)
         del logits  # other jobs run while this one waits
         return Outcome.of((yield Read(outcome)))

@@ -96,7 +96,7 @@ class Scheduler:
     def _run_passes(self) -> None:
         passes = {job: need for job, need in self._needs.items() if isinstance(need, Passes)}
         for job in passes:
-            job.forward.is_crowded = len(self.running) > 2
+            job.forward.is_crowded = len(self.running) > 2 and job.plan.joining is not None
         for jobs in self._engine.groups(passes):
             self._run_group({job: passes[job] for job in jobs})
 

@@ -69,7 +69,8 @@ def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> P
         row = _row_options(fields)
     template_options = fields.get("chat_template_kwargs", {})
     if effort := fields.get("reasoning_effort"):  # templates know it by one of these names
-        template_options = {"reasoning_effort": effort, "enable_thinking": effort != "none", **template_options}
+        switches = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
+        template_options = {"reasoning_effort": effort, **switches, **template_options}
     if "tools" in row:
         template_options = {**template_options, "tools": row["tools"]}
     top_logprobs = fields.get("logprobs") if url == COMPLETION else _chat_logprobs(fields)

@@ -1,6 +1,8 @@
 """`RequestReader`: makes a request's prompts, and the arguments of `generate` for each of its choices."""
 
+import contextlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from hf_fastgen.controls.sampling.rng import as_integer, seed_at
@@ -83,8 +85,24 @@ class RequestReader:
         if self._tokenizer.chat_template is None:
             raise ValueError("The model has no chat template, so it takes only plain completions.")
         options = {"add_generation_prompt": True, **options, "tokenize": False}
+        if isinstance(effort := options.get("reasoning_effort"), str):
+            options["reasoning_effort"] = self._effort_for_template.get(effort, effort)
         text = self._tokenizer.apply_chat_template(list(map(self._as_template_takes, messages)), **options)
         return Prompt(text, self.ids_of(text))
+
+    @cached_property
+    def _effort_for_template(self) -> dict[str, str]:
+        """Many templates refuse some of OpenAI's efforts. They get the next higher one, or else their highest."""
+        efforts, taken = list(THINKING_BUDGETS), []
+        for effort in efforts:
+            with contextlib.suppress(Exception):  # a template may raise any kind
+                chat = [{"role": "user", "content": "Hi"}]
+                self._tokenizer.apply_chat_template(chat, tokenize=False, reasoning_effort=effort)
+                taken.append(effort)
+        return {
+            effort: next((higher for higher in efforts[rank:] if higher in taken), taken[-1])
+            for rank, effort in enumerate(efforts if taken else ())
+        }
 
     def _as_template_takes(self, message: dict[str, Any]) -> dict[str, Any]:
         calls, thought = message.get("tool_calls"), message.get("reasoning_content")

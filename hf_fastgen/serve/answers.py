@@ -34,26 +34,26 @@ class Answer(Response):
         self._ticket, self._writer = ticket, writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket, writer = self._ticket, self._writer
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            while not (writer.is_done or isinstance(update := await ticket.next_update(), RequestError)):
-                events = writer.add(update)
-                if ticket.request.parameters.given.get("stream"):
-                    headers = {"Cache-Control": "no-cache"}
-                    await StreamingResponse(self._stream(events), 200, headers, "text/event-stream").stream_response(
-                        send
-                    )
-                    return
-            response = (
-                error_response(update)
-                if isinstance(update, RequestError)
-                else json_response(writer.stamp | writer.body())
-            )
-            await response(scope, receive, send)
+            response = await self._response()
+            if isinstance(response, StreamingResponse):
+                await response.stream_response(send)  # calling it would start a second watcher
+            else:
+                await response(scope, receive, send)
         finally:
-            ticket.is_closed = True
+            self._ticket.is_closed = True
             watcher.cancel()
+
+    async def _response(self) -> Response:
+        writer = self._writer
+        while not writer.is_done:
+            if isinstance(update := await self._ticket.next_update(), RequestError):
+                return error_response(update)
+            events = writer.add(update)
+            if writer.parameters.given.get("stream"):
+                return StreamingResponse(self._stream(events), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+        return json_response(writer.stamp | writer.body())
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -17,10 +17,11 @@ from hf_fastgen.protocol.fields import FIELDS
 from hf_fastgen.protocol.replies import writer_of
 from hf_fastgen.serve.answers import GONE, Answer, error_response, json_response
 from hf_fastgen.serve.guards import Guard, body_of
-from hf_fastgen.serve.ticket import Ticket, server_error
+from hf_fastgen.serve.ticket import server_error
 from hf_fastgen.serve.worker import Worker
 
 GRACE = 5  # seconds that clients have to read the last replies, at shutdown
+_KEEP_ALIVE = 75  # seconds. Clients drop an idle connection sooner, and so never send on one that is being closed
 
 
 class Server(uvicorn.Server):
@@ -34,7 +35,7 @@ class Server(uvicorn.Server):
         app.add_route("/v1/models/{name:path}", self._show_model)
         for url in FIELDS:
             app.add_route(url, functools.partial(self._generate, url), ["POST"], url)
-        super().__init__(uvicorn.Config(app, lifespan="off", ws="none"))
+        super().__init__(uvicorn.Config(app, lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE))
 
     async def _health(self, request: Request) -> Response:
         self._guard.refuse_pages(request)
@@ -55,23 +56,21 @@ class Server(uvicorn.Server):
         caller = self._guard.caller_of(http)
         self._worker.require_room()
         try:
-            request = await asyncio.to_thread(self._worker.jobs.read, url, await body_of(http))
+            ticket = await self._worker.submit(url, await body_of(http), caller)
         except RequestError:
             raise
         except ClientDisconnect:
             return error_response(GONE)
         except Exception as error:
             return error_response(server_error(error))
-        ticket = Ticket(request, caller)
-        self._worker.submit(ticket)
-        return Answer(ticket, writer_of(request, self._name, secrets.token_hex(12)))
+        return Answer(ticket, writer_of(ticket.request, self._name, secrets.token_hex(12)))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn lets running replies end, but would also wait forever for a client that does not read."""
         closing = asyncio.ensure_future(super().shutdown(sockets))
         has_work = True
         while has_work and not closing.done():
-            has_work = bool(self._worker.tickets)
+            has_work = bool(self._worker.requests)
             await asyncio.wait([closing], timeout=GRACE)
 
 

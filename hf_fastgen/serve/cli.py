@@ -9,19 +9,19 @@ import os
 import signal
 import socket
 import sys
+from typing import Literal
 
 import transformers
 
 from hf_fastgen.cli.loading import DTYPES, Refusal, device_named, load
 from hf_fastgen.cli.main import count
 from hf_fastgen.runtime.cache.prefix_cache import PrefixCache
-from hf_fastgen.serve.jobs import Jobs
+from hf_fastgen.serve.jobs import PREFIX_CACHE_SIZE, Jobs
 from hf_fastgen.serve.worker import Limits, Worker
 
 KEY_VARIABLE = "HF_FASTGEN_API_KEY"
-_SWITCH_INTERVAL = (
-    1e-4  # seconds. A pass gives up the GIL at each op, and would wait 5 ms for it while a schema compiles
-)
+# In seconds. A pass gives up the GIL at each op, and would wait 5 ms to get it back while a schema compiles.
+_SWITCH_INTERVAL = 1e-4
 
 
 def _key(text: str) -> str:
@@ -36,9 +36,9 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _prefix_cache(size: str) -> PrefixCache | None:
+def _prefix_cache(size: str) -> PrefixCache | Literal[False]:
     try:
-        return None if size == "0" else PrefixCache(size)
+        return False if size == "0" else PrefixCache(size)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     running("--device", help="default: cuda or mps where there is one")
     running("--dtype", choices=DTYPES, help="default: the checkpoint's")
     running("--exact", action="store_true", help="keep stock's bits in half precision, whatever that costs")
-    running("--prefix-cache", type=_prefix_cache, default="1GiB", metavar="SIZE", help="0 for none (default: 1GiB)")
+    running("--prefix-cache", type=_prefix_cache, metavar="SIZE", help=f"0 for none (default: {PREFIX_CACHE_SIZE})")
     limit = parser.add_argument_group("limits").add_argument
     for flag, default, meaning in (
         ("--max-requests", Limits.requests, "running or waiting. Any more get 429 (default: %(default)s)"),

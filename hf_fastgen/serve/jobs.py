@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -25,19 +25,26 @@ from hf_fastgen.serve.prefixes import CallersCache
 from hf_fastgen.serve.ticket import Ticket
 
 CHAT_TOKENS = 2**15  # for a request that names no limit
+PREFIX_CACHE_SIZE = "1GiB"
 
 
 class Jobs:
-    def __init__(self, model: Any, tokenizer: Any, exact: bool, prefix_cache: PrefixCache | None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, exact: bool = False, prefix_cache: PrefixCache | Literal[False] | None = None
+    ) -> None:
         self.model, self._tokenizer = model, tokenizer
         self._reader = RequestReader(model, tokenizer, CHAT_TOKENS)
         # All requests get the same options, since calls that differ in them have passes of their own.
         self._speed = {"exact": True, "share_passes": True}
         keeps_bits = exact and ModelFacts(model).half_precision
+        if keeps_bits and prefix_cache:
+            raise ValueError("in half precision a cached prefix rounds differently, so --exact has no --prefix-cache.")
+        if prefix_cache is None and not keeps_bits:
+            prefix_cache = PrefixCache(PREFIX_CACHE_SIZE)
+        self._prefix_cache = prefix_cache or None
         if self._plan().sharing != "lanes":
             self._speed = {"exact": True} if keeps_bits else {"exact": False, "share_passes": True}
         self.why_unshared = self._plan().paths[SHARED_PASSES]
-        self._prefix_cache = None if keeps_bits else prefix_cache  # a prompt that is split rounds differently
 
     def _plan(self) -> Plan:
         job = self._prepare(self.read(COMPLETION, b'{"prompt": "Hi", "max_tokens": 1}'), 0, Channel(), None)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from hf_fastgen.engine.job import Job
-from hf_fastgen.runtime.runner.runner import Read, Steps
+from hf_fastgen.engine.job import PAUSE, Job
+from hf_fastgen.runtime.runner.runner import Steps
 
-PATIENCE = 0.05  # seconds for which the others wait
+PATIENCE = 0.02  # seconds for which the others wait
 POLL = 0.001
-_NOTHING = Read(torch.empty(0, device="cpu"))  # a job that asks for it sits out one step
 
 
 def patiently(helpers: Executor, loop: Callable[[Job], Steps[Any]], job: Job) -> Steps[Any]:
     """Stands in for a job's `loop`. What it does between two passes runs in one of the `helpers`."""
+    job.pauses_after_prompts = True
     steps = loop(job)
     need = next(steps)  # which feeds the prompt
     resumed: Future = Future()
@@ -27,7 +27,7 @@ def patiently(helpers: Executor, loop: Callable[[Job], Steps[Any]], job: Job) ->
             resumed = helpers.submit(contextvars.copy_context().run, _resume, steps, answer)
             wait([resumed], PATIENCE)
             while not resumed.done():
-                yield _NOTHING
+                yield PAUSE
                 wait([resumed], POLL)
             if (need := resumed.result()) is None:
                 return None

@@ -1,5 +1,6 @@
 """`Worker`: the thread that runs the model for all requests."""
 
+import asyncio
 import contextlib
 import functools
 import queue
@@ -36,7 +37,9 @@ class Worker:
         self._helpers = ThreadPoolExecutor(limits.requests + limits.rows)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()  # None ends the thread
-        self.tickets: set[Ticket] = set()  # all that run or wait. Only the worker's thread reads those below
+        self._reading = 0  # requests that have no ticket yet
+        self.tickets: set[Ticket] = set()  # all that run or wait
+        # Only the worker's thread uses these.
         self._waiting: deque[Ticket] = deque()  # for their next choice to start
         self._preparing: dict[Future[Job], Ticket] = {}
         self._running: dict[Job, Ticket] = {}
@@ -50,20 +53,31 @@ class Worker:
         self._thread.join()
         self._helpers.shutdown()
 
+    @property
+    def requests(self) -> int:
+        return self._reading + len(self.tickets)
+
     def require_running(self) -> None:
         if not self._thread.is_alive():
             raise RequestError("The server can no longer run its model. Restart it.", status=503)
 
     def require_room(self) -> None:
         self.require_running()
-        if len(self.tickets) >= self._limits.requests:
+        if self.requests >= self._limits.requests:
             message = f"The server has {self._limits.requests} requests already, which is its limit. Try again soon."
             raise RequestError(message, code="rate_limit_exceeded", status=429)
 
-    def submit(self, ticket: Ticket) -> None:
+    async def submit(self, url: str, body: bytes, caller: bytes) -> Ticket:
+        """Each request is read in a thread of its own, since a long one takes seconds to tokenize."""
         self.require_room()
-        self.tickets.add(ticket)
+        self._reading += 1
+        try:
+            request = await asyncio.wrap_future(self._helpers.submit(self.jobs.read, url, body))
+        finally:
+            self._reading -= 1
+        self.tickets.add(ticket := Ticket(request, caller))
         self._inbox.put(ticket)
+        return ticket
 
     def _run(self) -> None:
         try:
