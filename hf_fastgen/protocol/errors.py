@@ -26,7 +26,7 @@ class TooLong(RequestError):
 
 @contextlib.contextmanager
 def blaming(param: str) -> Iterator[None]:
-    """Takes an error for the fault of that parameter. A chat template may raise any kind."""
+    """Takes an error for the fault of that parameter."""
     try:
         yield
     except (RequestError, ImportError, MemoryError):

@@ -5,7 +5,8 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from hf_fastgen.options.declarations import GRAMMARS
+from hf_fastgen.options.declarations import GRAMMARS, TOOL_OPTIONS
+from hf_fastgen.options.tools import ToolUse
 from hf_fastgen.protocol import response_input
 from hf_fastgen.protocol.errors import RequestError, blaming
 from hf_fastgen.protocol.fields import CHAT, COMPLETION, FIELDS, RENAMED, RESPONSE, SAME_NAME, check_fields
@@ -72,6 +73,8 @@ def parameters_of(url: str, body: dict[str, Any], defaults: dict[str, Any]) -> P
         switches = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
         template_options = {"reasoning_effort": effort, **switches, **template_options}
     if "tools" in row:
+        with blaming("tools"):  # a template would only stumble over a bad one
+            _ = ToolUse(row["tools"], "auto", True).parameters
         template_options = {**template_options, "tools": row["tools"]}
     top_logprobs = fields.get("logprobs") if url == COMPLETION else _chat_logprobs(fields)
     return Parameters(url, given, prompts, template_options, top_logprobs, effort, row)
@@ -84,6 +87,8 @@ def _row_options(fields: dict[str, Any]) -> dict[str, Any]:
             row.pop(name, None)
     if "tools" in row:
         row.setdefault("tool_choice", "auto")
+    elif row.get("tool_choice", "none") in ("auto", "none"):  # `generate` would warn that they have no effect
+        row = {name: value for name, value in row.items() if name not in TOOL_OPTIONS}
     if (schema := _schema_of(fields.get("response_format", {"type": "text"}))) is not None:
         if "json_schema" in row:
             raise ValueError("Cannot use both `response_format` and `json_schema`.")

@@ -87,7 +87,11 @@ class RequestReader:
         options = {"add_generation_prompt": True, **options, "tokenize": False}
         if isinstance(effort := options.get("reasoning_effort"), str):
             options["reasoning_effort"] = self._effort_for_template.get(effort, effort)
-        text = self._tokenizer.apply_chat_template(list(map(self._as_template_takes, messages)), **options)
+        messages = list(map(self._as_template_takes, messages))
+        try:
+            text = self._tokenizer.apply_chat_template(messages, **options)
+        except Exception as error:  # a template may raise any kind
+            raise ValueError(f"The model's chat template cannot take this chat: {error}") from error
         return Prompt(text, self.ids_of(text))
 
     @cached_property
@@ -95,7 +99,7 @@ class RequestReader:
         """Many templates refuse some of OpenAI's efforts. They get the next higher one, or else their highest."""
         efforts, taken = list(THINKING_BUDGETS), []
         for effort in efforts:
-            with contextlib.suppress(Exception):  # a template may raise any kind
+            with contextlib.suppress(Exception):
                 chat = [{"role": "user", "content": "Hi"}]
                 self._tokenizer.apply_chat_template(chat, tokenize=False, reasoning_effort=effort)
                 taken.append(effort)

@@ -41,12 +41,13 @@ def client_for(port, key="none", kind=openai.OpenAI):
     return kind(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, http_client=direct(trust_env=False), **options)
 
 
-def post_unread(port, url, body):
+def post_unread(port, url, body, key="none"):
     """Sends a request, and returns its socket with nothing read."""
     connection, data = socket.socket(), json.dumps(body).encode()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
     connection.connect(("127.0.0.1", port))
-    connection.sendall(f"POST {url} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
+    head = f"POST {url} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(data)}"
+    connection.sendall(f"{head}\r\n\r\n".encode() + data)
     return connection
 
 

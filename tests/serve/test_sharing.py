@@ -146,15 +146,17 @@ def test_a_disconnect_frees_its_rows_within_a_pass(roomy, stream):
     assert len(jobs) == len(set(jobs)) <= 2 and roomy.worker._scheduler.is_idle
 
 
-def test_a_disconnect_ends_a_long_prompt_too(roomy):
+def test_a_disconnect_ends_a_prompt_of_several_passes_too(roomy):
+    """What follows a cached prefix is fed in parts."""
+    roomy.complete([7] * 4000, max_tokens=1)
     with calls_to(Forward, "prefill") as passes:
         with held_up(Forward, "prefill") as has_begun:
-            with post_unread(roomy.port, COMPLETION, {"prompt": [7] * 20_000}):
+            with post_unread(roomy.port, COMPLETION, {"prompt": [7] * 7000}):
                 assert has_begun.wait(WAIT)
             (ticket,) = roomy.worker.tickets
             until(lambda: ticket.is_closed)
         until(lambda: not roomy.worker.requests)
-    assert sum(inputs.tokens for _, inputs in passes) < 20_000 and len(passes) == 1
+    assert len(passes) == 1 and passes[0][1].tokens < 3000
 
 
 @pytest.mark.parametrize("route", ["chat", "responses"])
