@@ -4,6 +4,7 @@ import asyncio
 import functools
 import secrets
 import socket
+import threading
 import time
 from typing import Any
 
@@ -36,6 +37,22 @@ class Server(uvicorn.Server):
         for url in FIELDS:
             app.add_route(url, functools.partial(self._generate, url), ["POST"], url)
         super().__init__(uvicorn.Config(app, lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE))
+
+    def serve_on(self, listener: socket.socket) -> None:
+        """Returns after the shutdown. The model runs in this thread, which has OpenMP's team from loading it."""
+
+        def answer_http() -> None:
+            try:
+                self.run([listener])
+            finally:
+                self._worker.stop()
+
+        (http := threading.Thread(target=answer_http)).start()
+        try:
+            self._worker.run()
+        finally:
+            self.should_exit = True
+            http.join()
 
     async def _health(self, request: Request) -> Response:
         self._guard.refuse_pages(request)

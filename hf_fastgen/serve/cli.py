@@ -97,15 +97,15 @@ def _serve(arguments: argparse.Namespace) -> None:
     from hf_fastgen.serve.app import Server
 
     keys = arguments.api_key or [key.strip() for key in os.environ.get(KEY_VARIABLE, "").split(",") if key.strip()]
-    with _listen(arguments.host, arguments.port, bool(keys)) as listener, _worker(arguments) as worker:
-        server = Server(arguments.model, worker, keys)
+    with _listen(arguments.host, arguments.port, bool(keys)) as listener:
+        server = Server(arguments.model, _worker(arguments), keys)
         gc.freeze()  # or each full collection holds up the replies while it walks torch and transformers
         sys.setswitchinterval(_SWITCH_INTERVAL)
-        # uvicorn raises a signal again once it has shut down. This way the exit code is 0.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
         host, port = listener.getsockname()[:2]
         print(f"Serving {arguments.model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
-        server.run([listener])
+        server.serve_on(listener)
 
 
 def main(command: list[str] | None = None) -> None:

@@ -1,9 +1,10 @@
-"""Lets the other jobs go on while one is busy with its grammar, whose cost the client decides."""
+"""Lets the other jobs go on while one is busy with work whose cost its client decides, such as a grammar."""
 
 import contextvars
+import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, wait
-from typing import Any
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,10 +13,30 @@ from hf_fastgen.runtime.runner.runner import Steps
 
 PATIENCE = 0.02  # seconds for which the others wait
 POLL = 0.001
+T = TypeVar("T")
 
 
-def patiently(helpers: Executor, loop: Callable[[Job], Steps[Any]], job: Job) -> Steps[Any]:
-    """Stands in for a job's `loop`. What it does between two passes runs in one of the `helpers`."""
+def aside(work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Runs in a thread that ends with the work.
+
+    A pool's threads would each keep a team of OpenMP's. With more of those than cores, they all sleep between two
+    ops, which slows the model's passes by a third.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return future
+
+
+def patiently(loop: Callable[[Job], Steps[Any]], job: Job) -> Steps[Any]:
+    """Stands in for a job's `loop`. What it does between two passes runs aside."""
     job.pauses_after_prompts = True
     steps = loop(job)
     need = next(steps)  # which feeds the prompt
@@ -24,7 +45,7 @@ def patiently(helpers: Executor, loop: Callable[[Job], Steps[Any]], job: Job) ->
     try:
         while True:
             answer = yield need
-            resumed = helpers.submit(contextvars.copy_context().run, _resume, steps, answer)
+            resumed = aside(_resume, steps, answer)
             wait([resumed], PATIENCE)
             while not resumed.done():
                 yield PAUSE

@@ -1,12 +1,11 @@
-"""`Worker`: the thread that runs the model for all requests."""
+"""`Worker`: runs the model for all requests."""
 
 import asyncio
 import contextlib
 import functools
 import queue
-import threading
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from hf_fastgen.api import patches
@@ -15,9 +14,11 @@ from hf_fastgen.engine.scheduler import Scheduler
 from hf_fastgen.planning.model.facts import ModelFacts
 from hf_fastgen.protocol.errors import RequestError
 from hf_fastgen.serve.jobs import Jobs, last_delta
-from hf_fastgen.serve.patience import PATIENCE, POLL, patiently
+from hf_fastgen.serve.patience import PATIENCE, POLL, aside, patiently
 from hf_fastgen.serve.ticket import Ticket
 from hf_fastgen.tasks.text_generation.batch_rules import token_budget
+
+_ENDED = "The server has stopped running its model."
 
 
 @dataclass(frozen=True)
@@ -28,38 +29,28 @@ class Limits:
 
 
 class Worker:
-    """Runs from the start to the end of a `with` block. Each choice of a request is a job of one row."""
+    """One thread calls `run`, and the event loop the other public methods. Each choice is a job of one row."""
 
     def __init__(self, jobs: Jobs, limits: Limits) -> None:
         self.jobs, self._limits = jobs, limits
         self._most_tokens = limits.tokens or token_budget(jobs.model, ModelFacts(jobs.model))
         self._scheduler = Scheduler(jobs.model, limits.rows)
-        self._helpers = ThreadPoolExecutor(limits.requests + limits.rows)
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()  # None ends the thread
+        self._has_ended = False
+        self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()  # None ends `run`
         self._reading = 0  # requests that have no ticket yet
         self.tickets: set[Ticket] = set()  # all that run or wait
-        # Only the worker's thread uses these.
+        # Only `run` uses these.
         self._waiting: deque[Ticket] = deque()  # for their next choice to start
         self._preparing: dict[Future[Job], Ticket] = {}
         self._running: dict[Job, Ticket] = {}
-
-    def __enter__(self) -> "Worker":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._inbox.put(None)
-        self._thread.join()
-        self._helpers.shutdown()
 
     @property
     def requests(self) -> int:
         return self._reading + len(self.tickets)
 
     def require_running(self) -> None:
-        if not self._thread.is_alive():
-            raise RequestError("The server can no longer run its model. Restart it.", status=503)
+        if self._has_ended:
+            raise RequestError(_ENDED, status=503)
 
     def require_room(self) -> None:
         self.require_running()
@@ -68,25 +59,35 @@ class Worker:
             raise RequestError(message, code="rate_limit_exceeded", status=429)
 
     async def submit(self, url: str, body: bytes, caller: bytes) -> Ticket:
-        """Each request is read in a thread of its own, since a long one takes seconds to tokenize."""
+        """The request is read aside, since a long one takes seconds to tokenize."""
         self.require_room()
         self._reading += 1
         try:
-            request = await asyncio.wrap_future(self._helpers.submit(self.jobs.read, url, body))
+            request = await asyncio.wrap_future(aside(self.jobs.read, url, body))
         finally:
             self._reading -= 1
         self.tickets.add(ticket := Ticket(request, caller))
         self._inbox.put(ticket)
+        if self._has_ended:  # in the meantime
+            self._fail_all()
         return ticket
 
-    def _run(self) -> None:
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    def run(self) -> None:
         try:
             with patches.attached(), self._scheduler:
                 while self._receive():
                     self._step()
         finally:
-            for ticket in list(self.tickets):
-                ticket.fail(RequestError("The server has stopped.", status=503))
+            self._has_ended = True
+            self._fail_all()
+
+    def _fail_all(self) -> None:
+        tickets, self.tickets = self.tickets, set()
+        for ticket in list(tickets):
+            ticket.fail(RequestError(_ENDED, status=503))
 
     def _receive(self) -> bool:
         """Takes in new tickets, and waits for one if there is no work. Returns False when it is time to end."""
@@ -128,7 +129,7 @@ class Worker:
             except Exception as error:
                 ticket.fail(error)
         if ticket.request.generates and not ticket.is_closed:
-            prepared = self._helpers.submit(self.jobs.prepare, ticket, row)
+            prepared = aside(self.jobs.prepare, ticket, row)
             self._preparing[prepared] = ticket
             wait([prepared], PATIENCE)  # a schema may take much longer to compile
         else:
@@ -140,7 +141,7 @@ class Worker:
         else:
             job = prepared.result()
             if ticket.request.parameters.is_constrained:
-                job.loop = functools.partial(patiently, self._helpers, job.loop)
+                job.loop = functools.partial(patiently, job.loop)
             self._running[job] = ticket
             self._scheduler.submit(job)
         self._requeue(ticket)

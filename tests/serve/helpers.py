@@ -99,14 +99,14 @@ class Running:
 def serving(model, tokenizer, keys=(), limits=Limits(), **options):  # noqa: B008
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        Worker(Jobs(model, tokenizer, **options), limits) as worker,
         client_for(port := listener.getsockname()[1], *keys[:1]) as client,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=WAIT) as http,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2048)  # which a client that does not read soon fills
+        worker = Worker(Jobs(model, tokenizer, **options), limits)
         server = Server("tiny", worker, list(keys))
-        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+        (thread := threading.Thread(target=server.serve_on, args=(listener,), daemon=True)).start()
         try:
             until(lambda: server.started)
             yield Running(model, tokenizer, worker, server, thread, port, client, http)

@@ -12,6 +12,7 @@ import torch
 from hf_fastgen.controls.constraints.grammar import processor as grammar
 from hf_fastgen.engine.engine import Engine
 from hf_fastgen.engine.scheduler import Scheduler
+from hf_fastgen.planning.split_costs import Costs
 from hf_fastgen.protocol.fields import CHAT, COMPLETION
 from hf_fastgen.protocol.requests import RequestReader
 from hf_fastgen.runtime.runner.forward import Forward
@@ -147,16 +148,14 @@ def test_a_disconnect_frees_its_rows_within_a_pass(roomy, stream):
 
 
 def test_a_disconnect_ends_a_prompt_of_several_passes_too(roomy):
-    """What follows a cached prefix is fed in parts."""
-    roomy.complete([7] * 4000, max_tokens=1)
-    with calls_to(Forward, "prefill") as passes:
+    with calls_to(Forward, "prefill") as passes, mock.patch.object(Costs, "chunk", lambda *_: 10):
         with held_up(Forward, "prefill") as has_begun:
-            with post_unread(roomy.port, COMPLETION, {"prompt": [7] * 7000}):
+            with post_unread(roomy.port, COMPLETION, {"prompt": [7] * 100}):
                 assert has_begun.wait(WAIT)
             (ticket,) = roomy.worker.tickets
             until(lambda: ticket.is_closed)
         until(lambda: not roomy.worker.requests)
-    assert len(passes) == 1 and passes[0][1].tokens < 3000
+    assert [inputs.tokens for _, inputs in passes] == [10]
 
 
 @pytest.mark.parametrize("route", ["chat", "responses"])
