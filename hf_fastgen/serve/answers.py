@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from hf_fastgen.protocol.errors import RequestError
 from hf_fastgen.protocol.writer import Writer
-from hf_fastgen.serve.ticket import Ticket
+from hf_fastgen.serve.ticket import Ticket, announce
 
 GONE = RequestError("The client has gone.", status=499)  # nginx's status for it, which only the log sees
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -59,6 +59,7 @@ class Answer(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._ticket.fail(GONE)
+        announce([self._ticket])
 
     async def _stream(self, events: list[dict[str, Any]]) -> AsyncIterator[str]:
         yield "".join(map(_frame, events))

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import traceback
 from collections import deque
+from collections.abc import Iterable
 
 from hf_fastgen.protocol.deltas import Delta
 from hf_fastgen.protocol.errors import RequestError
@@ -20,12 +21,13 @@ class Ticket:
         self.request, self.caller = request, caller
         self.unstarted = deque(range(len(request.rows)))
         self.is_closed = False  # it has failed, or its client has gone
-        self._updates: asyncio.Queue[Delta | RequestError] = asyncio.Queue()
+        self._updates: deque[Delta | RequestError] = deque()
+        self._has_news = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
     def put(self, update: Delta | RequestError) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has ended
-            self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
+        """The reader gets it after `announce`."""
+        self._updates.append(update)
 
     def fail(self, error: BaseException) -> None:
         if self.is_closed:
@@ -39,7 +41,22 @@ class Ticket:
             self.put(server_error(error))
 
     async def next_update(self) -> Delta | RequestError:
-        return await self._updates.get()
+        while not self._updates:
+            self._has_news.clear()
+            await self._has_news.wait()
+        return self._updates.popleft()
+
+
+def announce(tickets: Iterable[Ticket]) -> None:
+    """Wakes the readers that have updates, all at once, since each wake-up of the loop takes time from the model."""
+
+    def wake() -> None:
+        for ticket in due:
+            ticket._has_news.set()
+
+    if due := [ticket for ticket in tickets if ticket._updates]:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            due[0]._loop.call_soon_threadsafe(wake)
 
 
 def server_error(error: BaseException) -> RequestError:

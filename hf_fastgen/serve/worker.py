@@ -15,7 +15,7 @@ from hf_fastgen.planning.model.facts import ModelFacts
 from hf_fastgen.protocol.errors import RequestError
 from hf_fastgen.serve.jobs import Jobs, last_delta
 from hf_fastgen.serve.patience import PATIENCE, POLL, aside, patiently
-from hf_fastgen.serve.ticket import Ticket
+from hf_fastgen.serve.ticket import Ticket, announce
 from hf_fastgen.tasks.text_generation.batch_rules import token_budget
 
 _ENDED = "The server has stopped running its model."
@@ -79,15 +79,20 @@ class Worker:
         try:
             with patches.attached(), self._scheduler:
                 while self._receive():
-                    self._step()
+                    served = list(self.tickets)  # with those that end in this step
+                    try:
+                        self._step()
+                    finally:
+                        announce(served)
         finally:
             self._has_ended = True
             self._fail_all()
 
     def _fail_all(self) -> None:
-        tickets, self.tickets = self.tickets, set()
-        for ticket in list(tickets):
+        tickets, self.tickets = list(self.tickets), set()
+        for ticket in tickets:
             ticket.fail(RequestError(_ENDED, status=503))
+        announce(tickets)
 
     def _receive(self) -> bool:
         """Takes in new tickets, and waits for one if there is no work. Returns False when it is time to end."""
