@@ -23,7 +23,7 @@ from hf_fastgen.controls.processors.suppression import RowForcedEos
 from hf_fastgen.controls.stopping.stop_set import as_strings
 from hf_fastgen.options.per_row import Form, PerRow, answer_forms, thinking_rows
 from hf_fastgen.options.settings import TURN_END
-from hf_fastgen.text.calls.learning.formats import call_format_of
+from hf_fastgen.text.calls.learning.formats import call_format_of, known_format
 from hf_fastgen.text.entries import can_spell
 from hf_fastgen.text.thoughts import Thoughts, spelled
 from hf_fastgen.text.token_text import TokenText
@@ -118,11 +118,17 @@ class _Answers:
         self.thoughts = thought_format_of(self.tokenizer if any(self.forms + self.thinks) else None, self.rows.options)
         self.tags = self.thoughts.tags
         self.opening_tag, self.closing_tag = self.tags
+        self.forms = [None if self._is_free(form) else form for form in self.forms]
         self.turn_end = self._add_turn_end() if any(self.forms) and not self.is_eos_given else None
         self._compile_tools()
         self.closing_lengths = [0] * len(self.forms)  # the tokens of the tag that is forced before a row's answer
         self._close_open_thoughts()
         self.waits = list(self.thinks)  # whether a row's answer may come after a thought
+
+    def _is_free(self, form: Form | None) -> bool:
+        """Where no call can be read, "none" has nothing to rule out."""
+        is_none = form is not None and form.option == "tools" and form.value.mode == "none"
+        return is_none and known_format(self.tokenizer, self.tags) is None
 
     def _compile_tools(self) -> None:
         """Puts a grammar's source in place of each row's tools. If the template has thoughts, the row may think."""
@@ -196,21 +202,23 @@ class _Answers:
         budgets = [ENDLESS if budget is None else budget for budget in self.budgets]
         budget = self.rows.column(budgets, torch.long) if len(set(budgets)) > 1 else self.budgets[0]
         waits = None if all(self.waits) else self.rows.column(self.waits, torch.bool)
-        return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, self.tags, answer, waits)]
+        lead = self.thoughts.lead
+        return [ThinkingBudgetLogitsProcessor(budget, self.tokenizer, self.start, self.tags, answer, waits, lead)]
 
     def _grammars(self) -> Constraint | None:
         forms = [form if form and form.option != "choices" else None for form in self.forms]
         if not any(forms):
             return None
-        begun = self._begun_answers()
+        has_tools = any(form and form.option == "tools" for form in forms)
+        call_format = call_format_of(self.tokenizer, self.tags) if has_tools else None
+        begun = self._begun_answers(call_format.markup if call_format else [])
         count = max(len(forms), len(begun))
         distinct, numbers = _numbered(_repeated(forms, count), _repeated(begun, count))
         grammars = [form for form, _ in distinct]
         column = self.rows.column(numbers, torch.long) if any(numbers) else None
         common = self.tokenizer, self.start, self.eos
         processor: GrammarLogitsProcessor
-        if any(form.option == "tools" for form in grammars):
-            call_format = call_format_of(self.tokenizer, self.tags)
+        if call_format:
             processor = ToolCallLogitsProcessor(grammars, column, *common, call_format, self.closing_tag)
         elif column is not None:
             processor = RowGrammars(grammars, column, *common)
@@ -223,11 +231,11 @@ class _Answers:
             self.waits = [waits and number not in resumed for waits, number in pairs]
         return processor
 
-    def _begun_answers(self) -> list[str]:
+    def _begun_answers(self, markup: list[int]) -> list[str]:
         """For each row, or once for all: what a chat's prompt holds of the answer."""
         if (prompts := self._prompts()) is None or not (header := reply_header(self.tokenizer, self.opening_tag)):
             return [""]
-        answers = begun_answers(self.tokenizer, prompts.tolist(), header, self.tags)
+        answers = begun_answers(self.tokenizer, prompts.tolist(), header, self.tags, markup)
         return self._for_each_copy(answers) if any(answers) else [""]
 
     def _spare_from_forced_eos(self) -> None:

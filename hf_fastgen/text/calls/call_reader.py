@@ -40,13 +40,14 @@ class CallReader:
         ids = torch.tensor([prompt], dtype=torch.long, device="cpu")
         is_thinking = thinks and bool(Thoughts(tokenizer, thoughts.tags, len(prompt)).is_left_open(ids))
         header = reply_header(tokenizer, thoughts.tags[0])
-        prefill = begun_answers(tokenizer, [prompt], header, thoughts.tags)[0] if header else ""
         call_format = known_format(tokenizer, thoughts.tags)
+        markup = call_format.markup if call_format else []
+        prefill = begun_answers(tokenizer, [prompt], header, thoughts.tags, markup)[0] if header else ""
         use = self.tools_of(row)
         return ReplyReader(self._token_text, call_format, use, thoughts if thinks else None, is_thinking, prefill)
 
     def read(self, row: int, prompt: list[int], generated: list[int]) -> Reply:
-        if (use := self.tools_of(row)) is None or use.choice == "none":
+        if (use := self.tools_of(row)) is None or use.mode == "none":
             return Reply()
         reader = self.row(row, prompt)
         for count, token in enumerate(generated, 1):

@@ -72,7 +72,7 @@ class GrammarLogitsProcessor(Constraint):
         self._token_text = token_text = TokenText(tokenizer)
         word = tokenizer.encode("a", add_special_tokens=False)[0]
         self._drops_space = token_text[word].startswith(b" ") and token_text.shown(word, True) != token_text[word]
-        self._sources = [Form(option, source_of(option, value)) for option, value in grammars]
+        self._sources = [form if form.option == "tools" else Form(form.option, source_of(*form)) for form in grammars]
         self._firsts = _Memo()
         self._begun: list[list[int]] = [[] for _ in grammars]
         for number in range(len(grammars)):  # a grammar that does not compile raises now
@@ -82,11 +82,14 @@ class GrammarLogitsProcessor(Constraint):
 
     def resume(self, number: int, text: str) -> bool:
         """Lets a grammar go on from `text`, with which its prompts end, if a match can begin with that."""
-        tokens = vocabulary_of(self._token_text.tokenizer).greedy_tokenize(text)
+        tokens = self._tokens_of(text)
         is_spelled = self._token_text.join(tokens) == text.encode()
         if is_spelled and self._takes(self._first(number), tuple(tokens)):
             self._begun[number] = tokens
         return bool(self._begun[number])
+
+    def _tokens_of(self, text: str) -> list[int]:
+        return vocabulary_of(self._token_text.tokenizer).greedy_tokenize(text)
 
     def _first(self, number: int, lead: Lead = Lead.NOTHING) -> "LLMatcher":
         """A new matcher of that grammar, at the point where the generated tokens begin."""

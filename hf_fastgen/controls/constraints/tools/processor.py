@@ -39,6 +39,10 @@ class ToolCallLogitsProcessor(RowGrammars):
         """How the chat template lays out calls, if that grammar has any."""
         return self._format.sample.encode() if self._has_tools(number) else b""
 
+    def _tokens_of(self, text: str) -> list[int]:
+        added, spelled = self._format.tokens, super()._tokens_of
+        return [token for word in self._format.words(text) for token in ([added[word]] if word in added else spelled(word))]
+
     def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
         if follows_thought and self._has_tools(number):
             ending = self._token_text.join(before[-len(self._closing_tag) :])
@@ -51,7 +55,7 @@ class ToolCallLogitsProcessor(RowGrammars):
 
         Otherwise the model would make a call that it never meant in place of a text, or write a call too many as text.
         """
-        opener = self._format.tokens.get(self._format.opening)
+        opener = self._format.tokens.get(self._format.tag or "")
         eos = self.eos_ids[0]
         is_ending = np.zeros(len(states), bool)
         for row, (state, banned) in enumerate(zip(states, table, strict=True)):
@@ -70,7 +74,7 @@ class ToolCallLogitsProcessor(RowGrammars):
 
     def starts_in_thought(self, input_ids: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         """Lets the answer start at a call that is made inside a thought which is still open."""
-        if not self._format.is_marked:
+        if not self._format.tag:
             return starts
         numbers = torch.zeros_like(starts) if self.numbers is None else self.numbers
         found = []
