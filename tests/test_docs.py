@@ -10,7 +10,7 @@ from tests.support.cases import slow
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples continue from the first one in usage.md.
-SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md", "serving.md"
+SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md", "serving.md", "batch.md"
 
 
 def examples(page):
@@ -18,7 +18,9 @@ def examples(page):
 
 
 FIRST_PAGES = [ROOT / "README.md", ROOT / "docs/usage.md"]
-WITH_EXAMPLES = [*FIRST_PAGES, *slow(*(page for page in PAGES if examples(page) and page not in FIRST_PAGES))]
+NEEDS_A_SERVER = ROOT / "docs/server.md"  # which tests/serve/ starts for it
+LATER_PAGES = [page for page in PAGES if examples(page) and page not in (*FIRST_PAGES, NEEDS_A_SERVER)]
+WITH_EXAMPLES = [*FIRST_PAGES, *slow(*LATER_PAGES)]
 
 
 @pytest.mark.checkpoint

@@ -2,10 +2,14 @@
 
 import contextlib
 import json
+import re
 import socket
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -32,6 +36,12 @@ def parts(dtype=torch.float32, style="qwen", positions=1024, device="cpu"):
     tokenizer = chat_tokenizer(style)
     model = tiny_model("llama", device, vocab_size=len(tokenizer), max_position_embeddings=positions)
     return model.to(dtype), tokenizer
+
+
+def save(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return folder
 
 
 def client_for(port, key="none", kind=openai.OpenAI):
@@ -114,6 +124,20 @@ def serving(model, tokenizer, keys=(), limits=Limits(), **options):  # noqa: B00
             server.should_exit = True
             thread.join(WAIT)
         assert not thread.is_alive() and not worker.requests
+
+
+@contextlib.contextmanager
+def command(model, log, *options):
+    """Starts the server as a user would. Yields its process and its port."""
+    arguments = [sys.executable, "-m", "hf_fastgen.serve", model, "--port", "0", "--device", "cpu", *options]
+    root = Path(__file__).parents[2]
+    with log.open("w") as file, subprocess.Popen(arguments, cwd=root, stdout=file, stderr=file) as process:
+        try:
+            until(lambda: "Started server" in log.read_text() or process.poll() is not None)
+            assert (port := re.search(r"http://127.0.0.1:(\d+)/v1", log.read_text())), log.read_text()
+            yield process, int(port[1])
+        finally:
+            process.kill()
 
 
 def until(holds):
