@@ -79,11 +79,7 @@ class Worker:
         try:
             with patches.attached(), self._scheduler:
                 while self._receive():
-                    served = list(self.tickets)  # with those that end in this step
-                    try:
-                        self._step()
-                    finally:
-                        announce(served)
+                    self._step()
         finally:
             self._has_ended = True
             self._fail_all()
@@ -105,12 +101,21 @@ class Worker:
         return True
 
     def _step(self) -> None:
+        served = list(self.tickets)  # with those that end in this step
+        try:
+            self._start_next()
+            self._drop_closed()
+            self._advance()
+        finally:
+            announce(served)
+
+    def _start_next(self) -> None:
         """Starts one choice at most, so that its prompt is in the prefix cache for the next."""
-        if self._waiting and self._has_room(self._waiting[0]):
+        if self._submit_prepared() and self._waiting and self._has_room(self._waiting[0].next_length):
             self._start(self._waiting.popleft())
-        for prepared in [future for future in self._preparing if future.done()]:
-            self._submit(prepared, self._preparing.pop(prepared))
-        self._drop_closed()
+            self._submit_prepared()
+
+    def _advance(self) -> None:
         for job in self._scheduler.step():
             self._release(ticket := self._running.pop(job))
             if job.error is None:
@@ -121,9 +126,9 @@ class Worker:
         if not self._running:  # a pass that ran out of memory has lowered it
             self._scheduler.max_rows = self._limits.rows
 
-    def _has_room(self, ticket: Ticket) -> bool:
+    def _has_room(self, needed: int) -> bool:
+        """For a prompt of so many tokens. One that is still being prepared holds none, since that may take long."""
         held = sum(job.input_ids.shape[1] + len(job.requests[0].generated) for job in self._running)
-        needed = len(ticket.request.rows[ticket.unstarted[0]].prompt.ids)
         return not held or (len(self._running) < self._scheduler.max_rows and held + needed <= self._most_tokens)
 
     def _start(self, ticket: Ticket) -> None:
@@ -139,6 +144,15 @@ class Worker:
             wait([prepared], PATIENCE)  # a schema may take much longer to compile
         else:
             self._requeue(ticket)
+
+    def _submit_prepared(self) -> bool:
+        """Returns False if a job has to wait for room."""
+        for prepared in [future for future in self._preparing if future.done()]:
+            is_wanted = not (prepared.exception() or self._preparing[prepared].is_closed)
+            if is_wanted and not self._has_room(prepared.result().input_ids.shape[1]):
+                return False
+            self._submit(prepared, self._preparing.pop(prepared))
+        return True
 
     def _submit(self, prepared: Future[Job], ticket: Ticket) -> None:
         if (error := prepared.exception()) is not None:

@@ -16,7 +16,7 @@ from hf_fastgen.planning.split_costs import Costs
 from hf_fastgen.protocol.fields import CHAT, COMPLETION
 from hf_fastgen.protocol.requests import RequestReader
 from hf_fastgen.runtime.runner.forward import Forward
-from hf_fastgen.serve import app
+from hf_fastgen.serve import app, worker
 from hf_fastgen.serve.worker import Limits
 from tests.serve.helpers import ENDLESS, HI, WAIT, client_for, parts, post_unread, serving, until
 from tests.support.forcing import early_recordings, small_products
@@ -85,10 +85,10 @@ def test_elsewhere_they_share_unless_the_server_is_exact(other_order, exact):
             assert [served.chat(STORY).usage.prompt_tokens_details.cached_tokens for _ in range(2)] == [0, 0]
 
 
-def test_no_more_run_than_the_limits_allow():
-    for limits in (Limits(rows=2), Limits(tokens=1)):
-        with serving(*parts(), limits=limits) as served:
-            assert max(all_at_once(served)[1]) == (limits.tokens or limits.rows)
+@pytest.mark.parametrize(("limits", "most"), [(Limits(rows=2), 2), (Limits(tokens=1), 1)])
+def test_no_more_run_than_the_limits_allow(limits, most):
+    with serving(*parts(), limits=limits) as served, mock.patch.object(worker, "PATIENCE", 0):  # all prepare at once
+        assert max(all_at_once(served)[1]) == most
 
 
 def test_a_chats_history_is_computed_once_for_each_caller(served):
