@@ -87,7 +87,6 @@ FIELDS: dict[str, Fields] = {
         "instructions": _TEXT,
         "max_output_tokens": COUNT,
         "max_tool_calls": COUNT,  # it counts only the tools that OpenAI runs itself
-        "tool_choice": instance("a string or an object", str | dict),
         "include": _LIST,
         "text": {"format": _OBJECT, "verbosity": _LEVEL},
         "reasoning": {

@@ -16,7 +16,6 @@ def as_chat(given: dict[str, Any]) -> dict[str, Any]:
     changes = {
         "messages": system + messages,
         "tools": list(map(_tool, given.get("tools", []))),
-        "tool_choice": _tool_choice(given.get("tool_choice")),
         "response_format": _response_format(given.get("text", {}).get("format")),
         "reasoning_effort": given.get("reasoning", {}).get("effort"),
         "logprobs": _LOGPROBS in given.get("include", []) or bool(given.get("top_logprobs")),
@@ -68,17 +67,6 @@ def _tool(tool: Any) -> dict[str, Any]:
             function = {key: tool.get(key) for key in ("name", "description", "parameters")}
             return {"type": "function", "function": without_nulls(function)}
     raise RequestError(f"Each of `tools` has to be a function with a `name`, but one is {reprlib.repr(tool)}.", "tools")
-
-
-def _tool_choice(choice: Any) -> Any:
-    match choice:
-        case str() | None:
-            return choice
-        case {"type": "function", "name": str(name)}:
-            return {"type": "function", "function": {"name": name}}
-        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(_tool_choice, tools))}}
-    raise RequestError(f"`tool_choice` can name only functions, but has {reprlib.repr(choice)}.", "tool_choice")
 
 
 def _response_format(text_format: dict[str, Any] | None) -> dict[str, Any] | None:

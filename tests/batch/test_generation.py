@@ -211,7 +211,7 @@ BAD = {
     "needs `logprobs`": chat("a", top_logprobs=2),
     "`response_format` needs": chat("a", response_format={"type": "json_schema"}),
     "`json_schema`": chat("a", response_format=format_of({"type": "nothing"})),
-    "`tools` and `response_format`": chat("a", response_format={"type": "json_object"}, tools=[{"name": "f"}]),
+    "Entry 0 of `tools`": chat("a", tools=[{"type": "web_search"}]),
     "one form": chat("a", response_format={"type": "json_object"}, regex="a"),
     "The longest of the `choices`": {"prompt": "a", "choices": ["xyz" * 20]},
     "`logit_bias`": chat("a", logit_bias={"999": 1}),
@@ -283,6 +283,45 @@ def test_tool_calls_have_openais_form_and_can_be_answered(style):
     assert answers(task, [{"messages": messages, "tools": tools, "max_tokens": 2}])[0].error is None
 
 
+def test_the_servers_parameters_work_in_a_batch_too(task):
+    parts = [{"type": "text", "text": "the cat"}]
+    idle = {"verbosity": "low", "modalities": ["text"], "prompt_cache_retention": "24h", "reasoning_effort": "low"}
+    scored = {"prompt": "the cat sat", "echo": True, "logprobs": 1}
+    bodies = [chat("the cat"), chat(parts, **idle), {"input": "the cat"}, scored, {**scored, "max_tokens": 0}]
+    plain, in_parts, response, echoed, alone = answers(task, [{"temperature": 0, **body} for body in bodies])
+    assert in_parts.body == plain.body and [response.body["output"][0]["content"][0]["text"]] == texts_of(plain)
+
+    ids = task.pipeline.tokenizer.encode(scored["prompt"])
+    table = task.pipeline.model(torch.tensor([ids])).logits[0].log_softmax(1)
+    expected = [None, *(pytest.approx(row[token].item(), abs=1e-4) for row, token in zip(table, ids[1:], strict=False))]
+    with_reply, without = (result.body["choices"][0]["logprobs"]["token_logprobs"] for result in (echoed, alone))
+    assert with_reply[: len(ids)] == without == expected and len(with_reply) == len(ids) + 8
+    assert texts_of(alone) == ["the cat sat"] and texts_of(echoed)[0].startswith("the cat sat")
+
+
+def test_a_thought_is_bounded_by_the_effort_and_kept_apart():
+    tokenizer = chat_tokenizer("thinking")
+    tokenizer.chat_template += "<think>"
+    task = generation.Generation(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, "tiny", {"max_tokens": 140})
+    bias = {tokenizer.convert_tokens_to_ids("x"): 100}
+    results = answers(task, [chat("a", reasoning_effort=one, logit_bias=bias, regex="y") for one in ("minimal", "none")])
+    some, none = (result.body["choices"][0]["message"] for result in results)
+    assert (some["reasoning_content"], some["content"]) == ("x" * 128, "y")
+    assert none == {"role": "assistant", "content": "y", "refusal": None}
+
+
+def test_tools_may_be_narrowed_and_go_with_a_response_format():
+    tokenizer, tools = chat_tokenizer("qwen"), [NOTE, tool_of("add", x={"const": 1})]
+    task = generation.Generation(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, "tiny", {"max_tokens": 120})
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "add"}}]}
+    options = {"tools": tools, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    options |= {"response_format": format_of(SCHEMA), "parallel_tool_calls": False}
+    opener = tokenizer.convert_tokens_to_ids("<tool_call>")
+    called, answered = answers(task, [chat("a", **options, logit_bias={opener: bias}) for bias in (100, -100)])
+    assert [call["function"]["name"] for call in called.body["choices"][0]["message"]["tool_calls"]] == ["add"]
+    jsonschema.validate(json.loads(texts_of(answered)[0]), SCHEMA)
+
+
 def test_a_default_limit_shrinks_to_the_room_that_is_left():
     task = generation.Generation(*(getattr(task_of().pipeline, name) for name in ("model", "tokenizer")), "tiny", {})
     (result,) = answers(task, [{"prompt": "x" * 509, "temperature": 0}])
@@ -291,6 +330,7 @@ def test_a_default_limit_shrinks_to_the_room_that_is_left():
 
 def test_ordinary_requests_cause_no_warning(task, recwarn):
     bodies = [chat("a", temperature=0, top_p=0.9, seed=1), chat("a", stop="."), chat("a", stop=[], tools=[])]
+    bodies.append(chat("a", tool_choice="auto", parallel_tool_calls=True))
     assert all(result.body for result in answers(task, bodies))
     assert [str(one.message) for one in recwarn if "no effect" in str(one.message)] == []
 

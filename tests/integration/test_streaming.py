@@ -125,6 +125,16 @@ def test_the_calls_output_is_there_at_the_end():
     assert pieces.output.texts == ["xy"] and pieces.output.top_logprobs.shape == (1, 3, 2)
 
 
+def test_pieces_have_the_likeliest_tokens(either_path):
+    tokenizer = tokenizer_of("byte_level")
+    model = tiny_model("llama", vocab_size=len(tokenizer))
+    options = dict(inputs_for(model), tokenizer=tokenizer, max_new_tokens=5, output_logprobs="raw", top_logprobs=2)
+    pieces, expected = list(stream(model, **options)), fast(model, **options, return_dict_in_generate=True)
+    for row, (ids, values) in enumerate(zip(expected.top_token_ids, expected.top_logprobs, strict=True)):
+        found = torch.tensor([top for piece in pieces if piece.row == row for top in piece.top_logprobs])
+        torch.testing.assert_close(found, torch.stack([ids, values], 2), atol=1e-4, rtol=0)
+
+
 def test_dropping_a_stream_stops_the_generation():
     model, options = scripted(tokenizer_of("byte_level"), "Q", ["x" * 60])
     threads = threading.active_count()

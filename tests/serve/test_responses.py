@@ -60,9 +60,14 @@ def test_the_output_may_be_sent_back_as_input(served):
     assert (second.output_text, second.status) == ("the end", "completed")
 
 
-def test_tool_choice_is_kept(served):
-    choice = {"type": "function", "name": "get_time"}
-    (call,) = served.client.responses.create(input=HI, tools=TOOLS, tool_choice=choice, **OPTIONS).output
+NAMED = {"type": "function", "name": "get_time"}
+
+
+@pytest.mark.parametrize("choice", [NAMED, {"type": "allowed_tools", "mode": "required", "tools": [NAMED]}])
+def test_tool_choice_is_kept(served, choice):
+    options = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, **OPTIONS}
+    with served.wishing(call_text("get_weather", city="Rome")):
+        (call,) = served.client.responses.create(input=HI, **options).output
     assert (call.name, json.loads(call.arguments)) == ("get_time", {"zone": "UTC"})
 
 
