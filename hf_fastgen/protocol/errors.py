@@ -20,7 +20,7 @@ class RequestError(ValueError):
 class TooLong(RequestError):
     """A prompt and its reply do not fit the model."""
 
-    def __init__(self, message: str, param: str) -> None:
+    def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message, param, "context_length_exceeded")
 
 
@@ -29,7 +29,10 @@ def blaming(param: str) -> Iterator[None]:
     """Takes an error for the fault of that parameter."""
     try:
         yield
-    except (RequestError, ImportError, MemoryError):
+    except RequestError as error:
+        error.param = error.param or param
+        raise
+    except (ImportError, MemoryError):
         raise
     except Exception as error:
         raise RequestError(str(error), param) from error

@@ -1,8 +1,8 @@
 """`RequestReader`: makes a request's prompts, and the arguments of `generate` for each of its choices."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from hf_fastgen.controls.sampling.rng import as_integer, seed_at
@@ -16,6 +16,7 @@ from hf_fastgen.text.turns import thought_format_of
 
 COMPLETION_TOKENS = 16  # for a request that names no limit
 _OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_LONG_TOKEN = 8  # characters, which few texts' tokens have on average
 Ids = tuple[int, ...]
 
 
@@ -94,7 +95,7 @@ class RequestReader:
             raise ValueError(f"The model's chat template cannot take this chat: {error}") from error
         return Prompt(text, self.ids_of(text))
 
-    @cached_property
+    @functools.cached_property
     def _effort_for_template(self) -> dict[str, str]:
         """Many templates refuse some of OpenAI's efforts. They get the next higher one, or else their highest."""
         efforts, taken = list(THINKING_BUDGETS), []
@@ -120,13 +121,21 @@ class RequestReader:
     def _plain(self, given: str | list[int]) -> Prompt:
         if isinstance(given, str):
             return Prompt(given, self.ids_of(given, adds_special_tokens=True), adds_special_tokens=True)
+        self._refuse_if_far_too_long(given)
         if not all(0 <= token < self._vocabulary for token in given):
             raise ValueError(f"The token ids of `prompt` have to be from 0 to {self._vocabulary - 1}.")
         return Prompt(self._tokenizer.decode(given, clean_up_tokenization_spaces=False), tuple(given))
 
     def ids_of(self, text: str, adds_special_tokens: bool = False) -> Ids:
         text.encode()  # raises a clear error for half a surrogate pair, which the tokenizer would call a wrong type
-        return tuple(self._tokenizer(text, add_special_tokens=adds_special_tokens, verbose=False).input_ids)
+        encode = functools.partial(self._tokenizer, add_special_tokens=adds_special_tokens, verbose=False)
+        if len(text) > (enough := 2 * _LONG_TOKEN * self._positions):  # all of it may take seconds
+            self._refuse_if_far_too_long(encode(text[: int(enough)]).input_ids)
+        return tuple(encode(text).input_ids)
+
+    def _refuse_if_far_too_long(self, ids: list[int]) -> None:
+        if len(ids) > 2 * self._positions:
+            raise TooLong(f"The model takes {self._positions} tokens, but the prompt has over twice as many.")
 
     def _row_options(self, parameters: Parameters, prompt: Prompt, seed: int) -> dict[str, Any]:
         row = {**self._sampling, **parameters.row, "max_new_tokens": self._max_new_tokens(parameters, prompt)}

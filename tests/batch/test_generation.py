@@ -304,7 +304,9 @@ def test_a_thought_is_bounded_by_the_effort_and_kept_apart():
     tokenizer.chat_template += "<think>"
     task = generation.Generation(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, "tiny", {"max_tokens": 140})
     bias = {tokenizer.convert_tokens_to_ids("x"): 100}
-    results = answers(task, [chat("a", reasoning_effort=one, logit_bias=bias, regex="y") for one in ("minimal", "none")])
+    results = answers(
+        task, [chat("a", reasoning_effort=one, logit_bias=bias, regex="y") for one in ("minimal", "none")]
+    )
     some, none = (result.body["choices"][0]["message"] for result in results)
     assert (some["reasoning_content"], some["content"]) == ("x" * 128, "y")
     assert none == {"role": "assistant", "content": "y", "refusal": None}

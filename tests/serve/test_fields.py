@@ -83,7 +83,10 @@ BLAMED = {
     "modalities": {"messages": HI, "modalities": ["text", "audio"]},
     "best_of": {"prompt": "a", "best_of": 2},
     "stream_options.a": {"prompt": "a", "stream_options": {"a": 1}},
-    "response_format": {"messages": HI, "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
+    "response_format": {
+        "messages": HI,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}},
+    },
     "text": {"input": "a", "text": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
     "tools": {"messages": HI, "tools": [{"type": "custom", "custom": {"name": "a"}}]},
     "tool_choice": {"messages": HI, "tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "a"}}},

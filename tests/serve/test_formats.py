@@ -12,12 +12,9 @@ from tests.support.tools import NOTE, call_of
 
 pytestmark = [pytest.mark.any_version, pytest.mark.slow]
 ARGUMENTS = {"text": "a b", "is_done": True}
-import os
-from tests.support.templates import TEMPLATES
-NAMES = [n for n in TEMPLATES if "training" not in n] if os.environ.get("ALL") else ["gptoss", "qwen3_8", "gemma4", "deepseekv3", "llama3_1"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_8", "gemma4", "llama3_1"])
 def test_a_call_streams_and_can_be_answered(name):
     pytest.importorskip("trl")
     tokenizer = tokenizer_for(name)

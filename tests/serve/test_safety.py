@@ -119,6 +119,13 @@ def test_a_prompt_that_is_too_long_is_refused(served):
     assert served.complete([5] * 1020, logit_bias=ENDLESS["logit_bias"]).usage.total_tokens == 1024
 
 
+def test_one_that_is_far_too_long_is_refused_by_its_beginning(served):
+    with calls_to(type(served.tokenizer)) as encodings:
+        error = error_in(served.http.post(RESPONSE, json={"input": "x" * 10**6}))
+    assert (error.code, error.param) == ("context_length_exceeded", "input")
+    assert 0 < sum(len(text) for _, text in encodings) < 20_000
+
+
 def test_a_full_queue_refuses_until_it_has_room():
     with serving(*parts(positions=10**7), limits=Limits(requests=2, rows=1)) as served:
         body = {"prompt": "a", **ENDLESS}

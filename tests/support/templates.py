@@ -31,7 +31,7 @@ VOCABULARIES = {
 STRINGS = [
     "",
     " two\n\nlines \n",
-    "it's \"so\" (a), \\n \\ \t\r\n",
+    'it\'s "so" (a), \\n \\ \t\r\n',
     "<b>&amp;</b> </tool_call> </param </parameter",
     "7",
     "None",

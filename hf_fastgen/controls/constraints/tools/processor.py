@@ -41,7 +41,9 @@ class ToolCallLogitsProcessor(RowGrammars):
 
     def _tokens_of(self, text: str) -> list[int]:
         added, spelled = self._format.tokens, super()._tokens_of
-        return [token for word in self._format.words(text) for token in ([added[word]] if word in added else spelled(word))]
+        return [
+            token for word in self._format.words(text) for token in ([added[word]] if word in added else spelled(word))
+        ]
 
     def _lead(self, number: int, before: list[int], follows_thought: bool) -> Lead:
         if follows_thought and self._has_tools(number):

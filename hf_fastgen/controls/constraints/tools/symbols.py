@@ -77,7 +77,9 @@ class Symbols:
             [self._token(word) if word in self._format.tokens else literal(word) for word in words if word]
             for words in (before, after)
         )
-        return Spelling(replace(quote, opening=opening, closing=closing), tuple(limits), tuple(before), tuple(after), safe)
+        return Spelling(
+            replace(quote, opening=opening, closing=closing), tuple(limits), tuple(before), tuple(after), safe
+        )
 
     def spellings(self, quotes: tuple[Quote, ...]) -> tuple[Spelling, ...]:
         """A reader takes the first quote that opens, so no string may begin as an earlier one does."""
