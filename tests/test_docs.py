@@ -10,7 +10,7 @@ from tests.support.cases import slow
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples continue from the first one in usage.md.
-SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md", "serving.md", "batch.md"
+SELF_CONTAINED = "README.md", "usage.md", "recipes.md", "fill-mask.md", "serving.md"
 
 
 def examples(page):
@@ -18,8 +18,8 @@ def examples(page):
 
 
 FIRST_PAGES = [ROOT / "README.md", ROOT / "docs/usage.md"]
-NEEDS_A_SERVER = ROOT / "docs/server.md"  # which tests/serve/ starts for it
-LATER_PAGES = [page for page in PAGES if examples(page) and page not in (*FIRST_PAGES, NEEDS_A_SERVER)]
+AFTER_A_COMMAND = [ROOT / "docs/server.md", ROOT / "docs/batch.md"]  # whose own tests run these examples
+LATER_PAGES = [page for page in PAGES if examples(page) and page not in FIRST_PAGES + AFTER_A_COMMAND]
 WITH_EXAMPLES = [*FIRST_PAGES, *slow(*LATER_PAGES)]
 
 

@@ -1,4 +1,4 @@
-"""An output whose name ends in .csv."""
+"""Reading the results: an output whose name ends in .csv, and the example in the docs."""
 
 import csv
 import datetime
@@ -12,6 +12,7 @@ import pytest
 from hf_fastgen.batch.cli import INTERRUPTED, UNFINISHED
 from hf_fastgen.batch.journal import Journal
 from tests.batch.helpers import chat, records_in, run, write_requests
+from tests.test_docs import ROOT, examples
 
 pytestmark = pytest.mark.any_version
 OPTIONS = "--column", "text", "--max-tokens", "4"
@@ -52,6 +53,13 @@ def test_each_choice_of_openais_requests_has_a_row(causal):
     assert run(causal, output="out.csv") == 0
     rows = [["id-0", "one", "stop"]] * 2 + [["id-1", "two", "stop"], ["id-2", "three", "completed"]]
     assert [row[:3] for row in rows_in()] == [["custom_id", "reply", "finish_reason"], *rows]
+
+
+def test_the_example_in_the_docs_reads_replies_and_errors(causal):
+    write_requests([chat("a", regex="one"), chat("a", max_tokens=-1)])
+    assert run(causal) == 1
+    exec(examples(ROOT / "docs/batch.md")[0], names := {})
+    assert names["replies"] == {"id-0": "one"} and names["errors"]["id-1"].startswith("Line 2: `max_tokens`")
 
 
 def test_parquet_keeps_its_other_columns(causal):

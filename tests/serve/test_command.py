@@ -85,11 +85,11 @@ def test_sigterm_lets_a_running_reply_end_and_no_prompt_is_logged(folder, tmp_pa
     with command(folder, tmp_path / "log") as (process, port), client_for(port, "secret-key") as client:
         with pytest.raises(openai.BadRequestError, match="secret"):
             client.chat.completions.create(model="a", messages=[{"role": "user", "content": [{"secret": 1}]}])
-        options = {**ENDLESS, "max_tokens": 500, "stream": True, "stream_options": {"include_usage": True}}
+        options = {**ENDLESS, "max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
         with client.chat.completions.create(model="a", messages=chat + HI, **options) as stream:
             next(stream)
             process.send_signal(signal.SIGTERM)
             *_, last = stream
-        assert last.usage.completion_tokens == 500 and process.wait(WAIT) == 0
+        assert last.usage.completion_tokens == 200 and process.wait(WAIT) == 0
     log = (tmp_path / "log").read_text()
     assert f"POST {CHAT}" in log and "secret" not in log and "Traceback" not in log

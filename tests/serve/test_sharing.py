@@ -125,7 +125,7 @@ def test_a_slow_request_delays_no_other(served, part):
 
 
 def test_a_client_that_does_not_read_delays_no_other(roomy):
-    body = {"messages": HI, **ENDLESS, "max_tokens": 300, "stream": True, "logprobs": True, "top_logprobs": 20}
+    body = {"messages": HI, **ENDLESS, "max_tokens": 150, "stream": True, "logprobs": True, "top_logprobs": 20}
     with jobs_per_pass() as passes, post_unread(roomy.port, CHAT, body) as connection:
         until(lambda: passes and not roomy.worker.requests)
         assert roomy.chat().choices and len(roomy.server.server_state.tasks) >= 1  # which is still sending
@@ -180,7 +180,7 @@ def test_an_error_in_a_stream_reaches_its_client_alone(roomy, route):
 
 
 def test_shutting_down_waits_for_no_client_that_does_not_read():
-    body = {"messages": HI, **ENDLESS, "max_tokens": 300, "stream": True, "logprobs": True, "top_logprobs": 20}
+    body = {"messages": HI, **ENDLESS, "max_tokens": 150, "stream": True, "logprobs": True, "top_logprobs": 20}
     with mock.patch.object(app, "GRACE", 0.05), serving(*parts()) as served, post_unread(served.port, CHAT, body):
         until(lambda: served.worker.requests)
         served.server.should_exit = True

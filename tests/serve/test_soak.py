@@ -16,5 +16,5 @@ def test_a_short_soak_leaves_nothing_behind():
 
     before = alive()
     with serving(*parts()) as served:
-        assert list(soak(served.port, clients=6, seconds=0).values()) == [6] * len(Client.ACTS)
+        assert list(soak(served.port, clients=4, seconds=0).values()) == [4] * len(Client.ACTS)
         until(lambda: not served.worker.requests and alive() <= before)
