@@ -26,6 +26,7 @@ from hf_fastgen.serve.ticket import Ticket
 
 CHAT_TOKENS = 2**15  # for a request that names no limit
 PREFIX_CACHE_SIZE = "1GiB"
+_WORTH_PREPARING_AGAIN = 32  # tokens
 
 
 class Jobs:
@@ -100,6 +101,12 @@ class _Listener(Channel):
             else:
                 self._ticket.put(delta)
         self.room.release()
+
+
+def misses_a_prefix(job: Job) -> bool:
+    """Whether another job has cached much more of its prompt since it was prepared."""
+    cache = job.call.speed_option("prefix_cache")
+    return cache is not None and cache.tokens_gained() >= _WORTH_PREPARING_AGAIN
 
 
 def last_delta(job: Job) -> Delta:

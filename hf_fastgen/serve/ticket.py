@@ -25,11 +25,6 @@ class Ticket:
         self._has_news = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
-    @property
-    def next_length(self) -> int:
-        """Of the prompt of its next choice."""
-        return len(self.request.rows[self.unstarted[0]].prompt.ids)
-
     def put(self, update: Delta | RequestError) -> None:
         """The reader gets it after `announce`."""
         self._updates.append(update)

@@ -13,7 +13,7 @@ from hf_fastgen.engine.job import Job
 from hf_fastgen.engine.scheduler import Scheduler
 from hf_fastgen.planning.model.facts import ModelFacts
 from hf_fastgen.protocol.errors import RequestError
-from hf_fastgen.serve.jobs import Jobs, last_delta
+from hf_fastgen.serve.jobs import Jobs, last_delta, misses_a_prefix
 from hf_fastgen.serve.patience import PATIENCE, POLL, aside, patiently
 from hf_fastgen.serve.ticket import Ticket, announce
 from hf_fastgen.tasks.text_generation.batch_rules import token_budget
@@ -111,9 +111,15 @@ class Worker:
 
     def _start_next(self) -> None:
         """Starts one choice at most, so that its prompt is in the prefix cache for the next."""
-        if self._submit_prepared() and self._waiting and self._has_room(self._waiting[0].next_length):
+        if not self._next_prepared() and self._waiting and self._has_room(self._waiting[0]):
             self._start(self._waiting.popleft())
-            self._submit_prepared()
+        if prepared := self._next_prepared():
+            ticket = self._preparing[prepared]
+            if prepared.exception() or ticket.is_closed or self._has_room(ticket):
+                self._submit(prepared, self._preparing.pop(prepared))
+
+    def _next_prepared(self) -> Future[Job] | None:
+        return next((prepared for prepared in self._preparing if prepared.done()), None)
 
     def _advance(self) -> None:
         for job in self._scheduler.step():
@@ -126,39 +132,36 @@ class Worker:
         if not self._running:  # a pass that ran out of memory has lowered it
             self._scheduler.max_rows = self._limits.rows
 
-    def _has_room(self, needed: int) -> bool:
-        """For a prompt of so many tokens. One that is still being prepared holds none, since that may take long."""
+    def _has_room(self, ticket: Ticket) -> bool:
+        """For its next choice. One that is still being prepared holds none, since that may take long."""
         held = sum(job.input_ids.shape[1] + len(job.requests[0].generated) for job in self._running)
+        needed = len(ticket.request.rows[ticket.unstarted[0]].prompt.ids)
         return not held or (len(self._running) < self._scheduler.max_rows and held + needed <= self._most_tokens)
 
     def _start(self, ticket: Ticket) -> None:
-        row = ticket.unstarted.popleft()
         if ticket.request.parameters.echoes:
             try:
-                self.jobs.echo(ticket, row)
+                self.jobs.echo(ticket, ticket.unstarted[0])
             except Exception as error:
                 ticket.fail(error)
         if ticket.request.generates and not ticket.is_closed:
-            prepared = aside(self.jobs.prepare, ticket, row)
-            self._preparing[prepared] = ticket
-            wait([prepared], PATIENCE)  # a schema may take much longer to compile
+            self._prepare(ticket)
         else:
             self._requeue(ticket)
 
-    def _submit_prepared(self) -> bool:
-        """Returns False if a job has to wait for room."""
-        for prepared in [future for future in self._preparing if future.done()]:
-            is_wanted = not (prepared.exception() or self._preparing[prepared].is_closed)
-            if is_wanted and not self._has_room(prepared.result().input_ids.shape[1]):
-                return False
-            self._submit(prepared, self._preparing.pop(prepared))
-        return True
+    def _prepare(self, ticket: Ticket) -> None:
+        prepared = aside(self.jobs.prepare, ticket, ticket.unstarted[0])
+        self._preparing[prepared] = ticket
+        wait([prepared], PATIENCE)  # a schema may take much longer to compile
 
     def _submit(self, prepared: Future[Job], ticket: Ticket) -> None:
         if (error := prepared.exception()) is not None:
             ticket.fail(error)
+        elif misses_a_prefix(job := prepared.result()) and not ticket.is_closed:
+            self._scheduler.cancel(job)
+            self._prepare(ticket)  # which is quick now, since its grammar is compiled
+            return
         else:
-            job = prepared.result()
             if ticket.request.parameters.is_constrained:
                 job.loop = functools.partial(patiently, job.loop)
             self._running[job] = ticket
@@ -167,6 +170,7 @@ class Worker:
 
     def _requeue(self, ticket: Ticket) -> None:
         """Requests take turns, so that one with many choices holds up no other."""
+        ticket.unstarted.popleft()
         if ticket.unstarted and not ticket.is_closed:
             self._waiting.append(ticket)
         self._release(ticket)

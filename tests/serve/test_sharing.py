@@ -1,6 +1,7 @@
 """Requests share passes and prefixes, and none holds up another. Threads meet at events, so nothing is timed."""
 
 import contextlib
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 
 from hf_fastgen.controls.constraints.grammar import processor as grammar
 from hf_fastgen.engine.engine import Engine
+from hf_fastgen.engine.preparation import jobs
 from hf_fastgen.engine.scheduler import Scheduler
 from hf_fastgen.planning.split_costs import Costs
 from hf_fastgen.protocol.fields import CHAT, COMPLETION
@@ -107,6 +109,18 @@ def test_a_chats_history_is_computed_once_for_each_caller(served):
         assert tokens_fed(other, longer) == both and tokens_fed(other, longer) == 1
 
 
+def test_requests_that_are_prepared_side_by_side_compute_their_prefix_once(served):
+    """As agents' first requests are, while their tools compile."""
+    chats = [[STORY[0], {"role": "user", "content": text}] for text in PROMPTS]
+    with client_for(served.port, "new") as client, ThreadPoolExecutor(len(chats)) as pool:
+        ask = functools.partial(client.chat.completions.create, model="tiny", max_tokens=1)
+        with held_up(jobs, "_forward"):  # which follows the look-up in the cache
+            replies = pool.map(lambda chat: ask(messages=chat), chats)
+            until(lambda: len(served.worker._preparing) == len(chats))
+        first, *others = sorted(reply.usage.prompt_tokens_details.cached_tokens for reply in replies)
+    assert first == 0 and min(others) > len(served.tokenizer.encode(STORY[0]["content"]))
+
+
 SLOW_PARTS = {
     "tokenizing": (RequestReader, "_plain", lambda *_: True),
     "compiling": (grammar, "matcher_of", lambda *_: True),
@@ -143,8 +157,8 @@ def test_a_disconnect_frees_its_rows_within_a_pass(roomy, stream):
             (ticket,), before = roomy.worker.tickets, len(passes)
             until(lambda: ticket.is_closed)
         until(lambda: not roomy.worker.requests)
-    jobs = [job for *_, group in passes[before:] for job in group]
-    assert len(jobs) == len(set(jobs)) <= 2 and roomy.worker._scheduler.is_idle
+    fed = [job for *_, group in passes[before:] for job in group]
+    assert len(fed) == len(set(fed)) <= 2 and roomy.worker._scheduler.is_idle
 
 
 def test_a_disconnect_ends_a_prompt_of_several_passes_too(roomy):
