@@ -9,6 +9,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from hf_fastgen.protocol.deltas import Delta
 from hf_fastgen.protocol.errors import RequestError
 from hf_fastgen.protocol.writer import Writer
 from hf_fastgen.serve.ticket import Ticket, announce
@@ -50,10 +51,13 @@ class Answer(Response):
         while not writer.is_done:
             if isinstance(update := await self._ticket.next_update(), RequestError):
                 return error_response(update)
-            events = writer.add(update)
+            events = self._add(update)
             if writer.parameters.given.get("stream"):
                 return StreamingResponse(self._stream(events), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
         return json_response(writer.stamp | writer.body())
+
+    def _add(self, deltas: list[Delta]) -> list[dict[str, Any]]:
+        return [event for delta in deltas for event in self._writer.add(delta)]
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -67,7 +71,7 @@ class Answer(Response):
             if isinstance(update := await self._ticket.next_update(), RequestError):
                 yield _frame(self._writer.failure(update))
                 return
-            if events := self._writer.add(update):
+            if events := self._add(update):
                 yield "".join(map(_frame, events))
         yield self._writer.stream_end
 

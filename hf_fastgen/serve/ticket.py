@@ -23,11 +23,13 @@ class Ticket:
         self.is_closed = False  # it has failed, or its client has gone
         self._updates: deque[Delta | RequestError] = deque()
         self._has_news = asyncio.Event()
+        self.is_urgent = True  # its reader waits for the first update, or has the last of a choice to send
         self._loop = asyncio.get_running_loop()
 
     def put(self, update: Delta | RequestError) -> None:
         """The reader gets it after `announce`."""
         self._updates.append(update)
+        self.is_urgent |= isinstance(update, RequestError) or update.finish_reason is not None
 
     def fail(self, error: BaseException) -> None:
         if self.is_closed:
@@ -40,11 +42,18 @@ class Ticket:
         else:
             self.put(server_error(error))
 
-    async def next_update(self) -> Delta | RequestError:
+    async def next_update(self) -> list[Delta] | RequestError:
+        """All the deltas that have come, or the error that follows them."""
         while not self._updates:
             self._has_news.clear()
             await self._has_news.wait()
-        return self._updates.popleft()
+        if isinstance(error := self._updates[0], RequestError):
+            return error
+        deltas = []
+        while self._updates and isinstance(delta := self._updates[0], Delta):
+            deltas.append(delta)
+            self._updates.popleft()
+        return deltas
 
 
 def announce(tickets: Iterable[Ticket]) -> None:
@@ -55,6 +64,8 @@ def announce(tickets: Iterable[Ticket]) -> None:
             ticket._has_news.set()
 
     if due := [ticket for ticket in tickets if ticket._updates]:
+        for ticket in due:
+            ticket.is_urgent = False
         with contextlib.suppress(RuntimeError):  # the loop has ended
             due[0]._loop.call_soon_threadsafe(wake)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import queue
+import time
 from collections import deque
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from hf_fastgen.serve.patience import PATIENCE, POLL, aside, patiently
 from hf_fastgen.serve.ticket import Ticket, announce
 from hf_fastgen.tasks.text_generation.batch_rules import token_budget
 
+_SEND_EVERY = 0.04  # seconds. Quicker passes send their tokens together, since each write takes time from the model
 _ENDED = "The server has stopped running its model."
 
 
@@ -43,6 +45,7 @@ class Worker:
         self._waiting: deque[Ticket] = deque()  # for their next choice to start
         self._preparing: dict[Future[Job], Ticket] = {}
         self._running: dict[Job, Ticket] = {}
+        self._last_sent = 0.0
 
     @property
     def requests(self) -> int:
@@ -107,7 +110,9 @@ class Worker:
             self._drop_closed()
             self._advance()
         finally:
-            announce(served)
+            if is_due := time.monotonic() >= self._last_sent + _SEND_EVERY:
+                self._last_sent = time.monotonic()
+            announce(ticket for ticket in served if is_due or ticket.is_urgent)
 
     def _start_next(self) -> None:
         """Starts one choice at most, so that its prompt is in the prefix cache for the next."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -136,6 +137,14 @@ def test_a_slow_request_delays_no_other(served, part):
         assert has_begun.wait(WAIT)
         assert served.chat().choices[0].message.content == served.stock(HI)[0] and not slow.done()
     assert slow.result(WAIT).choices[0].text == "xyzxyz"
+
+
+def test_the_first_and_the_last_token_wait_for_no_clock(roomy):
+    with mock.patch.object(worker, "_SEND_EVERY", math.inf):
+        with roomy.chat(stream=True, **ENDLESS) as stream:
+            assert next(stream).choices[0].delta.role == "assistant"
+        assert list(roomy.chat(stream=True))[-1].choices[0].finish_reason == "length"
+    until(lambda: not roomy.worker.requests)
 
 
 def test_a_client_that_does_not_read_delays_no_other(roomy):
