@@ -18,7 +18,9 @@ def examples(page):
 
 
 FIRST_PAGES = [ROOT / "README.md", ROOT / "docs/usage.md"]
-WITH_EXAMPLES = [*FIRST_PAGES, *slow(*(page for page in PAGES if examples(page) and page not in FIRST_PAGES))]
+AFTER_A_COMMAND = [ROOT / "docs/server.md", ROOT / "docs/batch.md"]  # whose own tests run these examples
+LATER_PAGES = [page for page in PAGES if examples(page) and page not in FIRST_PAGES + AFTER_A_COMMAND]
+WITH_EXAMPLES = [*FIRST_PAGES, *slow(*LATER_PAGES)]
 
 
 @pytest.mark.checkpoint
