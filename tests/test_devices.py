@@ -10,6 +10,7 @@ from transformers import LogitsProcessor, StoppingCriteria
 
 import hf_fastgen as fast
 from hf_fastgen.controls.constraints.constraint import Constraint
+from hf_fastgen.options.per_row import Form
 from hf_fastgen.runtime.runner.buckets import LengthBucket
 from tests.support.device_checks import DTYPES, check, runs_on_mps, watching
 from tests.support.tokenizers import tokenizer_of
@@ -127,7 +128,7 @@ def test_a_grammar_reads_the_device_once_and_mixes_no_devices(dtype):
     scores, numbers = torch.zeros(3, 320, dtype=dtype), torch.tensor([[0], [-1], [0]])
     for processor in (
         CLASSES["GrammarLogitsProcessor"](tokenizer, 4, regex="a+"),
-        CLASSES["RowGrammars"]([("regex", "a+")], numbers, tokenizer, 4, 1),
+        CLASSES["RowGrammars"]([Form("regex", "a+")], numbers, tokenizer, 4, 1),
     ):
         with two_devices():
             assert processor(ids, scores).dtype == dtype

@@ -15,6 +15,7 @@ import pydantic
 import pytest
 
 from hf_fastgen.controls.constraints.schema.source import schema_text
+from hf_fastgen.text.schema import validation
 from hf_fastgen.text.schema.validation import why_invalid
 from tests.constraints.matching import Language
 from tests.constraints.schemas import random_schema, random_value, tangled_schema
@@ -271,3 +272,8 @@ def test_a_refusal_gives_the_pointer():
 def test_the_empty_string_may_be_the_only_one(schema):
     language = Language(json_schema={"type": "string", **schema})
     assert '""' in language and '"a"' not in language
+
+
+def test_a_pattern_that_backtracks_for_ever_is_given_up(monkeypatch):
+    monkeypatch.setattr(validation, "_MOST_SECONDS", 0.01)
+    assert "could not be checked" in why_invalid("a" * 60 + "!", {"pattern": "^(a|aa|a?)+(a|b)*\\1$"})

@@ -10,6 +10,8 @@ from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 
 import hf_fastgen
+from hf_fastgen.engine.preparation.prepare import prepare
+from hf_fastgen.engine.scheduler import Scheduler
 from hf_fastgen.planning.report import observe
 from hf_fastgen.runtime.replay.recorder import Recorder
 from hf_fastgen.runtime.replay.replayer import Replayer
@@ -226,3 +228,17 @@ def test_recordings_that_go_unused_become_rare_and_come_back():
             served.clear()
             model.generate(**options)
     assert len(served) == 14
+
+
+def test_one_check_serves_the_calls_that_began_before_it():
+    model = tiny_model("llama")
+    options = dict(inputs_for(model, (9,)), max_new_tokens=10, min_new_tokens=10, speculate=False)
+    expected = model.generate(**inputs_for(model, (9,)), max_new_tokens=10, min_new_tokens=10)
+    with hf_fastgen.install(), early_recordings():
+        model.generate(**options)
+        with calls_to(Replayer, "_check") as checks, replays() as served:
+            jobs = [prepare(model.generate, **options) for _ in range(3)]
+            assert all(torch.equal(Scheduler(model).run(job), expected) for job in jobs)
+            assert len(checks) == 1 and len(served) == 8 + 9 + 9
+            model.generate(**options)
+            assert len(checks) == 2

@@ -1,7 +1,8 @@
 """`Replayer`: runs each step of a call from a recording if one serves, and decides when to make one.
 
 A recording freezes whatever the model's code has read: attributes, functions, closures, globals and torch's settings.
-Not all of that can be watched. So each call runs one step both ways before it trusts the recordings of earlier calls.
+Not all of that can be watched. So each call runs one step both ways before it trusts the recordings of earlier calls,
+unless another call has done so since it began.
 """
 
 import itertools
@@ -66,12 +67,13 @@ class Replayer:
         self._has_snapshot = False
         self._bound: dict[Executable, list[Values]] = {}
         self._trusted: set[int] = set()  # the epochs whose recordings agree with the model in this call
+        self._began_at = next(_epochs)
         self.failure: Reason | None = None
         self.is_ready = False  # a recording has served the last step
 
     def model_key(self) -> object:
-        """The same for calls that would replay the same recordings."""
-        return (self._snapshot.digest, self._has_graphs) if self._may_replay() else self
+        """The same for calls that would replay the same recordings. The one that runs the pass looks for changes."""
+        return (self._snapshot.digest, self._has_graphs) if self._has_snapshot or self._may_replay() else self
 
     def run(self, steps: list[Step], passes_left: int) -> list[torch.Tensor]:
         """Each step's result, as if they ran in turn. Those that one recording serves share a pass."""
@@ -146,6 +148,8 @@ class Replayer:
         """The results of as many steps as one recording fits."""
         variants = self._store.variants(key)
         for recording in variants:
+            if recording.checked_at > self._began_at:
+                self._trusted.add(recording.epoch)
             is_proven = recording.has_served and recording.epoch in self._trusted
             fitting = steps if is_proven else steps[:1]
             while fitting:
@@ -192,7 +196,7 @@ class Replayer:
 
         They come after the recorded one, so a value that the recording has frozen shows.
         """
-        replayed, failure = [], None
+        replayed, failure, began_at = [], None, next(_epochs)
         restore = [checkpoint(step.state) for step in steps]
         for _ in range(1 + self._has_graphs):  # the first run captures them
             try:
@@ -206,6 +210,7 @@ class Replayer:
             self._trusted.add(recording.epoch)
             recording.epoch = min(self._trusted)  # so that one check serves later calls for all of these
             recording.has_served = executable.is_checked = True
+            recording.checked_at = began_at
             return expected
         self._store.forget_recordings()
         if recording.epoch in self._trusted:  # or else it is only stale, and a new one will do

@@ -23,6 +23,7 @@ class Recording:
     # Those of one epoch have agreed with the model in the same call. So if one still agrees, they all do.
     epoch: int
     has_served: bool = False
+    checked_at: int = -1  # when its last check began, on the clock of the epochs
     # By their lanes. A thread takes one out for a pass, so no two share buffers.
     _idle: dict[int, list[Executable]] = field(default_factory=dict)
 

@@ -14,10 +14,15 @@ import regex
 from hf_fastgen.text.schema.document import Document, SchemaError
 from hf_fastgen.text.schema.formats import FORMATS
 
+_MOST_SECONDS = 2  # a pattern that backtracks could keep a server's core busy for good
+
 
 def is_found(pattern: str, text: str, pointer: str = "#") -> bool:
+    pattern = re.sub(r"\\[xu]\{(\w+)\}", lambda code: rf"\U{code[1]:0>8}", pattern)
     try:
-        return regex.search(re.sub(r"\\[xu]\{(\w+)\}", lambda code: rf"\U{code[1]:0>8}", pattern), text) is not None
+        return regex.search(pattern, text, timeout=_MOST_SECONDS) is not None
+    except TimeoutError:
+        raise SchemaError(pointer, f"the pattern takes over {_MOST_SECONDS} seconds to search for") from None
     except regex.error as error:
         raise SchemaError(pointer, f"the pattern is not valid: {error}") from None
 
