@@ -48,7 +48,7 @@ from hf_fastgen.engine.beam.state import BeamResult, BeamState
 from hf_fastgen.runtime.cache.prefix_cache import PrefixCache
 from hf_fastgen.tasks.fill_mask.pipeline import FastFillMaskPipeline
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BadWordsLogitsProcessor",

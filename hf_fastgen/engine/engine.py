@@ -1,7 +1,9 @@
 """`Engine`: one model's passes. It joins what its schedulers ask for, as lanes or as rows."""
 
+import contextlib
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from itertools import islice
@@ -17,9 +19,11 @@ from hf_fastgen.runtime.replay.recorder import checkpoint
 from hf_fastgen.runtime.replay.replayer import MOST_LANES, thread_state
 from hf_fastgen.runtime.runner.inputs import StepInputs
 from hf_fastgen.runtime.runner.runner import Passes
+from hf_fastgen.utils.device import is_host
 
 MOST_ROWS = 256  # of a joined batch. Each has a row of logits
 _WIDEST_LANE = 8  # tokens. Beyond that a product is bound by arithmetic, and gains nothing from company
+_LONGEST_TURN = 128  # tokens. A longer prompt would hold the others' replies up
 Execute = Callable[[list[StepInputs]], list[torch.Tensor]]
 
 
@@ -29,6 +33,12 @@ class Engine:
     def __init__(self) -> None:
         self.members: weakref.WeakSet[Member] = weakref.WeakSet()  # those that are decoding, and may share their passes
         self._queues = PassQueues()
+        self._turn = threading.RLock()
+
+    def turn_for(self, job: Job, tokens: int) -> contextlib.AbstractContextManager:
+        """Short passes on a CPU take turns. Side by side, they would fight for the cores and the GIL at each op."""
+        takes_turns = job.plan.sharing and is_host(job.forward.device) and tokens <= _LONGEST_TURN
+        return self._turn if takes_turns else contextlib.nullcontext()
 
     def new_member(self) -> Member:
         return self._queues.new_member()
@@ -56,6 +66,7 @@ class Engine:
         execute: Execute = functools.partial(way, steps_left=steps_left)
         if len(passes) > 1:
             execute = functools.partial(_undoably, execute)
+        execute = functools.partial(_in_turn, self.turn_for(lead, sum(one.tokens for one in inputs)), execute)
 
         with matmul.using(lead.call.products):
             is_shared = lead.plan.sharing and not joins_rows
@@ -105,6 +116,11 @@ def _load(job: Job, inputs: list[StepInputs]) -> float:
     layers = {id(layer): layer for one in inputs[:MOST_LANES] for layer in one.access.layers}
     cache_bytes = sum(store.nbytes for layer in layers.values() for store in layer.stores)
     return max(share, cache_bytes / job.call.facts.cache_budget)
+
+
+def _in_turn(turn: contextlib.AbstractContextManager, execute: Execute, inputs: list[StepInputs]) -> list[torch.Tensor]:
+    with turn:
+        return execute(inputs)
 
 
 def _undoably(execute: Execute, inputs: list[StepInputs]) -> list[torch.Tensor]:

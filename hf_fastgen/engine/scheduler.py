@@ -89,6 +89,7 @@ class Scheduler:
         while self.waiting and (not self.running or self.has_room(self.waiting[0].rows, self.waiting[0].tokens)):
             self._leave_decoding()
             job = self.waiting[0]
+            job.forward.prompt_turn = self._engine.turn_for(job, job.input_ids.numel())
             self.running[job] = job.steps()
             self.waiting.popleft()
             self._resume(job, None)  # which feeds its prompts

@@ -11,7 +11,7 @@ import torch
 from bench import llama_cpp, random_weights
 from bench.context import Context
 from bench.generation import SMOL, generate_with
-from bench.measure import Figure, Target, Timed, Workload
+from bench.measure import Figure, Target, Timed, Workload, is_default
 from bench.threads import Clock
 
 _TOKENS = 64
@@ -23,8 +23,9 @@ def _reply(model: Any, ids: torch.Tensor, gguf: Path | None, at_least: float) ->
 
     def timed(side: str, **speed: Any) -> Timed:
         clock = Clock()
-        output = generate_with(model, input_ids=ids, **options, streamer=clock)[side](**speed)
-        if speed.keys() <= {"speculate"}:
+        generate = generate_with(model, input_ids=ids, **options, streamer=clock)[side]
+        output = generate(**speed | {"speculate": False}) if side == "fast" else generate()
+        if is_default(speed):
             waits[side].append(clock.wait)
         return Timed(output, clock.times[-1] - clock.times[2])
 
@@ -32,7 +33,7 @@ def _reply(model: Any, ids: torch.Tensor, gguf: Path | None, at_least: float) ->
         return [Figure(f"{name}: seconds to the first token", statistics.median(own)) for name, own in waits.items()]
 
     variants: dict[str, Callable] = {"stock": lambda: timed("stock")}
-    variants["fast"] = lambda **speed: timed("fast", **speed | {"speculate": False})
+    variants["fast"] = lambda **speed: timed("fast", **speed)
     if complete := llama_cpp.serve(gguf, slots=1, tokens=ids.shape[1] + 2 * _TOKENS):
 
         def peer() -> Timed:

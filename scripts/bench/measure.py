@@ -161,6 +161,11 @@ def _in_other_order(call: Callable[[], Any]) -> Any:
         return call()
 
 
+def is_default(speed: dict[str, Any]) -> bool:
+    """Whether our side is running as "fast", and not as one of the variants that are made from it."""
+    return not speed and OTHER_ORDER not in checks.settings()
+
+
 def _with_switches(workload: Workload, tally: Tally, device: torch.device, is_half: bool) -> Workload:
     """Adds our side with each speed option off, where that changes anything."""
     fast, variants, targets = workload.variants["fast"], dict(workload.variants), list(workload.targets)

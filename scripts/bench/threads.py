@@ -12,7 +12,7 @@ import hf_fastgen
 from bench import llama_cpp
 from bench.context import Context
 from bench.generation import SMOL, generate_batch
-from bench.measure import OTHER_ORDER, Figure, Target, Workload
+from bench.measure import OTHER_ORDER, Figure, Target, Workload, is_default
 from bench.rounding import SAMPLING, sample_agreement
 
 _QUESTIONS = (
@@ -60,16 +60,18 @@ def threads(context: Context, is_sampled: bool = False) -> Workload:
     def reply(place: int, **options: Any) -> list[int]:
         return model.generate(**inputs[place], max_new_tokens=_TOKENS, **sampling, **options)[0].tolist()
 
-    def served(name: str) -> list[list[int]]:
+    def served(name: str | None) -> list[list[int]]:
         def timed(place: int) -> tuple[list[int], float]:
             return reply(place, streamer=(clock := Clock())), clock.wait
 
-        replies, waits[name] = zip(*_arriving(timed), strict=True)
+        replies, seconds = zip(*_arriving(timed), strict=True)
+        if name:
+            waits[name] = seconds
         return list(replies)
 
     def fast(name: str = "fast", **speed: Any) -> list[list[int]]:
         with hf_fastgen.install(**speed):
-            return served(name)
+            return served(name if name == _ALONE or is_default(speed) else None)
 
     def first_tokens(*_: Any) -> list[Figure]:
         summaries = {"median": statistics.median, "worst": max}

@@ -15,6 +15,7 @@ from hf_fastgen.planning.model import facts
 from hf_fastgen.planning.report import observe
 from hf_fastgen.runtime.kernels.library import library
 from hf_fastgen.runtime.runner.forward import Forward
+from hf_fastgen.runtime.runner.model_runner import ModelRunner
 from tests.support.cases import pairwise
 from tests.support.compare import assert_close, paths, skip_if_it_has_its_own_cache, skip_if_masks_cannot_be_recorded
 from tests.support.forcing import early_recordings, guesses, small_products
@@ -263,3 +264,16 @@ def test_drafts_pause_while_other_calls_fill_the_pass(our_order):
         with jobs_per_pass() as crowded:
             assert all(torch.equal(output, expected) for output in together(model, calls))
     assert len(alone) < 25 and len(crowded) > 4 * 30
+
+
+@pytest.mark.parametrize(("length", "is_in_turn"), [(128, True), (129, False)])
+def test_only_a_short_prompt_takes_turns_with_the_passes(length, is_in_turn):
+    model, feed, held = tiny_model("llama"), ModelRunner._feed_prompts, []
+
+    def noting(*arguments):
+        held.append(engine_of(model)._turn._is_owned())
+        return feed(*arguments)
+
+    with hf_fastgen.install(), mock.patch.object(ModelRunner, "_feed_prompts", noting):
+        model.generate(**inputs_for(model, (length,)), max_new_tokens=20)
+    assert held == [is_in_turn] and not engine_of(model)._turn._is_owned()

@@ -13,6 +13,12 @@ from hf_fastgen.runtime.replay.executable import Executable
 from hf_fastgen.runtime.replay.lean import lean
 from hf_fastgen.runtime.replay.recorder import Recorder, Step
 from hf_fastgen.runtime.replay.tape import is_same
+from tests.kernels.helpers import threads
+from tests.replay.common import LOGITS
+from tests.support.compare import fast
+from tests.support.forcing import early_recordings, guesses
+from tests.support.models import inputs_for, tiny_model
+from tests.support.spies import replays
 
 pytestmark = pytest.mark.skipif(library() is None, reason="the C kernels are missing")
 CHAINS = {
@@ -46,3 +52,13 @@ def test_an_op_with_other_bits_stays_torchs():
         executable, in_c = executable_of(lambda x: x * x, x, lanes=1)
     native._checked_choice.cache_clear()
     assert not in_c and torch.equal(executable.run(executable.bind([], 1), [[0, x]])[0], x * x)
+
+
+def test_lanes_keep_their_bits_on_several_threads(our_order):
+    model = tiny_model("llama", hidden_size=256, intermediate_size=256, head_dim=64).bfloat16()
+    options = dict(inputs_for(model, (40,)), max_new_tokens=24, min_new_tokens=24, **LOGITS)
+    with threads(3):
+        expected = model.generate(**options)
+        with early_recordings(), guesses(expected.sequences, 1, width=5), replays() as served:
+            output = fast(model, **options)
+    assert max(served) == 5 and torch.equal(torch.stack(output.logits), torch.stack(expected.logits))

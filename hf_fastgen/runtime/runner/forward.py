@@ -1,5 +1,6 @@
 """`Forward`: runs prepared inputs through the model, or through a recording of it."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -34,6 +35,7 @@ class Forward:
         self.model, self.device, self.replayer, self.tally = model, device, replayer, tally
         self._adapters = adapters
         self.is_crowded = False  # other jobs fill the passes, so that a draft would cost as much as it saves
+        self.prompt_turn: contextlib.AbstractContextManager = contextlib.nullcontext()  # held while prompts are fed
 
     @property
     def is_replaying(self) -> bool:

@@ -89,7 +89,8 @@ class ModelRunner(Runner):
         self._forward.tally.stock += batch.size * self._length
         self._make_caches(batch.device, has_repeats)
         self._feeder = self._plain_feeder()
-        logits, logprobs = self._feed_prompts(batch, first_rows)
+        with self._forward.prompt_turn:
+            logits, logprobs = self._feed_prompts(batch, first_rows)
 
         for cache in self._caches:
             if cache is self._shared or has_repeats:
