@@ -17,9 +17,13 @@ from hf_fastgen.tasks.fill_mask.pipeline import FastFillMaskPipeline
 from hf_fastgen.tasks.text_generation.settings import is_requested, require_text_generation
 from hf_fastgen.utils.reason import USE_STOCK_CODE, Paths, Reason
 
-_OFF = Reason("call `hf_fastgen.install()`, or use a `FastGenerationConfig`", "Either turns the plugin on.")
+_OFF = Reason(
+    "neither `hf_fastgen.install()` nor a config has turned the plugin on",
+    "Call `hf_fastgen.install()`, or use a `FastGenerationConfig`.",
+)
 _STOCK_PIPELINE = Reason(
-    "make the pipeline after `hf_fastgen.install()`, or with `FastFillMaskPipeline`", "Either turns the plugin on."
+    "the pipeline is stock's, and no `FastFillMaskPipeline`",
+    "Make it after `hf_fastgen.install()`, or with `pipeline_class=FastFillMaskPipeline`.",
 )
 _MEDIA_TASKS = "automatic-speech-recognition", "image-text-to-text", "image-to-text"
 # Nearly every call takes these, and they save a lone call little.
@@ -97,7 +101,13 @@ def _reads_media(pipeline: Pipeline) -> bool:
 
 
 def _call_paths(model: PreTrainedModel, work: Callable[[], Any]) -> Paths:
-    if (call := planned_call(work)) is None:
+    kernel = model.config._attn_implementation
+    try:
+        call = planned_call(work)
+    finally:
+        if model.config._attn_implementation != kernel:  # as Whisper's `generate` leaves it for timestamps of words
+            model.config._attn_implementation = kernel
+    if call is None:
         return {LOOP: Reason(f"{type(model).__name__} has a `generate` of its own", USE_STOCK_CODE)}
     return call.paths
 

@@ -18,7 +18,8 @@ RENAMED = {
     "max_output_tokens": "max_new_tokens",
     "stop": "stop_strings",
 }
-SAME_NAME = {name: one.values for name, one in ROW_OPTIONS.items() if name not in ("do_sample", *RENAMED.values())}
+_INSTEAD = {"max_new_tokens": "max_tokens", "stop_strings": "stop", "do_sample": "temperature"}
+SAME_NAME = {name: one.values for name, one in ROW_OPTIONS.items() if name not in _INSTEAD}
 
 Fields = dict[str, Any]  # each has its `Values`, or the `Fields` of the object that it holds
 
@@ -112,7 +113,9 @@ def check_fields(given: dict[str, Any], known: Fields, path: str = "") -> None:
             continue
         param = path + name
         if name not in known:
-            raise RequestError(f"The parameter `{param}` is unknown, or not offered here.", param, "unknown_parameter")
+            advice = f" Pass `{_INSTEAD[param]}`." if param in _INSTEAD else ""
+            message = f"The parameter `{param}` is unknown, or not offered here.{advice}"
+            raise RequestError(message, param, "unknown_parameter")
         with blaming(param):
             if isinstance(known[name], Values):
                 known[name].require(param, value)

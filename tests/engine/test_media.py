@@ -147,3 +147,12 @@ def test_explain_takes_a_speech_pipeline():
     with hf_fastgen.install():
         assert plan.REPLAY in hf_fastgen.explain(generator, audio, **options).fast
         assert generator(audio, **options) == expected
+
+
+@pytest.mark.checkpoint
+@pytest.mark.slow
+def test_explain_leaves_whispers_attention_as_it_is():
+    generator = pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    with hf_fastgen.install():
+        explanation = hf_fastgen.explain(generator, torch.zeros(1600).numpy(), return_timestamps="word")
+    assert "timestamps of words" in explanation and generator.model.config._attn_implementation == "sdpa"

@@ -28,7 +28,8 @@ def why_not_change_inputs(model: PreTrainedModel, config: GenerationConfig, call
     """The reason against running the model on other rows or tokens than stock does."""
     if config.output_attentions or config.output_hidden_states:
         return Reason(
-            "attentions or hidden states are requested", "Leave out `output_attentions` and `output_hidden_states`."
+            "attentions or hidden states are requested",
+            "Leave out `output_attentions` and `output_hidden_states`, or Whisper's timestamps of words.",
         )
     modules = call.facts.named_modules if call else modules_of(model)
     if reason := next(filter(None, (_why_not_this_module(module) for _, module in modules)), None):
