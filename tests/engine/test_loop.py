@@ -27,6 +27,11 @@ from tests.support.tokenizers import tokenizer_of
 LENGTHS = (7, 4, 6, 3, 7, 5, 2, 6)
 
 
+def well_rounded(model):
+    """In float32, stock's own logits of the tiny T5 are up to 3e-4 from the true ones, which is past the tolerance."""
+    return model.double() if model.config.model_type == "t5" and model.device.type != "mps" else model
+
+
 def ragged(model, **options):
     return {**inputs_for(model, LENGTHS), "eos_token_id": EOS_IDS, "max_new_tokens": 14, **options}
 
@@ -35,7 +40,7 @@ def ragged(model, **options):
     ("family", "overrides"), [*((name, {}) for name in FAMILIES[:4]), ("mistral", {"sliding_window": 5})]
 )
 def test_greedy_equals_stock_while_rows_leave(device, either_path, family, overrides):
-    model = tiny_model(family, device, **overrides)
+    model = well_rounded(tiny_model(family, device, **overrides))
     options = ragged(model, **EVERYTHING, repetition_penalty=1.5, encoder_no_repeat_ngram_size=2)
     options["stopping_criteria"] = [lambda ids, scores: (torch.arange(8, device=device) % 2 == 1) & (len(scores) > 8)]
     expected = model.generate(**options)
@@ -105,7 +110,7 @@ def test_rows_that_differ_only_in_one_embedding_feature_stay_apart():
 @pytest.mark.parametrize("samples", [3, 20])
 def test_samples_of_one_prompt_get_the_models_logits(device, either_path, family, samples):
     """With 20, the samples stop sharing their keys on the way."""
-    model = tiny_model(family, device)
+    model = well_rounded(tiny_model(family, device))
     inputs = inputs_for(model, (5, 3))
     options = dict(do_sample=True, num_return_sequences=samples, max_new_tokens=12, eos_token_id=[1, 5], **EVERYTHING)
     with rows_fed(model) as sizes:
