@@ -153,6 +153,15 @@ def test_what_it_does_not_know_stays_torchs(native, change):
     assert len(native) == torchs.call_count == 1
 
 
+@torch.no_grad()
+def test_fill_mask_keeps_torchs_attention(native):
+    tensors = [torch.ones(1, 2, 5, 8)] * 3
+    for spared_outputs, count in (48, 0), (None, 1):
+        with matmul.using(matmul.Products(False, None, spared_outputs)):
+            native_attention.sdpa(sdpa_attention_forward, None, *tensors)
+        assert len(native) == count
+
+
 def test_other_peoples_attention_keeps_running(monkeypatch, native):
     model = tiny_model("llama")
     options = dict(inputs_for(model, (9,)), max_new_tokens=3, min_new_tokens=3)

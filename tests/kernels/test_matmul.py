@@ -123,6 +123,13 @@ def test_a_spared_layer_does_not_go_to_onednn(monkeypatch, onednns):
         assert len(onednns) == count
 
 
+def test_fill_mask_keeps_our_own_order():
+    with calls_to(product, "_program") as programs:
+        for spared in 383, None:
+            run_layer(16, 384, torch.float32, False, keeps_bits=False, spared_outputs=spared)
+    assert [order for _, _, order, *_ in programs] == [product.OWN_ORDER, product.IN_COLUMNS]
+
+
 @either_layout
 @pytest.mark.parametrize(
     ("rows", "has_instructions", "expected"),

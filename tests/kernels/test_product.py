@@ -222,3 +222,12 @@ def test_it_copies_no_weight(is_transposed, rows):
     assert peak() - before < weight.nbytes / 4
     weight.clone()
     assert peak() - before > weight.nbytes / 2
+
+
+@each_set
+def test_many_rows_in_float32_round_as_finely_as_in_blocks(kernels):
+    """One long sum would be three times as far off."""
+    inputs, weight = torch.rand(32, 3072), torch.rand(48, 3072)
+    expected = inputs.double() @ weight.double().T
+    found = product.linear(inputs, weight, None, False, product.IN_COLUMNS)
+    assert (found / expected - 1).abs().mean() < 2e-7

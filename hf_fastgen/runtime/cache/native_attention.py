@@ -36,7 +36,7 @@ def sdpa(
 ) -> Any:
     """Stands in for `stock`, which is transformers' `sdpa` function."""
     products = None if torch.compiler.is_compiling() else matmul.current()
-    if products is not None and not args and _is_plain_call(stock, kwargs):
+    if products is not None and not (args or products.stays_close) and _is_plain_call(stock, kwargs):
         tensors = query, key, value, attention_mask, kwargs.get("position_bias")
         with torch._C.DisableTorchFunction():  # a recording needs the choice, and not how it was made
             settings = _settings(products.keeps_bits, module, kwargs, *tensors)

@@ -35,6 +35,11 @@ class Products:
     spared_outputs: int | None = None  # a layer with so many never goes to oneDNN
 
     @property
+    def stays_close(self) -> bool:
+        """Fill-mask's tolerance is hardly wider than stock's own rounding, and leaves no room for further orders."""
+        return self.spared_outputs is not None
+
+    @property
     def rows_for_ours(self) -> int:
         """Up to so many rows, our own product is the quickest."""
         return self.rule.rows_for_ours if self.rule else _FEW_ROWS
@@ -132,7 +137,8 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
     if rows * size < SMALLEST_WEIGHT or not _is_plain(inputs, layer):
         return None
     has_ours = library() is not None and size >= SMALLEST_WEIGHT
-    order = product.orders_for(inputs, weight, is_conv1d)[0]
+    is_spared = weight.shape[1 if is_conv1d else 0] == products.spared_outputs
+    order = product.OWN_ORDER if products.stays_close else product.orders_for(inputs, weight, is_conv1d)[0]
     quickest = functools.partial(product.linear, order=order)
     reach = 1 if order == product.OWN_ORDER else 2  # the other kernels stay ahead for twice as many rows
     if weight.dtype == torch.float32:
@@ -140,9 +146,8 @@ def _product_for(inputs: torch.Tensor, layer: Any, is_conv1d: bool) -> Callable 
             return None
         if has_ours and rows <= reach * products.rows_for_ours:
             return quickest
-        outputs = weight.shape[1] if is_conv1d else weight.shape[0]
         is_served = products.rule is not None and products.rule.serves(rows, size, is_conv1d)
-        return onednn.linear if is_served and outputs != products.spared_outputs else None
+        return onednn.linear if is_served and not is_spared else None
 
     # Their small lead would not pay for a check of each number of rows, and Intel's tiles leave them none.
     most_rows = _FEW_ROWS * (1 if products.keeps_bits or _has_tiles(weight.dtype) else reach)

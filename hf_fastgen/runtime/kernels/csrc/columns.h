@@ -7,12 +7,11 @@
 #define COLUMN_OUTPUTS 6
 #define COLUMN_STRIP 48      // outputs whose sums are finished together
 #define COLUMN_FEATURES 512  // whose inputs stay in the second-level cache
+#define COLUMN_TERMS 64      // of one partial sum. A longer one would round worse than torch's product
 
 // Adds to `sums` [COLUMN_OUTPUTS][COLUMN_ROWS]. `x` is [features][vectors][WIDTH].
 INLINE void column_tile(float *sums, const float *x, const char *weight, int64_t stride, int64_t features, int vectors) {
-  vector own[COLUMN_OUTPUTS][COLUMN_VECTORS];
-  UNROLLED for (int output = 0; output < COLUMN_OUTPUTS; output++)
-    UNROLLED for (int i = 0; i < vectors; i++) own[output][i] = load(sums + output * COLUMN_ROWS + i * WIDTH, FLOAT32);
+  vector own[COLUMN_OUTPUTS][COLUMN_VECTORS] = {0};
   for (int64_t line = 0; line < features / LINE_WORDS; line++) {
     UNROLLED for (int output = 0; output < COLUMN_OUTPUTS; output++)
       __builtin_prefetch(weight + (2 * COLUMN_OUTPUTS + output) * stride, 0, 2);
@@ -26,7 +25,15 @@ INLINE void column_tile(float *sums, const float *x, const char *weight, int64_t
     }
   }
   UNROLLED for (int output = 0; output < COLUMN_OUTPUTS; output++)
-    UNROLLED for (int i = 0; i < vectors; i++) store(sums + output * COLUMN_ROWS + i * WIDTH, own[output][i]);
+    UNROLLED for (int i = 0; i < vectors; i++) {
+      float *to = sums + output * COLUMN_ROWS + i * WIDTH;
+      store(to, load(to, FLOAT32) + own[output][i]);
+    }
+}
+
+INLINE void column_tiles(float *sums, const float *x, const char *weight, int64_t stride, int64_t features, int vectors) {
+  for (int64_t k = 0; k < features; k += COLUMN_TERMS)
+    column_tile(sums, x + k * vectors * WIDTH, weight + k * sizeof(float), stride, MIN(COLUMN_TERMS, features - k), vectors);
 }
 
 // Lays some rows side by side. The last of them fills the rest of its vector.
@@ -52,7 +59,7 @@ static void column_strip(const instruction *op, const float *x, int64_t first_ro
       const char *weight = (const char *)op->b.address + (first + output) * stride + k * sizeof(float);
       UNROLLED for (int constant = 1; constant <= COLUMN_VECTORS; constant++)
         if (vectors == constant)
-          column_tile(sums[output], x + k * vectors * WIDTH, weight, stride, MIN(COLUMN_FEATURES, features - k), constant);
+          column_tiles(sums[output], x + k * vectors * WIDTH, weight, stride, MIN(COLUMN_FEATURES, features - k), constant);
     }
   for (int64_t row = 0; row < rows; row += LINE_WORDS)
     for (int output = 0; output < COLUMN_STRIP; output += WIDTH)
