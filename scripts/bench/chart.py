@@ -3,7 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-_COLORS = {"fast": ("hf_fastgen", "#0b62a4"), "CTranslate2": ("CTranslate2", "#e08a00")}
+# Each variant's label, color, and place within a workload's row. No workload has both peers.
+_BARS = {
+    "fast": ("hf_fastgen", "#0b62a4", -0.2),
+    "CTranslate2": ("CTranslate2", "#e08a00", 0.2),
+    "llama.cpp": ("llama.cpp", "#6a9a3a", 0.2),
+}
 
 
 def _baseline(times: dict[str, float]) -> float:
@@ -21,7 +26,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     }
     figure = Figure((7, 1 + 0.36 * len(times)), layout="constrained")
     axes = figure.subplots()
-    for offset, (variant, (label, color)) in zip((-0.2, 0.2), _COLORS.items(), strict=True):
+    for variant, (label, color, offset) in _BARS.items():
         ratios = {
             row + offset: _baseline(own) / own[variant] for row, own in enumerate(times.values()) if variant in own
         }
