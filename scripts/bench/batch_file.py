@@ -8,13 +8,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import pipeline
 
 from bench.context import Context
 from bench.generation import SMOL
 from bench.measure import INEXACT, Target, Workload
-from bench.rounding import is_half, part_at_a_tie
+from bench.rounding import is_half, replies_part_at_a_tie
 from hf_fastgen.batch.generation import Generation
 from hf_fastgen.batch.inputs import Source
 from hf_fastgen.batch.runner import run
@@ -63,11 +62,7 @@ def batch_file(context: Context) -> Workload:
             responses = [json.loads(line)["response"] for line in output.read_bytes().splitlines()]
         return [one and one["body"]["choices"][0]["message"]["content"] for one in responses]
 
-    def parts_at_a_tie(chat: Any, *replies: str) -> bool:
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        rows = [prompt + tokenizer.encode(reply + tokenizer.eos_token, add_special_tokens=False) for reply in replies]
-        length = min(map(len, rows))
-        return part_at_a_tie(model, *(torch.tensor([row[:length]], device=context.device) for row in rows))
+    parts_at_a_tie = functools.partial(replies_part_at_a_tie, model, tokenizer)
 
     def agree(theirs: list[str], ours: list[Any]) -> bool:
         """In half precision, a text that is tokenized again may hide a tie, so a few get the benefit of the doubt."""

@@ -96,3 +96,11 @@ def sample_agreement(model: Any, new_tokens: int) -> Callable[[list[list[int]], 
         return has_same_lengths and abs(mean_log_probability(stock) - mean_log_probability(fast)) < _MEAN_SAMPLE_LOSS
 
     return agree
+
+
+def replies_part_at_a_tie(model: Any, tokenizer: Any, chat: list, *replies: str) -> bool:
+    """`part_at_a_tie` for two replies to one chat, which are known only as texts."""
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    rows = [prompt + tokenizer.encode(reply + tokenizer.eos_token, add_special_tokens=False) for reply in replies]
+    length = min(map(len, rows))
+    return part_at_a_tie(model, *(torch.tensor([row[:length]], device=model.device) for row in rows))

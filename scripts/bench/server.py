@@ -1,6 +1,7 @@
 """The workload of OpenAI's API: 8 clients stream 32 chats from each server, which runs in a process of its own."""
 
 import contextlib
+import functools
 import http.client
 import itertools
 import json
@@ -24,7 +25,7 @@ import torch
 from bench.context import Context
 from bench.generation import SMOL
 from bench.measure import Figure, Target, Workload
-from bench.rounding import is_half, part_at_a_tie
+from bench.rounding import is_half, replies_part_at_a_tie
 from hf_fastgen.api import patches
 from hf_fastgen.engine.scheduler import Scheduler
 from hf_fastgen.protocol.fields import CHAT
@@ -149,11 +150,7 @@ def server(context: Context) -> Workload:
 
         return run
 
-    def parts_at_a_tie(chat: list, *texts: str) -> bool:
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        rows = [prompt + tokenizer.encode(text + tokenizer.eos_token, add_special_tokens=False) for text in texts]
-        length = min(map(len, rows))
-        return part_at_a_tie(model, *(torch.tensor([row[:length]], device=context.device) for row in rows))
+    parts_at_a_tie = functools.partial(replies_part_at_a_tie, model, tokenizer)
 
     def agree(theirs: list[str], ours: list[str]) -> bool:
         """Of the first runs. A text that is tokenized again may hide a tie, so a few get the benefit of the doubt."""

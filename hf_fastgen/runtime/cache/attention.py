@@ -83,6 +83,11 @@ def with_bias(mask: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch
     return torch.where(mask, bias, torch.finfo(dtype).min) if mask.dtype == torch.bool else mask + bias
 
 
+def padding_of(padding: torch.Tensor | None, layout: PoolLayout | None, slots: int) -> torch.Tensor | None:
+    """The mask of one call among joined ones. A layout hides the padding by itself."""
+    return None if padding is None or layout is not None else padding[..., -slots:]
+
+
 class SharedKeys(torch.Tensor):
     """Keys that carry their layout. So the attention function needs no state, and all other calls pass through it."""
 
@@ -127,8 +132,8 @@ def _attend_each(
     """Attends call by call, with one token a row. The model's own mask knows nothing of the calls' lengths."""
     outputs, device = [], query.device
     for rows, keys, values, padding in key.pool_layout:
-        needs_mask = padding is not None and not isinstance(keys, SharedKeys)
-        mask = padding[..., -keys.shape[2] :].to(device) if needs_mask else None
+        mask = padding_of(padding, getattr(keys, "pool_layout", None), keys.shape[2])
+        mask = None if mask is None else mask.to(device)
         output, _ = attention(stock, module, query[rows], keys.to(device), values.to(device), mask, *args, **kwargs)
         outputs.append(output)
     return torch.cat(outputs), None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from hf_fastgen.runtime.cache.attention import JoinedKeys, PoolLayout, SharedKeys, attention, with_bias
+from hf_fastgen.runtime.cache.attention import JoinedKeys, PoolLayout, SharedKeys, attention, padding_of, with_bias
 from hf_fastgen.runtime.kernels import attention_checks, matmul, onednn
 from hf_fastgen.runtime.kernels.attention import MASK_DTYPES, Reading, as_mask, attend, packed_entries
 from hf_fastgen.runtime.kernels.attention_checks import Case
@@ -128,11 +128,6 @@ def reading_of(
         return Reading(rows, len(rows), slots, mask=added)
     added = as_mask(layout.mask(mask, bias, query, 1), layout.pools, heads, layout.pool_rows * tokens, len(slots))
     return Reading(rows, layout.pools, slots, layout.pool_rows, layout.row_of_line, added)
-
-
-def padding_of(padding: torch.Tensor | None, layout: PoolLayout | None, slots: int) -> torch.Tensor | None:
-    """The mask of one call among joined ones. A layout hides the padding by itself."""
-    return None if padding is None or layout is not None else padding[..., -slots:]
 
 
 def readings_of(query: torch.Tensor, key: torch.Tensor, mask: Any, bias: Any) -> list[Reading]:

@@ -112,7 +112,7 @@ def _has_tiles(dtype: torch.dtype) -> bool:
 
 @functools.cache
 def has_half_instructions(dtype: torch.dtype) -> bool:
-    """Whether torch multiplies this type with instructions that we do not use, such as AMX or Arm's BFMMLA."""
+    """Whether torch multiplies this type without widening it, as with AVX-512 BF16, AMX or Arm's BFMMLA."""
     is_bfloat16 = dtype == torch.bfloat16
     if platform.machine().lower() in ("aarch64", "arm64"):  # where torch reaches them through oneDNN alone
         name = "_is_mkldnn_bf16_supported" if is_bfloat16 else "_is_mkldnn_fp16_supported"

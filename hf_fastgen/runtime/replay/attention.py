@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_fastgen.runtime.cache.attention import padding_of
 from hf_fastgen.runtime.cache.joined import JoinedAccess
 from hf_fastgen.runtime.cache.layers import Access
 from hf_fastgen.runtime.cache.native_attention import (
     attend_natively,
     entries_of,
     fits,
-    padding_of,
     reading_of,
     readings_of,
 )
